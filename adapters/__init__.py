@@ -1,0 +1,1 @@
+"""Algorithms and model providers, built on the core."""

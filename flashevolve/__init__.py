@@ -1,0 +1,1 @@
+"""Asynchronous evolution of prompts and other text artifacts."""

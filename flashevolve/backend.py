@@ -1,0 +1,62 @@
+"""What a model provider implements: one attempt at one request."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol, runtime_checkable
+
+import attrs
+
+Message = Mapping[str, Any]
+"""A chat message, with `role` and `content`."""
+
+
+@attrs.frozen
+class Request:
+    """A chat request. Settings left as None are the server's to choose.
+
+    `seed` differs from call to call and is fixed by the call's place in the run. A backend that
+    samples by itself uses it; one that talks to a server need not send it.
+    """
+
+    messages: tuple[Message, ...]
+    max_tokens: int | None = None
+    temperature: float | None = None
+    seed: int = 0
+
+
+@attrs.frozen
+class Reply:
+    """A model's answer. Where `text` is empty, `note` gives the likely cause."""
+
+    text: str
+    finish: Literal["stop", "length", "refusal"] = "stop"
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    note: str = ""
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """A connection to one model, used from one trio loop.
+
+    A provider is a callable `(name, **options) -> Backend` in the entry-point group
+    `flashevolve.providers`. It does no I/O, and raises `ConfigError` for a bad option. The gate
+    owns concurrency, deadlines and retries, so a backend has none of them.
+    """
+
+    @property
+    def endpoint(self) -> str:
+        """Names the server, without secrets. Backends with one endpoint share one gate."""
+
+    async def open(self) -> None:
+        """Get ready for requests, however long that takes, or raise `ModelUnavailable`."""
+
+    async def complete(self, request: Request) -> Reply:
+        """Make one attempt, raising a subclass of `ModelError` if it fails.
+
+        Cancelling it must free whatever is serving the request.
+        """
+
+    async def aclose(self) -> None:
+        """Release what `open` and `complete` took. `open` may be called again afterwards."""
