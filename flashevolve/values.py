@@ -1,0 +1,89 @@
+"""Plain data: the only kind that enters the log."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+import attrs
+
+Json: TypeAlias = Any
+K = TypeVar("K")
+V = TypeVar("V")
+
+_MAX_DEPTH = 64
+
+
+class FrozenMap(dict[K, V]):
+    """A hashable dict that cannot change. Use `{**old, key: value}` for an altered copy."""
+
+    __slots__ = ()
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("this mapping is immutable; build a new one with {**old, key: value}")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+
+def fields_of(value: object) -> dict[str, Any] | None:
+    """The constructor's fields of an attrs or dataclass instance, by attribute name."""
+    kind = type(value)
+    if attrs.has(kind):
+        return {field.name: getattr(value, field.name) for field in attrs.fields(kind) if field.init}
+    if dataclasses.is_dataclass(kind):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(kind) if f.init}
+    return None
+
+
+def plain(value: object, _within: tuple[int, ...] = ()) -> Json:
+    """A copy of `value` as it would come back from JSON.
+
+    NaN and infinities become strings. An object with no plain form becomes its type's name,
+    never its repr, which may hold an address or a key.
+    """
+    kind = type(value)
+    if kind is str or kind is int or kind is bool or value is None:
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else str(float(value))
+    if id(value) in _within or len(_within) > _MAX_DEPTH:
+        return "<nested>"
+    within = (*_within, id(value))
+    if isinstance(value, Mapping):
+        return {str(plain(key)): plain(each, within) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each, within) for each in value]
+    if isinstance(value, set | frozenset):
+        return sorted((plain(each, within) for each in value), key=repr)
+    if (fields := fields_of(value)) is not None:
+        return plain(fields, within)
+    if hasattr(kind, "tolist"):  # numpy and torch
+        return plain(value.tolist(), within)  # type: ignore[attr-defined]
+    return f"<{kind.__name__}>"
+
+
+def first_difference(old: Json, new: Json, path: str = "") -> tuple[str, Json, Json] | None:
+    """Where two plain values first differ, such as `rows[3].answer`, and what each has there."""
+    if old == new:
+        return None
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        pairs = [(f"{path}.{key}".lstrip("."), old[key], new[key]) for key in old]
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        pairs = [(f"{path}[{index}]", each, new[index]) for index, each in enumerate(old)]
+    else:
+        return path, old, new
+    return next(filter(None, (first_difference(a, b, where) for where, a, b in pairs)))
