@@ -1,0 +1,154 @@
+"""HTTP connections whose cost per request does not grow with the number in flight.
+
+One shared httpx pool rescans all its connections for each idle one, which stalls the loop for
+seconds at a few hundred requests. So each connection here is a pool of one, kept on a stack.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import ssl
+import sys
+import urllib.request
+from collections.abc import Mapping
+
+import httpx
+import trio
+
+from flashevolve.errors import ModelError, ModelUnavailable, TransientError
+
+# vLLM closes idle connections after 5 s, and a request sent just as it does so is lost.
+_LIMITS = httpx.Limits(max_connections=1, keepalive_expiry=4.0)
+_WANTED_OPEN_FILES = (65_536, 10_240)  # macOS may refuse the first.
+
+
+class Connections:
+    """Posts to one URL over as many connections as there are requests in flight.
+
+    There are no timeouts, redirects or retries. Errors may quote the server, so the caller
+    removes its secrets from them.
+    """
+
+    def __init__(self, url: httpx.URL, headers: Mapping[str, str]) -> None:
+        self._url = url
+        self._headers = httpx.Headers(headers)
+        self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._closed = False
+        self._tls = _tls_context(url)
+        try:
+            self._proxy = proxy_for(url)
+            self._idle.append(self._new_connection())
+        except (ValueError, ImportError, httpx.InvalidURL):
+            # The original error quotes the proxy's URL, which may hold a password.
+            raise ModelUnavailable(
+                "the proxy in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY cannot be used. Give an "
+                'http:// or https:// URL; for SOCKS, run pip install "httpx[socks]".'
+            ) from None
+        _raise_open_file_limit()
+
+    async def post(self, content: bytes) -> httpx.Response:
+        """Return the whole response, whatever its status. Cancelling closes the socket."""
+        request = httpx.Request("POST", self._url, headers=self._headers, content=content)
+        # The newest connection is the likeliest to be still open.
+        connection = self._idle.pop() if self._idle else self._new_connection()
+        try:
+            response = await connection.handle_async_request(request)
+            await response.aread()
+        except BaseException as error:
+            await _close(connection)
+            if isinstance(error, httpx.RequestError | OSError):
+                raise _as_model_error(error) from None
+            raise
+        if self._closed:
+            await _close(connection)
+        else:
+            self._idle.append(connection)
+        return response
+
+    async def aclose(self) -> None:
+        """Close the idle connections now, and the others as their requests end."""
+        self._closed = True
+        while self._idle:
+            await _close(self._idle.pop())
+
+    def _new_connection(self) -> httpx.AsyncHTTPTransport:
+        return httpx.AsyncHTTPTransport(verify=self._tls, limits=_LIMITS, proxy=self._proxy)
+
+
+def proxy_for(url: httpx.URL) -> str | None:
+    """The proxy that the environment names for `url`. Loopback never has one."""
+    if _is_loopback(url.host):
+        return None
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(url.netloc.decode()):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
+
+
+def _tls_context(url: httpx.URL) -> ssl.SSLContext:
+    if url.scheme == "http":
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Unused, so skip reading certificates.
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise ModelUnavailable(
+            f"cannot read the TLS certificates ({error}). Check SSL_CERT_FILE and SSL_CERT_DIR."
+        ) from None
+
+
+def _raise_open_file_limit() -> None:
+    """The usual limits, 256 and 1,024, are below the sockets that a busy run holds."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _WANTED_OPEN_FILES:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        if soft == resource.RLIM_INFINITY or soft >= allowed:
+            return
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+            return
+
+
+async def _close(connection: httpx.AsyncHTTPTransport) -> None:
+    with trio.CancelScope(shield=True):
+        await connection.aclose()
+
+
+def _as_model_error(error: Exception) -> ModelError:
+    cause = _root_cause(error)
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return ModelUnavailable(
+            f"its certificate is not trusted ({cause.verify_message}). "
+            "For a private authority, set SSL_CERT_FILE."
+        )
+    if isinstance(cause, ssl.SSLError) and "WRONG_VERSION_NUMBER" in str(cause):
+        return ModelUnavailable("it does not speak TLS. Try http:// in the URL.")
+    what = "cannot connect" if isinstance(error, httpx.ConnectError) else "the exchange broke off"
+    return TransientError(f"{what} ({str(cause) or type(cause).__name__})")
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """The system's own error, if any: httpx's wrappers often have no message."""
+    found = error
+    link: BaseException | None = error
+    while link is not None:
+        if isinstance(link, OSError):
+            found = link
+        if isinstance(link, BaseExceptionGroup):
+            link = link.exceptions[0]
+        else:
+            link = link.__cause__ or link.__context__
+    return found

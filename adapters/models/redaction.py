@@ -1,0 +1,34 @@
+"""Keeps credentials out of text that a server may have echoed them into."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from urllib.parse import quote
+
+_SHORTEST_REAL_SECRET = 8
+
+
+class Redactor:
+    """Replaces each secret with `[redacted]`, whether it is plain or escaped."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        spellings = {spelling for secret in secrets if secret for spelling in _spellings(secret)}
+        longest_first = sorted(spellings, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(_pattern, longest_first))) if spellings else None
+
+    def __call__(self, text: str) -> str:
+        return self._pattern.sub("[redacted]", text) if self._pattern else text
+
+
+def _spellings(secret: str) -> set[str]:
+    in_json = json.dumps(secret)[1:-1]
+    return {secret, in_json, in_json.replace("/", r"\/"), quote(secret, safe="")}
+
+
+def _pattern(secret: str) -> str:
+    if len(secret) >= _SHORTEST_REAL_SECRET:
+        return re.escape(secret)
+    # A placeholder such as "x" must not eat the letters of other words.
+    return rf"(?<!\w){re.escape(secret)}(?!\w)"
