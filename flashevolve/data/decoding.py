@@ -28,9 +28,10 @@ def decode(source: str, content: bytes) -> tuple[str, tuple[str, ...]]:
             f"{source} is not UTF-8 and was read as Windows-1252: line {line} has {sample}. "
             "If that looks wrong, save the file as UTF-8.",
         )
-    if "\0" in text.rstrip("\0"):
+    # Fixed-width exports pad with NULs; binary files have other control characters too.
+    if "\0" in text and re.search("[\x01-\x08]", text):
         raise ConfigError(f"{source} holds binary data, not text. {_FIX}")
-    return re.sub(r"\r+\n|\r", "\n", text.strip("\ufeff\x1a\0")), warnings
+    return re.sub(r"\r+\n|\r", "\n", text.replace("\0", "").strip("\ufeff\x1a")), warnings
 
 
 def _looks_western(content: bytes) -> bool:

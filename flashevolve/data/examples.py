@@ -41,7 +41,8 @@ def to_examples(table: Table, inputs: Sequence[str], answer: str) -> Examples:
     if not usable:
         names = " and ".join(repr(name) for name in (*inputs, answer) if name)
         raise ConfigError(f"{table.source}: no row has a value in {names}. Fill them in.")
-    return Examples(table.source, rows, usable, places, table.warnings + _skips(table, skipped))
+    warnings = table.warnings + _skips(table, skipped) + _total(table, rows[-1])
+    return Examples(table.source, rows, usable, places, warnings)
 
 
 def input_key(row: Row) -> str:
@@ -65,6 +66,15 @@ def _combine(parts: dict[str, str]) -> str:
     if len(parts) == 1:
         return "".join(parts.values())
     return "\n".join(f"{name}: {text}" for name, text in parts.items() if text.strip())
+
+
+def _total(table: Table, last: Row) -> tuple[str, ...]:
+    if input_key(last).rstrip(":") not in {"total", "grand total"} or not last["answer"]:
+        return ()
+    return (
+        f"{table.source}, {table.records[-1].position}: this looks like a total, "
+        "but is used as an example. Delete it if it is not one.",
+    )
 
 
 def _skips(table: Table, positions: list[str]) -> tuple[str, ...]:

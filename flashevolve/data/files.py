@@ -17,6 +17,7 @@ from flashevolve.errors import ConfigError
 
 _WITH_SHEET = re.compile(r"(.+\.xls[xm])#(.+)", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{\[\]])')
+_OPENING_FENCE = re.compile(r"```\w* *(?=\n)")
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as plain .xlsx or CSV",
@@ -45,9 +46,16 @@ def _read_any(source: str, wanted: Sequence[str]) -> Table:
     if content.startswith(b"PAR1"):
         return read_parquet(source, content)
     text, warnings = decode(source, content)
+    text = _unfence(text)
     is_json = Path(name).suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text)
     read = read_json if is_json else read_delimited
     return attrs.evolve(read(source, text, wanted), warnings=warnings)
+
+
+def _unfence(text: str) -> str:
+    """Examples pasted from a chat come in a Markdown code block. Line numbers stay the same."""
+    fence = _OPENING_FENCE.match(text)
+    return text[fence.end() :].rstrip().removesuffix("```") if fence else text
 
 
 def _read_bytes(name: str) -> bytes:

@@ -21,8 +21,8 @@ _INSIDE_WORD_AFTER = re.compile(r"['’]\w|\.[A-Za-z]\.|-[a-z]")
 
 
 def label_key(label: str) -> str:
-    """The same for "Not spam", "not_spam" and "NOT-SPAM"."""
-    return _JOINER.sub(" ", unicodedata.normalize("NFKC", label).strip()).casefold()
+    """The same for "Not spam", "not_spam" and "NOT-SPAM."."""
+    return _JOINER.sub(" ", _bare(label)).casefold()
 
 
 def distinct_labels(answers: Iterable[str]) -> tuple[str, ...]:
@@ -59,8 +59,13 @@ def _compile(labels: tuple[str, ...]) -> tuple[re.Pattern[str], dict[str, str]]:
     return re.compile("|".join(choices), re.IGNORECASE), by_group
 
 
-def _whole_word(label: str) -> str:
+def _bare(label: str) -> str:
     text = unicodedata.normalize("NFKC", label).strip()
+    return text.rstrip(".") or text
+
+
+def _whole_word(label: str) -> str:
+    text = _bare(label)
     pattern = r"[\s_-]+".join(map(re.escape, _JOINER.split(text)))
     if re.match(_LETTER, text[:1]):
         pattern = f"(?<!{_LETTER})" + (r"(?<!\d[.,])" if text[0].isdigit() else "") + pattern

@@ -8,7 +8,7 @@ from flashevolve.data.dataset import Dataset
 from flashevolve.data.examples import Row
 from flashevolve.data.labels import distinct_labels, look_like_labels
 from flashevolve.data.metrics import Contains, Exact, Label, Number
-from flashevolve.data.quantities import expected_number
+from flashevolve.data.quantities import expected_number, has_decimal_comma, reads_either_way
 from flashevolve.data.table import excerpt
 from flashevolve.data.user_metric import import_metric
 from flashevolve.errors import ConfigError
@@ -22,7 +22,7 @@ Metric = Callable[[Row, str], Any]
 _MAX_NUMERIC_LABELS = 6
 _MAX_NAMED_LABELS = 1_000
 # Above this share, the other answers are more likely slips than a different kind of task.
-_MOSTLY = 0.9
+_MOSTLY = 0.75
 
 
 def choose_metric(name: str | None, dataset: Dataset) -> tuple[str, Metric]:
@@ -71,10 +71,17 @@ def _label(answers: Sequence[str]) -> Label:
 
 
 def _check_numbers(answers: Sequence[str], dataset: Dataset) -> None:
-    for answer in dict.fromkeys([*dataset.answer_places, *answers]):
+    distinct = dict.fromkeys(answers)
+    continental = next(filter(has_decimal_comma, distinct), None)
+    for answer in distinct:
         if expected_number(answer) is None:
-            raise ConfigError(
-                f"{dataset.answer_places.get(answer, 'A row')}: the number metric cannot read the "
-                f"answer {excerpt(answer)}. Write it like 1234.5 or 1,234.5, or use --metric "
-                "exact or contains."
+            problem = "is not a number. Correct it, or use --metric exact or contains"
+        elif continental and reads_either_way(answer):
+            problem = (
+                f"is ambiguous, since {excerpt(continental)} has a decimal comma. "
+                "Write the answers like 1234.5"
             )
+        else:
+            continue
+        place = dataset.answer_places.get(answer, "In the data")
+        raise ConfigError(f"{place}: the answer {excerpt(answer)} {problem}.")

@@ -35,10 +35,19 @@ _SUM_AHEAD = re.compile(r" *(?:[-+*/x×÷]|\\times|\\cdot)[ $(]*\d[^=\n]{0,200}=
 _AFFIX = re.compile(rf"(?:{_CURRENCY}|USD|EUR|GBP|[\s.+])*")
 _REWRITES = [
     (re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}"), r"\1/\2"),
-    (re.compile(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\u00a0\u202f\u2009])(?=\d{3}(?!\d))"), ","),
+    (re.compile(r"\{,\}|,\\!"), ","),
+    (re.compile(r"(?<=\d)(?:\\,|[\u00a0\u202f\u2009'’])(?=\d{3}(?!\d))"), ""),
     (re.compile(r"\\([$%])"), r"\1"),
     (re.compile("[−–]"), "-"),
 ]
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．－％", "0123456789.-%")
+# Only what cannot be read the English way: 1,5 and 1.234,5 and 1.200.000, but not 1,234.
+_CONTINENTAL = re.compile(
+    r"(?<!\d)(?<!\d[.,])(?![1-9]\d{0,2},\d{3}(?!\d))"
+    r"(?:(?:\d{1,3}(?:\.\d{3})+|\d+),\d+|\d{1,3}(?:\.\d{3}){2,})(?![.,]?\d)"
+)
+_EITHER_WAY = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*")
+_LEDGER_NEGATIVE = re.compile(rf"\(({_CURRENCY}?[\d.,]+)\)|([\d.,]+)-")
 
 
 @attrs.frozen
@@ -67,19 +76,32 @@ def final_number(reply: str) -> Quantity | None:
 
 def expected_number(answer: str) -> Quantity | None:
     """The value of an answer that is one number, or a solution that ends in #### or a box."""
-    text = _plain(answer)
-    if marked := _marked(text, formal=True):
+    if marked := _marked(_plain(answer), formal=True):
         return _quantity(marked)
+    # In a reply, brackets and spaces are prose. Around a lone number they are notation.
+    text = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", "", answer)
+    negative = _LEDGER_NEGATIVE.fullmatch(text)
+    text = _plain(negative.expand(r"-\1\2") if negative else text)
     match = _NUMBER.search(text)
     if match and _AFFIX.fullmatch(text[: match.start()] + text[match.end() :]):
         return _quantity(match)
     return None
 
 
+def has_decimal_comma(answer: str) -> bool:
+    return "####" not in answer and _CONTINENTAL.search(answer) is not None
+
+
+def reads_either_way(answer: str) -> bool:
+    """Whether the value turns on the decimal mark, as that of 1,234 or 1.234 does."""
+    return _EITHER_WAY.fullmatch(answer) is not None
+
+
 def _plain(text: str) -> str:
+    text = text.translate(_FULL_WIDTH)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    return text
+    return _CONTINENTAL.sub(lambda match: match[0].replace(".", "").replace(",", "."), text)
 
 
 def _marked(text: str, *, formal: bool) -> re.Match[str] | None:
