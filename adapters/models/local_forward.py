@@ -6,6 +6,7 @@ laid end to end as one row, with no padding, and only attention takes them apart
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from typing import Any, Protocol
 
@@ -32,6 +33,8 @@ class Memory:
     """For packed passes: keys and values, shaped (2, heads, capacity, head size)."""
     model_cache: dict[str, Any] = attrs.Factory(dict)
     """For separate passes: the model's own cache, under the model's name for it."""
+    held_back: list[int] = attrs.Factory(list)
+    """For separate passes: tokens counted in `length` that the model has yet to see."""
 
     def copy_prefix(self, length: int) -> Memory:
         # No copy yet: these views are full, so the first `extend` moves them to new storage.
@@ -104,24 +107,27 @@ class PackedRunner:
 
 
 class SeparateRunner:
-    """One pass for each chunk: right for any causal model, but no faster for being busy."""
+    """One pass for each sequence, as `generate` would make it. No faster for being busy."""
 
     shares_prefixes = False
 
     def __init__(self, model: Any) -> None:
         self._model = model
+        can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._options = {"logits_to_keep": 1} if can_skip_logits else {}
 
     def run(self, chunks: list[Chunk]) -> list[Tensor]:
-        all_logits = [self._run_one(chunk) for chunk in chunks]
-        return list(itertools.compress(all_logits, (chunk.wants_logits for chunk in chunks)))
+        # Not every recurrent model can take its prompt in pieces.
+        for chunk in chunks:
+            chunk.memory.held_back += chunk.tokens
+            chunk.memory.length += len(chunk.tokens)
+        return [self._catch_up(chunk.memory) for chunk in chunks if chunk.wants_logits]
 
-    def _run_one(self, chunk: Chunk) -> Tensor:
-        memory = chunk.memory
-        tokens = torch.tensor([chunk.tokens])
-        output = self._model(input_ids=tokens, use_cache=True, **memory.model_cache)
+    def _catch_up(self, memory: Memory) -> Tensor:
+        tokens, memory.held_back = torch.tensor([memory.held_back]), []
+        output = self._model(tokens, use_cache=True, **self._options, **memory.model_cache)
         names = [name for name in output if name in ("cache", "past_key_values", "cache_params")]
         memory.model_cache = {names[0]: output[names[0]]}
-        memory.length += len(chunk.tokens)
         logits: Tensor = output.logits[0, -1].clone()
         return logits
 
@@ -140,7 +146,7 @@ def _packed_attention(
 ) -> tuple[Tensor, None]:
     """Stands in for transformers' attention. Inputs are (1, heads, tokens, head size)."""
     sizes = [len(chunk.tokens) for chunk in packed_chunks]
-    pieces = query.split(sizes, dim=2), torch.cat([key, value]).split(sizes, dim=2)
+    pieces = torch.split(query, sizes, dim=2), torch.split(torch.cat([key, value]), sizes, dim=2)
     outputs = [
         _attend(queries, chunk.memory.extend(module.layer_idx, new), scaling, sliding_window)
         for chunk, queries, new in zip(packed_chunks, *pieces, strict=True)

@@ -41,9 +41,10 @@ def _load(source: str, *, offline: bool) -> Engine:
     config = AutoConfig.from_pretrained(source, **options)
     tokenizer: Any = AutoTokenizer.from_pretrained(source, **options)
     chat = ChatFormat(tokenizer)
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, output_loading_info=True, **options
     )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ModelUnavailable(f"its weights are incomplete; {missing[0]} is missing")
     context = getattr(config.get_text_config(), "max_position_embeddings", None)

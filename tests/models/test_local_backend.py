@@ -53,6 +53,7 @@ async def opened() -> LocalBackend:
 
 
 def generate(requests: list[Request]) -> list[Reply]:
+    importlib.import_module("torch").set_num_threads(1)  # Two crawl on a busy machine.
     transformers: Any = importlib.import_module("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
