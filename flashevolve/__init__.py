@@ -1,1 +1,58 @@
-"""Asynchronous evolution of prompts and other text artifacts."""
+"""Asynchronous evolution of prompts and other text artifacts.
+
+The public surface is the names below, `flashevolve.events`, `flashevolve.errors`,
+`flashevolve.policies`, `flashevolve.testing` and what each adapter exports. Other modules are
+internal. Names load on first use, so that the command line starts quickly.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flashevolve.backend import Backend, Reply, Request
+    from flashevolve.budget import Budget
+    from flashevolve.context import Context
+    from flashevolve.history import History
+    from flashevolve.host import Host, HostedRun, run
+    from flashevolve.items import Commit, Drop, Item, Work
+    from flashevolve.job import Job, fork
+    from flashevolve.models import Model
+    from flashevolve.policy import Accept, Discard, Repair, StageLoad, Staleness
+    from flashevolve.pool import Member, Pool
+    from flashevolve.replaying import replay
+    from flashevolve.result import Result
+    from flashevolve.running import Run, start
+    from flashevolve.workflow import Opening, Stage, Workflow
+
+__all__ = [
+    "Accept", "Backend", "Budget", "Commit", "Context", "Discard", "Drop", "History", "Host",
+    "HostedRun", "Item", "Job", "Member", "Model", "Opening", "Pool", "Repair", "Reply", "Request",
+    "Result", "Run", "Stage", "StageLoad", "Staleness", "Work", "Workflow", "fork", "replay", "run",
+    "start",
+]  # fmt: skip
+
+_HOMES = (
+    "backend", "budget", "pool", "items", "policy", "workflow", "result", "history", "models",
+    "context", "job", "running", "host", "replaying",
+)  # fmt: skip
+
+
+def _load(name: str) -> Any:
+    if name in ("errors", "events"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in __all__:
+        for home in _HOMES:
+            if value := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):
+                globals()[name] = value
+                return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # type checkers should still report a mistyped name
+    __getattr__ = _load
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "errors", "events"]

@@ -42,7 +42,8 @@ class Backend(Protocol):
 
     A provider is a callable `(name, **options) -> Backend` in the entry-point group
     `flashevolve.providers`. It does no I/O, and raises `ConfigError` for a bad option. The gate
-    owns concurrency, deadlines and retries, so a backend has none of them.
+    owns concurrency, deadlines and retries, so a backend has none of them. One with a true
+    attribute `small` is sent compact prompts.
     """
 
     @property

@@ -39,13 +39,17 @@ def as_scores(scores: Scores) -> Scores:
 
 @attrs.frozen
 class Member:
-    """An artifact in the pool. A provisional one has partial scores, or none, and never wins."""
+    """An artifact in the pool. A provisional one has partial scores, or none, and never wins.
+
+    `calls_before` is the metric calls that the run had spent when it got these scores.
+    """
 
     serial: int
     artifact: Artifact = attrs.field(converter=as_artifact)
     parents: tuple[int, ...] = ()
     scores: Scores = attrs.field(factory=dict, converter=as_scores, repr=False)
     provisional: bool = False
+    calls_before: int = 0
 
     @functools.cached_property
     def mean(self) -> float:

@@ -39,7 +39,9 @@ def fields_of(value: object) -> dict[str, Any] | None:
     """The constructor's fields of an attrs or dataclass instance, by attribute name."""
     kind = type(value)
     if attrs.has(kind):
-        return {field.name: getattr(value, field.name) for field in attrs.fields(kind) if field.init}
+        return {
+            field.name: getattr(value, field.name) for field in attrs.fields(kind) if field.init
+        }
     if dataclasses.is_dataclass(kind):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(kind) if f.init}
     return None

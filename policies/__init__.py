@@ -1,0 +1,8 @@
+"""Policies: frozen values with pure methods. Facts go in, and a decision comes out."""
+
+from .control import Adaptive
+from .early_stop import EarlyStop
+from .speculation import Reordering, Speculation
+from .staleness import Full, Guarded, Reflective
+
+__all__ = ["Adaptive", "EarlyStop", "Full", "Guarded", "Reflective", "Reordering", "Speculation"]

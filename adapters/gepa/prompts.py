@@ -1,0 +1,116 @@
+"""What the reflection model is asked. Each prompt is cut to fit a limit in characters."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+from flashevolve.values import Json
+
+from .edits import Edit
+
+_REFLECT = """\
+An assistant follows this instruction:
+{current}
+
+It was tried on the cases below. Each shows what went in, what came out, and the feedback.
+
+{cases}
+
+Write a better instruction. Say what the task is and how its inputs look. From the feedback, take \
+every fact about the domain and every tactic that would help on similar inputs, since the \
+assistant will not see feedback later. Leave out what fits one case only. Keep the lines that \
+still serve word for word, and give each new lesson a line of its own.
+
+Answer with the whole new instruction in one fenced block."""
+
+_REFLECT_COMPACT = """\
+A helper was told: "{current}"
+{cases}
+Write a better instruction for the helper, in one or two sentences. Name the allowed answers."""
+
+_REPAIR = """\
+An assistant follows this instruction, which is the newest version:
+{current}
+
+The proposals below each did well in a small trial, but were written at the same time or against \
+older versions, so they do not know of each other or of the newest changes.
+
+{proposals}
+
+Carry over every lesson that still adds something. Leave out what the instruction already covers, \
+what it contradicts, and what fits one example only; say a shared lesson once.
+
+Answer with a fenced block labelled `add` that holds the lines to add, and, if any line must go, a \
+fenced block labelled `remove` that quotes it. {verdicts}"""
+
+_ONE_VERDICT = (
+    "Or answer KEEP if the proposal should be tried just as it is, or DISCARD if it adds nothing."
+)
+_GROUP_VERDICT = "Or answer DISCARD if they add nothing."
+
+_REPAIR_COMPACT = """\
+Here are instructions for one task.
+{proposals}
+Combine them into one instruction of one or two sentences. Name the allowed answers."""
+
+_SHORTEST_CUT = 80
+
+
+def reflection(current: str, records: Sequence[Json], limit: int, *, compact: bool) -> str:
+    template = _REFLECT_COMPACT if compact else _REFLECT
+    cases = [record if isinstance(record, dict) else {"Trace": record} for record in records]
+    texts = [_text(value) for case in cases for value in case.values()]
+    frame = len(template) + len(current) + sum(len(key) + 16 for case in cases for key in case)
+    fitted = iter(fit(texts, limit - frame))
+    shown = ["\n".join(f"{key}: {next(fitted)}" for key in case) for case in cases]
+    if compact:
+        return template.format(current=current, cases="\n".join(shown))
+    numbered = (f"## Case {number}\n{case}" for number, case in enumerate(shown, 1))
+    return template.format(current=_fenced(current), cases="\n\n".join(numbered))
+
+
+def repair(current: str, edits: Sequence[tuple[Edit, int]], limit: int, *, compact: bool) -> str:
+    """`edits` pairs each proposal's change with its gap."""
+    if compact:
+        texts = fit([current, *(edit.text for edit, _ in edits)], limit - len(_REPAIR_COMPACT))
+        return _REPAIR_COMPACT.format(proposals="\n".join(f"- {text}" for text in texts))
+    changes = [edit.text if edit.is_rewrite else "\n".join(edit.added) for edit, _ in edits]
+    fitted = fit(changes, limit - len(_REPAIR) - len(current) - 100 * len(edits))
+    proposals = []
+    for number, ((edit, gap), text) in enumerate(zip(edits, fitted, strict=True), 1):
+        does = "rewrites the instruction as" if edit.is_rewrite else "adds these lines"
+        proposals.append(f"## Proposal {number}, from {gap} versions ago, {does}\n{_fenced(text)}")
+    verdicts = _ONE_VERDICT if len(edits) == 1 else _GROUP_VERDICT
+    return _REPAIR.format(
+        current=_fenced(current), proposals="\n\n".join(proposals), verdicts=verdicts
+    )
+
+
+def fit(texts: Sequence[str], room: int) -> list[str]:
+    """Cut the middle out of the longest texts, to one length, until together they fit."""
+    lengths = sorted(map(len, texts))
+    for done, length in enumerate(lengths):
+        share = room // (len(lengths) - done)
+        if length > share:
+            return [_cut(text, max(share, _SHORTEST_CUT)) for text in texts]
+        room -= length
+    return list(texts)
+
+
+def _cut(text: str, length: int) -> str:
+    if len(text) <= length:
+        return text
+    half = (length - len(f" [... {len(text)} characters cut ...] ")) // 2
+    return f"{text[:half]} [... {len(text) - 2 * half} characters cut ...] {text[-half:]}"
+
+
+def _text(value: Json) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _fenced(text: str) -> str:
+    fence = "```"
+    while fence in text:
+        fence += "`"
+    return f"{fence}\n{text}\n{fence}"

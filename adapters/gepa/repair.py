@@ -1,0 +1,90 @@
+"""The stage that carries stale proposals' lessons over to the current artifact."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+
+from flashevolve.context import Context
+from flashevolve.items import Drop, Item, Outcome, Work
+from flashevolve.pool import Member, Pool
+
+from . import prompts, replies
+from .asking import ask
+from .edits import Edit, patch
+
+if TYPE_CHECKING:
+    from .workflow import Gepa
+
+
+@attrs.frozen
+class Repair:
+    """The model answers with edits, so what it leaves unsaid is not lost."""
+
+    gepa: Gepa
+
+    async def __call__(self, ctx: Context, item: Item) -> Outcome:
+        pool = ctx.pool()
+        sources = sorted(item.sources, key=lambda source: -source.data["gain"])
+        base = self._base(ctx, pool, sources)
+        edits = {name: found for name in base.artifact if (found := _edits(pool, sources, name))}
+
+        async def carry_over(branch: Context, name: str) -> replies.Repaired:
+            def prompt(limit: int) -> str:
+                return prompts.repair(base.artifact[name], edits[name], limit, compact=compact)
+
+            compact = self.gepa.compact
+            reply, _ = await ask(branch, prompt, None, compact=compact)
+            return replies.read_repair(reply, compact=compact)
+
+        answers = dict(zip(edits, await ctx.map(carry_over, edits), strict=True))
+        if all(isinstance(answer, replies.Keep) for answer in answers.values()):
+            return Work(artifact=sources[0].artifact, parents=sources[0].parents)
+        texts = {
+            name: _apply(answer, base.artifact[name], edits[name][0][0])
+            for name, answer in answers.items()
+        }
+        if (artifact := {**base.artifact, **texts}) == base.artifact:
+            return Drop(f"the model found nothing to add to member {base.serial}")
+        return Work(artifact=artifact, parents=[base.serial])
+
+    def _base(self, ctx: Context, pool: Pool, sources: Sequence[Item]) -> Member:
+        """The head, or at times a parent from another line, so that the front keeps evolving."""
+        line = _ancestry(pool, pool.head)
+        others = [p for source in sources for p in source.parents if p in pool and p not in line]
+        if others and ctx.random.random() < self.gepa.pareto_share:
+            return pool[others[0]]
+        return pool.head
+
+
+def _edits(pool: Pool, sources: Sequence[Item], name: str) -> list[tuple[Edit, int]]:
+    changes = (
+        (Edit(pool[source.parents[0]].artifact[name], source.artifact[name]), source.version)
+        for source in sources
+        if source.artifact is not None
+    )
+    return [(edit, pool.version - version) for edit, version in changes if edit.added]
+
+
+def _apply(answer: replies.Repaired, current: str, strongest: Edit) -> str:
+    match answer:
+        case replies.Keep():
+            return strongest.text
+        case replies.Edits():
+            return patch(current, answer.add, answer.remove)
+        case replies.Rewrite():
+            # Asked for edits, it copied the instruction out. A line that it skipped is a slip.
+            edit = Edit(current, answer.text)
+            return answer.text if edit.is_rewrite else patch(current, edit.added)
+    return current
+
+
+def _ancestry(pool: Pool, member: Member) -> set[int]:
+    line, unvisited = set(), [member.serial]
+    while unvisited:
+        if (serial := unvisited.pop()) not in line:
+            line.add(serial)
+            unvisited += pool[serial].parents
+    return line

@@ -1,0 +1,68 @@
+"""The stage that scores a candidate on the validation set."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import attrs
+
+from flashevolve.context import Context
+from flashevolve.items import Commit, Drop, Item, Outcome
+from flashevolve.pool import Member, Pool
+
+if TYPE_CHECKING:
+    from .workflow import Gepa
+
+_LOOKS = 30  # at the partial scores, in the course of one validation
+
+
+@attrs.frozen
+class Validate:
+    """Commit the full scores, after publishing or giving up early if the policies say so."""
+
+    gepa: Gepa
+
+    async def __call__(self, ctx: Context, item: Item) -> Outcome:
+        gepa, size = self.gepa, len(self.gepa.task.val)
+        telling, settled = self._rows(ctx, ctx.pool())
+        order = telling + settled
+        prefix = gepa.speculation.prefix(order) if gepa.speculation else ()
+        watched = bool(item.parents and (gepa.speculation or gepa.early_stop))
+        scores: dict[int, float] = {}
+        cleared: Member | None = None  # whom it had to beat to be published
+
+        async def score(branch: Context, row: int) -> float:
+            assert item.artifact is not None
+            return (await gepa.task.run(branch, item.artifact, "val", row, traced=False))["score"]
+
+        async with ctx.fan_out(score, order) as results:
+            async for index, result in results:
+                scores[order[index]] = result
+                if not watched or len(scores) % math.ceil(size / _LOOKS) or len(scores) == size:
+                    continue
+                if (best := ctx.pool().best).provisional:
+                    continue
+                if gepa.early_stop and gepa.early_stop.hopeless(
+                    telling, scores, best.scores, gepa.perfect_score
+                ):
+                    return Drop(f"after {len(scores)} rows it would not beat member {best.serial}")
+                partial = {row: scores[row] for row in prefix if row in scores}
+                if (
+                    gepa.speculation
+                    and not cleared
+                    and gepa.speculation.clears(partial, best.scores, size)
+                ):
+                    ctx.publish(partial)
+                    cleared = best
+        mean = math.fsum(scores.values()) / size
+        if cleared and mean < cleared.mean:
+            return Drop(f"its full score of {mean:.3f} is under member {cleared.serial}'s")
+        return Commit(scores)
+
+    def _rows(self, ctx: Context, pool: Pool) -> tuple[list[int], list[int]]:
+        """In random order: the rows that tell candidates apart, and those that no longer do."""
+        gepa, size = self.gepa, len(self.gepa.task.val)
+        rows = ctx.random.sample(range(size), size)
+        settled = gepa.reordering.settled(pool, gepa.perfect_score) if gepa.reordering else ()
+        return [row for row in rows if row not in settled], [row for row in rows if row in settled]

@@ -1,0 +1,71 @@
+"""GEPA as a workflow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from flashevolve.budget import whole
+from flashevolve.events import Event
+from flashevolve.items import Work
+from flashevolve.policies import EarlyStop, Reordering, Speculation
+from flashevolve.pool import Pool
+from flashevolve.workflow import Opening, Stage, Workflow
+
+from . import pareto, search
+from .mutation import Propose, Rollout, Screen
+from .repair import Repair
+from .tasks import Task
+from .validation import Validate
+
+_MERGE_ROWS = 5
+
+
+@attrs.frozen(kw_only=True)
+class Gepa(Workflow):
+    """With these defaults and `max_live=1` it is GEPA as published.
+
+    `pareto_share` of the parents are drawn from the Pareto front, and the rest are the head.
+    """
+
+    scored_by = ("task",)
+
+    task: Task
+    minibatch: int = attrs.field(default=3, validator=whole)
+    pareto_share: float = 1.0
+    all_components: bool = False
+    perfect_score: float = 1.0
+    skip_perfect: bool = True
+    max_merges: int = 0
+    merge_overlap: int = 5
+    compact: bool = False
+    proposers: int = attrs.field(default=1, validator=whole)
+    validators: int = attrs.field(default=1, validator=whole)
+    gather: int = 1
+    reuse_rollouts: bool = False
+    speculation: Speculation | None = None
+    reordering: Reordering | None = None
+    early_stop: EarlyStop | None = None
+
+    def stages(self) -> Sequence[Stage]:
+        screened = max(self.minibatch, _MERGE_ROWS if self.max_merges else 0)
+        rows = len(self.task.val)
+        return [
+            Stage(Rollout(self), workers=self.proposers, cost=self.minibatch),
+            Stage(Propose(self), workers=self.proposers),
+            Stage(Screen(self), workers=self.proposers, cost=screened),
+            Stage(Validate(self), workers=self.validators, cost=rows, gather=self.gather),
+        ]
+
+    def repair_stage(self) -> Stage:
+        return Stage(Repair(self), workers=4 * self.validators)
+
+    def initial_state(self, pool: Pool) -> search.Search:
+        return search.Search(survivors=pareto.survivors(pool.confirmed))
+
+    def reduce(self, state: search.Search, event: Event, pool: Pool) -> search.Search:
+        return search.reduce(self, state, event, pool)
+
+    def admit(self, state: search.Search, opening: Opening) -> Work | None:
+        return search.admit(self, state, opening)

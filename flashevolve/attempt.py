@@ -1,0 +1,104 @@
+"""One stage's work on one item. A live run and a replay differ only in their kind of attempt."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+import attrs
+
+from flashevolve import events as ev
+from flashevolve.diagnostics import describe_error
+from flashevolve.errors import StageFailed
+from flashevolve.items import Commit, Drop, Item, Outcome, Work
+from flashevolve.ledger import Ledger
+from flashevolve.state import SEED_ITEM, Live
+from flashevolve.values import Json, plain
+
+C = TypeVar("C", bound=ev.Call)
+
+
+class Attempt(abc.ABC):
+    def __init__(self, ledger: Ledger, live: Live) -> None:
+        self.plan, self.live = ledger.plan, live
+        self.stage = ledger.plan.stages[live.item.stage]
+        self.name = f"{ledger.workflow.random_seed}/{live.item.id}/{live.item.step}"
+        self.abandoned = 0
+        self.error: Exception | None = None
+
+    @abc.abstractmethod
+    def recall(self, kind: type[C], key: str, request: Json) -> C | None:
+        """The recorded outcome of this call, or None if it has to be made."""
+
+    @abc.abstractmethod
+    def command(self, effect: ev.Effect) -> None:
+        """Tell the ledger, unless it has been told."""
+
+    @abc.abstractmethod
+    def next_delivery(self, key: str, undelivered: Collection[int]) -> int | None:
+        """The branch that was delivered under this key, or None if that is still open."""
+
+    async def call_model(self, key: str, request: Json, *, charge: int) -> ev.ModelCalled:
+        raise NotImplementedError
+
+    async def call_code(
+        self, key: str, request: Json, *, function: Any, args: Sequence[Any], charge: int
+    ) -> ev.CodeCalled:
+        raise NotImplementedError
+
+    async def leave_fan_out(  # noqa: B027
+        self, key: str, branch: Callable[[int], Awaitable[object]], undelivered: Sequence[int]
+    ) -> None:
+        """A fan-out has ended."""
+
+    async def run(self, context: Any) -> ev.Ended:
+        item = self.live.item
+        try:
+            return self._finished(await self.stage.run(context, _private_copy(item)))
+        except Exception as error:
+            self.error = self.error or error
+            kept = item.id == SEED_ITEM or (isinstance(error, StageFailed) and error.fatal)
+            message = describe_error(error)
+            return ev.Failed(item.id, item.stage, message, kept, abandoned=self.abandoned)
+
+    def check(self, outcome: object) -> None:
+        """Fail for good on an answer that the ledger could not act on."""
+        if problem := self._problem(outcome):
+            raise StageFailed(f"stage {self.stage.name} {problem}", fatal=True)
+
+    def _finished(self, outcome: Outcome) -> ev.Finished:
+        item = self.live.item
+        finished = ev.Finished(item.id, item.stage, abandoned=self.abandoned)
+        if isinstance(outcome, Commit):
+            self.check(outcome)
+            return attrs.evolve(finished, commit=outcome)
+        if item.id == SEED_ITEM:
+            raise StageFailed(f"the seed must be committed, but the stage returned {outcome!r}")
+        if isinstance(outcome, Drop) or outcome is None or outcome in ([], ()):
+            reason = outcome.reason if isinstance(outcome, Drop) else "nothing to pass on"
+            return attrs.evolve(finished, reason=str(reason))
+        work = tuple(outcome) if isinstance(outcome, list | tuple) else (outcome,)
+        for each in work:
+            self.check(each if isinstance(each, Work) else repr(each))
+        return attrs.evolve(finished, work=work)
+
+    def _problem(self, outcome: object) -> str | None:
+        if isinstance(outcome, Commit):
+            if self.live.item.artifact is None:
+                return "scored an item that has no artifact; pass one with Work(artifact=...)"
+            return None
+        if not isinstance(outcome, Work):
+            return f"returned {outcome}; it may return Work, a list of Work, Commit, Drop or None"
+        names = [stage.name for stage in self.plan.line]
+        if outcome.stage is None and not self.plan.after(self.stage.name):
+            return "is the last, so it must return Commit or Drop, or name a stage for its Work"
+        if outcome.stage not in (None, *names):
+            return f"sent work to {outcome.stage!r}; the stages are {', '.join(names)}"
+        return None
+
+
+def _private_copy(item: Item) -> Item:
+    """A stage may change its data without touching the ledger's."""
+    sources = tuple(map(_private_copy, item.sources))
+    return attrs.evolve(item, data=plain(item.data), sources=sources)

@@ -1,0 +1,82 @@
+"""Finds how many requests an endpoint serves at once, from its replies alone.
+
+A queue inside a server delays every request, while ordinary variation leaves some of them fast.
+So the limit falls only when even the quick replies of a round took several times what such a
+reply has been seen to need, or when many requests were turned away. Otherwise it grows while
+requests are waiting: steeply until the first cut, gently after it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from flashevolve.backend import Reply
+
+FLOOR, START, CEILING = 2, 32, 1024
+_SLOWDOWN = 3.0
+_NOISE = 0.1  # seconds of delay that say nothing about a queue
+_REFUSALS = 0.2
+_MIN_ROUND = 8
+
+
+class _Timing(NamedTuple):
+    seconds: float
+    prompt: int
+    completion: int
+
+    def scaled_to(self, other: _Timing) -> float:
+        """The longest that `other` should take, on the evidence of this one."""
+        return self.seconds * max(1, other.prompt / self.prompt, other.completion / self.completion)
+
+
+class Capacity:
+    def __init__(self) -> None:
+        self.limit = START
+        self.epoch = 0  # requests sent before the last cut say nothing about the new limit
+        self._steep = True
+        self._fastest: dict[int, _Timing] = {}  # by the reply's order of length
+        self._slowdowns: list[float] = []
+        self._refusals = 0
+
+    def replied(self, epoch: int, seconds: float, reply: Reply, *, saturated: bool) -> None:
+        slowdown = self._slowdown(
+            _Timing(seconds, max(1, reply.prompt_tokens), max(1, reply.completion_tokens))
+        )
+        if epoch == self.epoch:
+            self._slowdowns.append(slowdown)
+            if saturated and self._steep and slowdown < _SLOWDOWN / 2:
+                self.limit = min(CEILING, self.limit + 4)
+            self._end_round(saturated)
+
+    def overloaded(self, epoch: int) -> None:
+        if epoch == self.epoch:
+            self._refusals += 1
+            self._end_round(saturated=False)
+
+    def _slowdown(self, timing: _Timing) -> float:
+        order = timing.completion.bit_length()
+        if order not in self._fastest or timing.seconds < self._fastest[order].seconds:
+            self._fastest[order] = timing
+        expected = min(fastest.scaled_to(timing) for fastest in self._fastest.values())
+        return (timing.seconds + _NOISE) / (expected + _NOISE)
+
+    def _end_round(self, saturated: bool) -> None:
+        size = len(self._slowdowns) + self._refusals
+        if size < max(_MIN_ROUND, self.limit // 2):
+            return
+        quick = sorted(self._slowdowns)[len(self._slowdowns) // 10] if self._slowdowns else 1.0
+        if self._refusals > max(3, _REFUSALS * size):
+            self._cut(1 - self._refusals / size)
+        elif quick > _SLOWDOWN and self.limit == FLOOR:
+            self._fastest.clear()  # the queue cannot be ours: the server itself has slowed
+            self._steep = True
+        elif quick > _SLOWDOWN:
+            self._cut(_SLOWDOWN / quick)
+        elif saturated:
+            self.limit = min(CEILING, self.limit + 1 + self.limit // 8)
+        self._slowdowns, self._refusals = [], 0
+
+    def _cut(self, share: float) -> None:
+        self.limit = max(FLOOR, int(self.limit * min(0.9, max(0.5, share))))
+        self.epoch += 1
+        self._steep = False

@@ -1,0 +1,230 @@
+"""Everything that can happen in a run. These classes and their defaults are the log's format.
+
+A record holds one cause and then its consequences. Causes come from outside the ledger;
+consequences are the ledger's decisions, which replay works out again.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import attrs
+
+from flashevolve.backend import Reply
+from flashevolve.budget import Budget
+from flashevolve.items import Commit, Item, Work
+from flashevolve.pool import Member
+from flashevolve.values import Json
+
+
+@attrs.frozen
+class Event:
+    """`record` is the event's place in the log, and `time` the run's running time in seconds."""
+
+    record: int = attrs.field(default=0, init=False, eq=False, repr=False)
+    time: float = attrs.field(default=0.0, init=False, eq=False, repr=False)
+
+
+# The run
+
+
+@attrs.frozen
+class Began(Event):
+    """`members` is the unscored seed, or the pool that a fork inherits."""
+
+    workflow: Json
+    models: Json
+    budget: Budget
+    max_threads: int
+    members: tuple[Member, ...]
+    notes: Json = None
+
+
+@attrs.frozen
+class Resumed(Event):
+    models: Json
+    budget: Budget
+    max_threads: int
+
+
+@attrs.frozen
+class Stopped(Event):
+    reason: str
+    detail: str = ""
+
+
+@attrs.frozen
+class Resized(Event):
+    """The control policy reviewed the stages. `workers` has the counts that it changed."""
+
+    workers: dict[str, int]
+
+
+# Effects: what a stage cannot recompute
+
+
+@attrs.frozen
+class Effect(Event):
+    """`key` is the effect's place in its item's current stage, whatever the scheduling."""
+
+    item: int
+    key: str
+
+
+@attrs.frozen
+class Failure:
+    kind: Literal["refused", "raised", "fatal"]
+    message: str
+
+
+@attrs.frozen
+class Call(Effect):
+    """An effect that may cost something. `charge` is the metric calls that it counts for."""
+
+    request: Json
+    failure: Failure | None = attrs.field(default=None, kw_only=True)
+    charge: int = attrs.field(default=0, kw_only=True)
+    seconds: float = attrs.field(default=0.0, kw_only=True)
+
+
+@attrs.frozen
+class ModelCalled(Call):
+    """`request` has the model's role under `model`, the `messages` and any sampling settings."""
+
+    reply: Reply | None = None
+    cost: float = 0.0
+    retries: int = 0
+
+
+@attrs.frozen
+class CodeCalled(Call):
+    """`request` is the list of arguments."""
+
+    value: Json = None
+
+
+@attrs.frozen
+class Delivered(Effect):
+    """A fan-out handed over the result of this branch."""
+
+    branch: int
+
+
+@attrs.frozen
+class PoolRead(Effect):
+    """The stage read the pool as it stood at this point in the log."""
+
+
+@attrs.frozen
+class Sent(Effect):
+    """The stage handed on work early, and goes on."""
+
+    work: Work
+
+
+@attrs.frozen
+class Offered(Effect):
+    """The stage asked for its artifact to join the pool provisionally."""
+
+    partial: Commit
+
+
+# The end of a stage
+
+
+@attrs.frozen
+class Ended(Event):
+    """`abandoned` counts the metric calls that the stage dispatched and then cancelled."""
+
+    item: int
+    stage: str
+    abandoned: int = attrs.field(default=0, kw_only=True, eq=False)
+
+
+@attrs.frozen
+class Finished(Ended):
+    """The stage's output: next work, a commit, or the reason for neither."""
+
+    work: tuple[Work, ...] = ()
+    commit: Commit | None = None
+    reason: str = ""
+
+
+@attrs.frozen
+class Failed(Ended):
+    """The stage raised. A `kept` item stops the run, and is tried again on resume."""
+
+    error: str
+    kept: bool = False
+
+
+# The ledger's decisions
+
+
+@attrs.frozen
+class Queued(Event):
+    """An item waits for a stage. A new one was split from `origin`, or else admitted."""
+
+    item: Item
+    origin: int | None = None
+    proposal: bool = False
+
+
+@attrs.frozen
+class Started(Event):
+    """A worker takes the item, with `cost` metric calls reserved for the stage."""
+
+    item: int
+    stage: str
+    cost: int = 0
+
+
+@attrs.frozen
+class Judged(Event):
+    item: int
+    gap: int
+    verdict: Literal["accept", "discard", "repair"]
+    reason: str = ""
+    group: int = 1
+
+
+@attrs.frozen
+class Dropped(Event):
+    item: int
+    reason: str
+
+
+@attrs.frozen
+class Repeated(Event):
+    """An item proposed an artifact that the run has met before. It is not evaluated."""
+
+    item: int
+    proposal: bool = False
+
+
+@attrs.frozen
+class Published(Event):
+    """A provisional member joined the pool."""
+
+    item: int
+    member: Member
+
+
+@attrs.frozen
+class Committed(Event):
+    """A fully scored member joined the pool, or a provisional one was confirmed."""
+
+    item: int
+    member: Member
+
+
+@attrs.frozen
+class Retracted(Event):
+    item: int
+    serial: int
+
+
+def stamp(event: Event, record: int, time: float) -> None:
+    """Give an event its place. Only the log's reader and the ledger do so, once."""
+    object.__setattr__(event, "record", record)
+    object.__setattr__(event, "time", time)

@@ -1,0 +1,89 @@
+"""Concurrent branches whose order of delivery is logged.
+
+Recorded deliveries are made first, each by running its branch inline against the tape. Tasks
+start only when the record runs out. So a replay needs no scheduler, and a stage that left its
+fan-out early leaves it at the same place again, with no record of the cut.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager
+from typing import Generic, TypeVar
+
+import trio
+
+from flashevolve.attempt import Attempt
+from flashevolve.events import Delivered
+
+R = TypeVar("R")
+
+
+class _FanOut(Generic[R]):
+    def __init__(
+        self,
+        attempt: Attempt,
+        key: str,
+        branch: Callable[[int], Awaitable[R]],
+        size: int,
+        limit: int,
+        nursery: trio.Nursery,
+    ) -> None:
+        self._attempt, self._key, self._branch = attempt, key, branch
+        self._size, self._limit, self._nursery = size, max(1, limit), nursery
+        self._started = False
+        self._send, self._receive = trio.open_memory_channel[tuple[int, R | Exception]](size)
+        self.undelivered = dict.fromkeys(range(size))
+
+    def __aiter__(self) -> _FanOut[R]:
+        return self
+
+    async def __anext__(self) -> tuple[int, R]:
+        if not self.undelivered:
+            raise StopAsyncIteration
+        key = f"{self._key}#{self._size - len(self.undelivered)}"
+        index = None if self._started else self._attempt.next_delivery(key, self.undelivered)
+        if index is not None:
+            del self.undelivered[index]
+            return index, await self._branch(index)
+        self._start()
+        index, result = await self._receive.receive()
+        del self.undelivered[index]
+        self._attempt.command(Delivered(self._attempt.live.item.id, key, index))
+        if isinstance(result, Exception):
+            raise result
+        return index, result
+
+    def _start(self) -> None:
+        if not self._started:
+            self._started = True
+            indices = iter(list(self.undelivered))
+            for _ in range(min(self._limit, len(self.undelivered))):
+                self._nursery.start_soon(self._work, indices)
+
+    async def _work(self, indices: Iterator[int]) -> None:
+        for index in indices:
+            try:
+                self._send.send_nowait((index, await self._branch(index)))
+            except Exception as error:
+                self._send.send_nowait((index, error))
+                await trio.lowlevel.checkpoint()
+
+
+@asynccontextmanager
+async def open_fan_out(
+    attempt: Attempt, key: str, branch: Callable[[int], Awaitable[R]], size: int, limit: int
+) -> AsyncIterator[AsyncIterator[tuple[int, R]]]:
+    raised: BaseException | None = None
+    async with trio.open_nursery() as nursery:
+        fan_out = _FanOut(attempt, key, branch, size, limit, nursery)
+        try:
+            yield fan_out
+        except trio.Cancelled:
+            raise
+        except BaseException as error:  # raised below, so that it arrives as itself, not a group
+            raised = error
+        nursery.cancel_scope.cancel()
+    await attempt.leave_fan_out(key, branch, list(fan_out.undelivered))
+    if raised is not None:
+        raise raised

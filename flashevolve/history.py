@@ -1,0 +1,64 @@
+"""Reads a run folder, live or finished. It never imports or runs the run's code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+from flashevolve import events as ev
+from flashevolve.errors import ConfigError
+from flashevolve.log import Cursor, File, Folder
+from flashevolve.pool import Pool
+from flashevolve.result import Result, result_of
+from flashevolve.state import State, fold_all
+
+
+class History:
+    def __init__(self, run_dir: Folder) -> None:
+        self.run_dir = Path(run_dir).expanduser()
+
+    def events(self) -> Iterator[ev.Event]:
+        """Every event so far, in order, read as it is needed."""
+        for record in Cursor(File(self.run_dir)).records():
+            yield from record
+
+    def result(self, at: int | None = None) -> Result:
+        """Where the run stands, or stood at the last moment of the pool's version `at`."""
+        return result_of(self._state_at(at), self.run_dir)
+
+    def is_live(self) -> bool:
+        """Whether a process is writing to the run now."""
+        return File(self.run_dir).has_writer()
+
+    @functools.cached_property
+    def state(self) -> State:
+        return fold_all(Cursor(File(self.run_dir)).records())
+
+    def pool_at(self, version: int | None) -> Pool:
+        return self._state_at(version).pool
+
+    def _state_at(self, version: int | None) -> State:
+        if version is None:
+            return self.state
+        state = fold_all([event] for event in events_until(self.events(), version))
+        if state.pool.version != version:
+            last = self.state.pool.version
+            raise ConfigError(f"there is no version {version}; this run has 0 to {last}")
+        return state
+
+
+def events_until(events: Iterator[ev.Event], version: int | None) -> Iterator[ev.Event]:
+    """The events before the pool moves past a version."""
+    members: set[int] = set()
+    changes = 0
+    for event in events:
+        if isinstance(event, ev.Began):
+            members.update(member.serial for member in event.members)
+        elif isinstance(event, ev.Published | ev.Committed):
+            changes += event.member.serial not in members
+            members.add(event.member.serial)
+        changes += isinstance(event, ev.Retracted)
+        if version is not None and changes > max(0, version):
+            return
+        yield event

@@ -1,0 +1,70 @@
+"""What a stage receives, and what it may answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import attrs
+
+from flashevolve.pool import Artifact, Scores, as_artifact, as_scores
+from flashevolve.values import Json, plain
+
+
+def _optional_artifact(texts: Artifact | None) -> Artifact | None:
+    return None if texts is None else as_artifact(texts)
+
+
+def _optional_serials(serials: Iterable[int] | None) -> tuple[int, ...] | None:
+    return None if serials is None else tuple(serials)
+
+
+@attrs.frozen
+class Item:
+    """A piece of work on its way through the stages.
+
+    `version` is the pool's when its `parents` were chosen. `artifact` is the candidate, once there
+    is one. `step` counts the stages behind it. An item made for a repair holds the stale items
+    in `sources`.
+    """
+
+    id: int
+    stage: str
+    version: int = 0
+    parents: tuple[int, ...] = ()
+    artifact: Artifact | None = attrs.field(default=None, converter=_optional_artifact)
+    data: Json = None
+    step: int = 0
+    repaired: bool = False
+    sources: tuple[Item, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Work:
+    """Pass an item on. It goes to the next stage, and keeps its artifact and parents, by default.
+
+    `data` is copied as plain JSON. Naming `parents` also moves the item's version to that of the
+    pool that the stage last read.
+    """
+
+    artifact: Artifact | None = attrs.field(default=None, converter=_optional_artifact)
+    data: Json = attrs.field(default=None, converter=plain)
+    parents: tuple[int, ...] | None = attrs.field(default=None, converter=_optional_serials)
+    stage: str | None = None
+
+
+@attrs.frozen
+class Commit:
+    """Add the item's artifact to the pool, or confirm it, with its score on every row."""
+
+    scores: Scores = attrs.field(converter=as_scores)
+
+
+@attrs.frozen
+class Drop:
+    """End the item. If it had published a provisional member, that is retracted."""
+
+    reason: str
+
+
+Outcome: TypeAlias = Work | Sequence[Work] | Commit | Drop | None

@@ -1,0 +1,350 @@
+"""Every decision of a run: a cause goes in, and its consequences come out. No I/O, no clock.
+
+An item is admitted, then queued, started and finished at each stage in turn, until it is
+committed or dropped. After the direct consequences of a cause the ledger *settles*: it starts,
+admits and judges whatever the state now allows. Settling looks at the state alone, so it carries
+on from any point in a log, and that is all there is to resuming.
+
+    admit ─▶ stage ─▶ ... ─▶ judge ─accept──────────▶ validate ─▶ commit
+                               ├───repair─▶ repair ─────▲
+                               └───discard
+
+Three rules keep a run bounded:
+
+- A stage starts only if the metric calls that it may make are reserved, and those of the stages
+  after it are still free. Work that cannot be afforded stays queued, for a larger budget.
+- No item is admitted while `max_live` are under way.
+- An item is judged when a validation worker is free, so against the newest pool, and a repair
+  holds that worker's place until its result is ready.
+
+The transitions are generators. Each event is applied to the state before the next is worked out.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+from flashevolve import events as ev
+from flashevolve.budget import exhausted
+from flashevolve.diagnostics import describe_error
+from flashevolve.errors import ConfigError
+from flashevolve.items import Commit, Item, Work
+from flashevolve.policy import Accept, Discard, Repair, StageLoad, Staleness, Verdict
+from flashevolve.pool import Member
+from flashevolve.state import SEED_ITEM, Live, State, begun, fold
+from flashevolve.workflow import Opening, Plan, Stage, Workflow
+
+Events: TypeAlias = Iterator[ev.Event]
+
+MAX_FAILURES_IN_A_ROW = 10
+MAX_FRUITLESS_ADMISSIONS = 40
+GATHER_PATIENCE = 4  # admissions that the oldest item waits, for each item to be gathered
+
+
+class Ledger:
+    def __init__(self, workflow: Workflow) -> None:
+        self.workflow, self.plan = workflow, Plan(workflow)
+        self.records = 0
+        self._state: State | None = None
+        self._algorithm: Any = None
+
+    @property
+    def state(self) -> State:
+        return begun(self._state)
+
+    def restore(self, record: Sequence[ev.Event]) -> None:
+        """Take a record's word for what happened."""
+        for event in record:
+            self._apply(event)
+        self.records += 1
+
+    def decide(self, cause: ev.Event, time: float) -> list[ev.Event]:
+        """The next record. An error in the workflow or a policy ends it, and stops the run."""
+        record: list[ev.Event] = []
+
+        def add(event: ev.Event) -> None:
+            ev.stamp(event, self.records, time)
+            record.append(event)
+            self._apply(event)
+
+        try:
+            add(cause)
+            if not isinstance(cause, ev.Call | ev.Delivered | ev.PoolRead | ev.Stopped):
+                for event in self._follow(cause):
+                    add(event)
+        except Exception as error:
+            add(ev.Stopped("error", describe_error(error)))
+        self.records += 1
+        return record
+
+    def closing(self, reason: str, detail: str = "") -> ev.Stopped:
+        """The stop for a budget's end, unless it hides that a stage has never worked."""
+        for stage, error in self.state.errors.items():
+            if not self.state.successes[stage] and self.plan.stages.get(stage) in self.plan.line:
+                return ev.Stopped("error", f"every item failed at {stage}: {error}")
+        return ev.Stopped(reason, detail)
+
+    def _apply(self, event: ev.Event) -> None:
+        self._state = state = fold(self._state, event)
+        if isinstance(event, ev.Began):
+            self._algorithm = self.workflow.initial_state(state.pool)
+        elif not isinstance(event, ev.Call | ev.Delivered | ev.Stopped):
+            self._algorithm = self.workflow.reduce(self._algorithm, event, state.pool)
+
+    # Direct consequences
+
+    def _follow(self, cause: ev.Event) -> Events:
+        match cause:
+            case ev.Began(members=[seed]) if seed.provisional:
+                yield ev.Queued(Item(SEED_ITEM, self.plan.validation.name, artifact=seed.artifact))
+            case ev.Finished():
+                yield from self._finished(self.state.live[cause.item], cause)
+            case ev.Failed():
+                yield from self._failed(self.state.live[cause.item], cause)
+            case ev.Sent():
+                yield from self._pass_on(self.state.live[cause.item], cause.work, split=True)
+            case ev.Offered() if (live := self.state.live[cause.item]).serial is None:
+                yield ev.Published(cause.item, self._member(live, cause.partial, provisional=True))
+        if not self.state.stopped:
+            yield from self._settle()
+
+    def _finished(self, live: Live, finished: ev.Finished) -> Events:
+        item = live.item
+        if finished.commit:
+            yield from self._commit(live, finished.commit)
+            return
+        yield from self._retract(live)
+        for work in finished.work:
+            yield from self._pass_on(live, work, split=len(finished.work) > 1)
+        if self.state.live[item.id] is live:
+            spent = "split" if len(finished.work) > 1 else "repeats an earlier artifact"
+            yield ev.Dropped(item.id, spent if finished.work else finished.reason)
+
+    def _failed(self, live: Live, failed: ev.Failed) -> Events:
+        if failed.kept:
+            yield ev.Stopped("error", f"{failed.stage} failed: {failed.error}")
+            return
+        yield from self._retract(live)
+        yield ev.Dropped(failed.item, f"failed: {failed.error}")
+        if (streak := self.state.streaks[failed.stage]) >= MAX_FAILURES_IN_A_ROW:
+            detail = f"{streak} items in a row failed at {failed.stage}: {failed.error}"
+            yield ev.Stopped("error", detail)
+
+    def _pass_on(self, live: Live, work: Work, *, split: bool) -> Events:
+        item = live.item
+        is_new = work.artifact is not None and work.artifact != item.artifact
+        is_new = is_new and all(work.artifact != source.artifact for source in item.sources)
+        proposal = is_new and not item.sources
+        if is_new and work.artifact in self.state.seen:
+            yield ev.Repeated(item.id, proposal)
+            return
+        rebased = work.parents is not None and live.read_version is not None
+        following = Item(
+            id=self.state.next_item if split else item.id,
+            stage=work.stage or self.plan.after(item.stage)[0].name,
+            version=(live.read_version or 0) if rebased else item.version,
+            parents=item.parents if work.parents is None else work.parents,
+            artifact=work.artifact or item.artifact,
+            data=work.data,
+            step=item.step + 1,
+            repaired=item.repaired,
+        )
+        yield ev.Queued(following, item.id if split else None, proposal)
+
+    def _commit(self, live: Live, commit: Commit) -> Events:
+        member = self._member(live, commit, provisional=False)
+        others = (other for other in self.state.pool.members if other.serial != member.serial)
+        if twin := next((other for other in others if other.artifact == member.artifact), None):
+            yield from self._retract(live)
+            yield ev.Dropped(live.item.id, f"repeats member {twin.serial}")
+        else:
+            yield ev.Committed(live.item.id, member)
+
+    def _member(self, live: Live, commit: Commit, *, provisional: bool) -> Member:
+        assert live.item.artifact is not None
+        serial = self.state.next_serial if live.serial is None else live.serial
+        parents = tuple(dict.fromkeys(self._surviving(live.item.parents)))
+        spent = self.state.spend.metric_calls
+        return Member(serial, live.item.artifact, parents, commit.scores, provisional, spent)
+
+    def _surviving(self, parents: Sequence[int]) -> Iterator[int]:
+        """Scores stand whatever became of a parent, so a retracted one gives way to its own."""
+        pool = self.state.pool
+        for parent in parents:
+            yield from [parent] if parent in pool else self._surviving(pool[parent].parents)
+
+    def _retract(self, live: Live) -> Events:
+        if live.serial is not None:
+            yield ev.Retracted(live.item.id, live.serial)
+
+    # Settling
+
+    def _settle(self) -> Events:
+        if exhausted(self.state.budget, self.state.spend, self.state.time):
+            return  # the runtime stops the run, once the replies it has paid for are in
+        yield from self._review()
+        moved = True
+        while moved:
+            moved = False
+            for step in (self._start, self._admit, self._judge):
+                for event in step():
+                    moved = True
+                    yield event
+                if moved:
+                    break
+        if not any(live.running for live in self.state.live.values()):
+            yield self._idle()
+
+    def _start(self) -> Events:
+        for stage in reversed(self.plan.stages.values()):
+            for live in self._waiting(stage):
+                if stage is self.plan.validation and not live.cleared:
+                    continue
+                if not self._has_room(stage):
+                    break
+                if self._affords(self.plan.cost_from(stage.name) - live.paid):
+                    yield ev.Started(live.item.id, stage.name, stage.cost)
+
+    def _admit(self) -> Events:
+        state, first = self.state, self.plan.line[0]
+        if len(state.live) >= self.workflow.max_live or self._stalled():
+            return
+        if self._waiting(first) or not self._has_room(first):
+            return
+        if not self._affords(self._owed() + self.plan.cost_from(first.name)):
+            return
+        live = tuple(each.item for each in state.live.values())
+        rng = random.Random(f"{self.workflow.random_seed}/admit/{state.next_item}")
+        work = self.workflow.admit(
+            self._algorithm, Opening(state.pool, live, state.calls_left, rng)
+        )
+        if work is not None:
+            stage = self.plan.stages[work.stage or first.name].name
+            version, parents = state.pool.version, work.parents or ()
+            item = Item(state.next_item, stage, version, parents, work.artifact, work.data)
+            yield ev.Queued(item, proposal=work.artifact is not None)
+
+    def _judge(self) -> Events:
+        validation, repair = self.plan.validation, self.plan.repair
+        waiting = self._waiting(validation)
+        if not waiting or any(live.cleared for live in waiting):
+            return
+        repairs = sum(bool(live.item.sources) for live in self.state.live.values())
+        if not self._has_room(validation, held=repairs) or self._gathering(waiting):
+            return
+        if not self._affords(validation.cost * (repairs + 1) + (repair.cost if repair else 0)):
+            return
+        group: list[Item] = []
+        size = 1
+        for live in waiting:
+            verdict = self._verdict(Staleness(live.item, self.state.pool, len(waiting) - 1))
+            yield _judged(live.item, self.state.pool.version, verdict)
+            if isinstance(verdict, Discard):
+                yield ev.Dropped(live.item.id, f"stale: {verdict.reason}")
+            elif isinstance(verdict, Repair):
+                size = size if group else verdict.group
+                group.append(live.item)
+            if not group or len(group) >= size:
+                break
+        if group:
+            assert repair is not None
+            number, version = self.state.next_item, self.state.pool.version
+            yield ev.Queued(Item(number, repair.name, version, repaired=True, sources=tuple(group)))
+
+    def _verdict(self, facts: Staleness) -> Verdict:
+        policy = self.workflow.staleness
+        verdict = Accept() if policy is None else policy.judge(facts)
+        if not isinstance(verdict, Accept | Discard | Repair):
+            raise ConfigError(f"{policy!r} answered {verdict!r}, not Accept, Discard or Repair")
+        if isinstance(verdict, Repair) and self.plan.repair is None:
+            raise ConfigError(
+                f"{policy!r} asked for a repair, but {type(self.workflow).__name__} has no "
+                "repair_stage(). Define one, or choose a policy that does not repair."
+            )
+        return verdict
+
+    def _gathering(self, waiting: Sequence[Live]) -> bool:
+        validation = self.plan.validation
+        if validation.gather == 1:
+            return False
+        if not any(x.running and x.item.stage != validation.name for x in self.state.live.values()):
+            return False
+        if not self._affords(2 * validation.cost):
+            return True  # the last validation should carry everything that is under way
+        waited = self.state.admissions - waiting[0].queued_at
+        return len(waiting) < validation.gather and waited < GATHER_PATIENCE * validation.gather
+
+    def _review(self) -> Events:
+        control, state = self.workflow.control, self.state
+        if control is None or state.time < state.reviewed + control.interval:
+            return
+        loads = [
+            StageLoad(
+                stage.name,
+                self._workers(stage),
+                stage.max_workers,
+                len(self._waiting(stage)),
+                state.since_review[stage.name],
+            )
+            for stage in self.plan.line
+        ]
+        wanted = control.resize(loads)
+        yield ev.Resized(
+            {
+                load.name: max(1, min(int(wanted[load.name]), load.max_workers))
+                for load in loads
+                if wanted.get(load.name, load.workers) != load.workers
+            }
+        )
+
+    def _idle(self) -> ev.Stopped:
+        need = self.plan.cost_from(self.plan.line[0].name)
+        if self.state.live or not self._affords(need):
+            left = self.state.calls_left
+            detail = f"{left} metric calls are left, and trying a candidate takes up to {need}"
+            return self.closing("max_metric_calls", detail)
+        if self._stalled():
+            return self.closing(
+                "stalled", f"{self.state.fruitless} tries in a row gave nothing new"
+            )
+        return self.closing("finished", "there is nothing left to try")
+
+    # Questions about the state
+
+    def _waiting(self, stage: Stage) -> list[Live]:
+        return [x for x in self.state.live.values() if x.item.stage == stage.name and not x.running]
+
+    def _workers(self, stage: Stage) -> int:
+        return self.state.workers.get(stage.name, stage.workers)
+
+    def _has_room(self, stage: Stage, held: int = 0) -> bool:
+        running = [x for x in self.state.live.values() if x.running and x.item.stage == stage.name]
+        active = sum(not live.handed_on for live in running)
+        return active + held < self._workers(stage) and len(running) + held < stage.max_workers
+
+    def _affords(self, calls: int) -> bool:
+        left = self.state.calls_left
+        return left is None or calls <= left
+
+    def _owed(self) -> int:
+        """Metric calls that live items need to get as far as validation, and have not reserved."""
+        plan, owed = self.plan, 0
+        for live in self.state.live.values():
+            stage = plan.stages[live.item.stage]
+            if stage is not plan.validation:
+                owed += (
+                    plan.cost_from(stage.name) - plan.validation.cost - live.running * stage.cost
+                )
+        return owed
+
+    def _stalled(self) -> bool:
+        return self.state.fruitless >= max(MAX_FRUITLESS_ADMISSIONS, 2 * self.workflow.max_live)
+
+
+def _judged(item: Item, version: int, verdict: Verdict) -> ev.Judged:
+    gap, reason = version - item.version, str(verdict.reason)
+    if isinstance(verdict, Repair):
+        return ev.Judged(item.id, gap, "repair", reason, verdict.group)
+    return ev.Judged(item.id, gap, "accept" if isinstance(verdict, Accept) else "discard", reason)

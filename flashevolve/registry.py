@@ -1,0 +1,25 @@
+"""Finds providers, algorithms and policies by name, through entry points."""
+
+from __future__ import annotations
+
+import functools
+from importlib import metadata
+from typing import Any
+
+from flashevolve.errors import ConfigError
+
+
+@functools.cache
+def _entries(group: str) -> metadata.EntryPoints:
+    return metadata.entry_points(group=f"flashevolve.{group}")
+
+
+def names(group: str) -> list[str]:
+    return sorted(_entries(group).names)
+
+
+def load(group: str, name: str, *, hint: str) -> Any:
+    """`hint` opens the error for an unknown name, and is followed by the known ones."""
+    if name not in names(group):
+        raise ConfigError(f"{hint} {', '.join(names(group))}")
+    return _entries(group)[name].load()

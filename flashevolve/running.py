@@ -1,0 +1,171 @@
+"""A run inside a trio application."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import AsyncIterator, Iterator
+
+import attrs
+import trio
+
+from flashevolve import events as ev
+from flashevolve.budget import Budget
+from flashevolve.diagnostics import describe_error
+from flashevolve.errors import ConfigError, FlashEvolveError, RunFailed
+from flashevolve.job import Job, opening_event, refuse_other_workflow
+from flashevolve.ledger import Ledger
+from flashevolve.log import Cursor, File, Memory, Storage, Writer
+from flashevolve.recipe import stop_if_loading
+from flashevolve.result import Result, result_of
+from flashevolve.session import Session, connections_for
+from flashevolve.usercode import RunCode
+
+
+async def start(nursery: trio.Nursery, job: Job) -> Run:
+    """Start or resume a job in the nursery. Cancelling the nursery stops the run.
+
+    What is wrong with the job or its folder is raised here. Later errors wait in `Run.wait`, and
+    never reach the nursery.
+    """
+    stop_if_loading()
+    return await start_on(nursery, job, Memory() if job.run_dir is None else File(job.run_dir))
+
+
+async def start_on(
+    nursery: trio.Nursery, job: Job, storage: Storage, run_code: RunCode | None = None
+) -> Run:
+    run = Run(nursery, job, storage, run_code)
+    await run._begin(job)
+    return run
+
+
+class Run:
+    """A handle on a run, for the trio loop that started it."""
+
+    _session: Session
+
+    def __init__(
+        self, nursery: trio.Nursery, job: Job, storage: Storage, run_code: RunCode | None
+    ) -> None:
+        self._nursery, self._job, self._storage, self._run_code = nursery, job, storage, run_code
+        self._stopped = trio.Event()
+        self._stopped.set()
+        self._grew: trio.Event | None = None
+
+    def result(self) -> Result:
+        """Where the run stands now, with the best artifact so far."""
+        return result_of(self._session.ledger.state, self._job.run_dir)
+
+    def call_ages(self) -> list[float]:
+        """Seconds since each call in flight was sent, oldest first."""
+        return [trio.current_time() - since for since in self._session.flights.since.values()]
+
+    def events(self) -> AsyncIterator[ev.Event]:
+        """Every event from the run's first, until it stops. A slow reader delays nothing."""
+        return _Follower(self)
+
+    async def wait(self) -> Result:
+        """Wait for the run to stop. An error is raised as `RunFailed` or `LogWriteFailed`."""
+        await self._stopped.wait()
+        if self._session.write_error:
+            raise self._session.write_error
+        result = self.result()
+        if result.stop_reason == "error":
+            raise RunFailed(result.detail, result) from self._session.cause
+        return result
+
+    def pause(self) -> None:
+        """Make no more calls, and stop when those in flight are recorded. Nothing paid is lost."""
+        self._session.drain("paused")
+
+    def cancel(self) -> None:
+        """Stop now, abandoning the calls in flight."""
+        self._session.stop("cancelled")
+
+    async def resume(self, budget: Budget | None = None) -> None:
+        """Carry on after any stop, waiting for one that is under way."""
+        if self._session.stopping:
+            await self._stopped.wait()
+        if not self._stopped.is_set():
+            raise ConfigError("the run has not stopped; pause it first")
+        await self._begin(attrs.evolve(self._job, budget=budget or self._job.budget))
+
+    async def _begin(self, job: Job) -> None:
+        connections = connections_for(job)
+        stopped = self._stopped = trio.Event()
+        opened = False
+        try:
+            load = functools.partial(_load, job, self._storage)
+            on_disk = isinstance(self._storage, File)
+            ledger, writer, opening = await trio.to_thread.run_sync(load) if on_disk else load()
+            opened = True
+            session = Session(
+                job, ledger, self._storage, writer, connections, self._wake, self._run_code
+            )
+            session.submit(opening)
+            if session.write_error:
+                raise session.write_error
+            self._job, self._session = job, session
+            self._nursery.start_soon(self._drive, stopped, name="flashevolve run")
+        except BaseException:
+            if opened:
+                self._storage.close()
+            stopped.set()
+            raise
+
+    async def _drive(self, stopped: trio.Event) -> None:
+        try:
+            await self._session.run()
+        finally:
+            self._storage.close()
+            stopped.set()
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._grew:
+            self._grew.set()
+            self._grew = None
+
+
+def _load(job: Job, storage: Storage) -> tuple[Ledger, Writer, ev.Event]:
+    try:
+        ledger = Ledger(job.workflow)
+        if isinstance(storage, File):
+            if not storage.path.exists():
+                opening_event(job, None)  # a job that is refused leaves no folder behind
+            storage.lock()
+        cursor = Cursor(storage)
+        for record in cursor.records():
+            if not ledger.records and isinstance(record[0], ev.Began):
+                refuse_other_workflow(job, record[0])  # before its reducer meets foreign events
+            ledger.restore(record)
+        return ledger, Writer(cursor), opening_event(job, ledger.state if ledger.records else None)
+    except BaseException as error:
+        storage.close()
+        if isinstance(error, FlashEvolveError) or not isinstance(error, Exception):
+            raise
+        raise ConfigError(f"the workflow raised {describe_error(error)}") from error
+
+
+class _Follower:
+    """Not an async generator, so that leaving the loop early needs no clean-up."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._cursor = run, Cursor(run._storage)
+        self._events: Iterator[ev.Event] = iter(())
+
+    def __aiter__(self) -> _Follower:
+        return self
+
+    async def __anext__(self) -> ev.Event:
+        await trio.lowlevel.checkpoint()
+        while (event := next(self._events, None) or self._read_on()) is None:
+            if self._run._stopped.is_set():
+                raise StopAsyncIteration
+            self._run._grew = self._run._grew or trio.Event()
+            await self._run._grew.wait()
+        return event
+
+    def _read_on(self) -> ev.Event | None:
+        self._events = (event for record in self._cursor.records() for event in record)
+        return next(self._events, None)

@@ -1,0 +1,144 @@
+"""The real runtime on a virtual clock, with seeded scheduling, long-tailed latencies and faults."""
+
+from __future__ import annotations
+
+import math
+import random
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import attrs
+import trio
+import trio.testing
+from trio._core import _run as scheduler
+
+from flashevolve import replaying
+from flashevolve.backend import Reply, Request
+from flashevolve.codec import HEADER
+from flashevolve.errors import ConfigError, RunFailed, TransientError
+from flashevolve.events import Event
+from flashevolve.job import Job
+from flashevolve.log import LOG_NAME, Cursor, Folder, Memory
+from flashevolve.models import Model, function_backend
+from flashevolve.result import Result
+from flashevolve.running import start_on
+
+T = TypeVar("T")
+
+_scheduler_lock = threading.Lock()
+
+
+@attrs.frozen
+class Simulation:
+    """A finished simulation. `requests` has every request that a model answered, by role."""
+
+    result: Result
+    log: bytes = attrs.field(repr=False)
+    requests: Sequence[tuple[str, Request]] = attrs.field(repr=False)
+    _job: Job = attrs.field(repr=False)
+
+    @property
+    def events(self) -> list[Event]:
+        return [event for record in Cursor(Memory(self.log)).records() for event in record]
+
+    @property
+    def records(self) -> int:
+        return self.log.count(b"\n") - 1
+
+    def cut(self, records: int) -> bytes:
+        """The log as a crash after so many records would leave it, for `simulate(resume=...)`."""
+        return HEADER + b"".join(self.log.splitlines(keepends=True)[1 : records + 1])
+
+    def replay(self) -> replaying.Replayed:
+        """Raises `ReplayDiverged` if the workflow or its policies are not pure."""
+        return trio.run(replaying.check, Cursor(Memory(self.log)).records(), self._job.workflow)
+
+    def save(self, run_dir: Folder) -> None:
+        """Write a new run folder, for `flashevolve show`."""
+        Path(run_dir).mkdir(parents=True, exist_ok=True)
+        with Path(run_dir, LOG_NAME).open("xb") as file:
+            file.write(self.log)
+
+
+def simulate(
+    job: Job,
+    *,
+    seed: int = 0,
+    latency: float = 1.0,
+    spread: float = 1.0,
+    faults: float = 0.0,
+    resume: bytes = b"",
+) -> Simulation:
+    """Run a job whose models are plain functions. The same arguments give the same log.
+
+    Each model request and call of user code takes a log-normal time, with the median `latency`
+    and the sigma `spread`. The share `faults` of requests fails and is retried. A model that is
+    a `Backend` keeps its own time. Nothing is written, and a run that stops on an error returns.
+    """
+    world = _World(random.Random(seed), latency, spread, faults)
+    models = {role: world.simulated(role, model) for role, model in job.models.items()}
+    simulated, storage = attrs.evolve(job, models=models, run_dir=None), Memory(resume)
+
+    async def main() -> Result:
+        async with trio.open_nursery() as nursery:
+            try:
+                return await (await start_on(nursery, simulated, storage, world.run_code)).wait()
+            except RunFailed as failure:
+                return failure.result
+            except Exception as error:
+                refusal = error
+        raise refusal
+
+    return Simulation(run_seeded(main, seed), bytes(storage.data), world.requests, job)
+
+
+def run_seeded(main: Callable[[], Awaitable[T]], seed: int) -> T:
+    """trio has no public way to seed its scheduler; these are the hooks it keeps for hypothesis."""
+    with _scheduler_lock:
+        before = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate()
+        vars(scheduler)["_ALLOW_DETERMINISTIC_SCHEDULING"] = True
+        scheduler._r.seed(seed)
+        try:
+            return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+        finally:
+            vars(scheduler)["_ALLOW_DETERMINISTIC_SCHEDULING"] = before[0]
+            scheduler._r.setstate(before[1])
+
+
+@attrs.define
+class _World:
+    rng: random.Random
+    latency: float
+    spread: float
+    faults: float
+    requests: list[tuple[str, Request]] = attrs.Factory(list)
+
+    async def run_code(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Inline: the virtual clock would jump past a thread."""
+        await trio.sleep(self.latency * math.exp(self.rng.gauss(0, self.spread)))
+        result = function(*args)
+        return await result if hasattr(result, "__await__") else result
+
+    def simulated(self, role: str, model: Model) -> Model:
+        if isinstance(model.source, str):
+            raise ConfigError(f"to simulate, give the {role} model as a function, not a name")
+        inner = model.source
+        if callable(inner):
+            inner = function_backend(inner, self.run_code)
+        return attrs.evolve(model, source=_Faulty(role, inner, self))
+
+
+class _Faulty:
+    def __init__(self, role: str, inner: Any, world: _World) -> None:
+        self._role, self._inner, self._world = role, inner, world
+        self.endpoint, self.open, self.aclose = inner.endpoint, inner.open, inner.aclose
+
+    async def complete(self, request: Request) -> Reply:
+        if self._world.rng.random() < self._world.faults:
+            await trio.lowlevel.checkpoint()
+            raise TransientError("simulated fault")
+        reply: Reply = await self._inner.complete(request)
+        self._world.requests.append((self._role, request))
+        return reply

@@ -1,0 +1,131 @@
+"""An algorithm, as the runtime sees it."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import attrs
+
+from flashevolve.budget import whole
+from flashevolve.errors import ConfigError
+from flashevolve.events import Event
+from flashevolve.items import Item, Outcome, Work
+from flashevolve.policy import ControlPolicy, StalenessPolicy
+from flashevolve.pool import Artifact, Pool, as_artifact
+
+if TYPE_CHECKING:
+    from flashevolve.context import Context
+
+
+@attrs.frozen
+class Stage:
+    """An async function from an item to what comes next, and the workers that run it.
+
+    `cost` is the most metric calls that it makes for one item; they are reserved before it starts.
+    An item that has handed on early stops counting against `workers`, but not against
+    `max_workers`, which also bounds the control policy. The last stage waits until `gather` items
+    are queued for it, as long as more are on their way.
+    """
+
+    run: Callable[[Context, Item], Awaitable[Outcome]]
+    workers: int = attrs.field(default=1, kw_only=True, validator=whole)
+    cost: int = attrs.field(default=0, kw_only=True, validator=attrs.validators.ge(0))
+    gather: int = attrs.field(default=1, kw_only=True, validator=whole)
+    max_workers: int = attrs.field(kw_only=True, validator=whole)
+    name: str = attrs.field(kw_only=True)
+
+    @max_workers.default
+    def _room_to_grow(self) -> int:
+        return 4 * self.workers
+
+    @name.default
+    def _name_of_function(self) -> str:
+        return getattr(self.run, "__name__", type(self.run).__name__.lower())
+
+
+@attrs.frozen
+class Opening:
+    """Room for a new item. `calls_left` is None without a cap on metric calls."""
+
+    pool: Pool
+    live: tuple[Item, ...]
+    calls_left: int | None
+    random: random.Random
+
+
+def _has(method: str) -> Callable[[object, attrs.Attribute[Any], object], None]:
+    def check(_: object, field: attrs.Attribute[Any], policy: object) -> None:
+        if policy is not None and (isinstance(policy, type) or not hasattr(policy, method)):
+            raise ConfigError(
+                f"{field.name} must be an instance with a `{method}` method, got {policy!r}"
+            )
+
+    return check
+
+
+@attrs.frozen(kw_only=True)
+class Workflow:
+    """Subclass this with `@attrs.frozen`, and define `stages`.
+
+    The fields are the run's data and settings. They are logged, so that replay can build the
+    workflow again and resume can refuse a different one: keep keys out of them. Every method must
+    be a pure function of the fields, its arguments and its context's effects.
+
+    `max_live` caps the items under way; with 1, evolution is synchronous. Without a `staleness`
+    policy every item is validated.
+    """
+
+    scored_by: ClassVar[tuple[str, ...]] = ()
+    """The fields that the pool's scores depend on. A fork may not change them."""
+
+    seed: Artifact = attrs.field(converter=as_artifact)
+    staleness: StalenessPolicy | None = attrs.field(default=None, validator=_has("judge"))
+    control: ControlPolicy | None = attrs.field(default=None, validator=_has("resize"))
+    max_live: int = attrs.field(default=16, validator=whole)
+    random_seed: int = 0
+
+    def stages(self) -> Sequence[Stage]:
+        """The stages in order. The last validates: it scores the seed, and returns `Commit`."""
+        raise ConfigError(f"{type(self).__name__} must define stages()")
+
+    def repair_stage(self) -> Stage | None:
+        """Turns the stale items in `item.sources` into work for the last stage."""
+        return None
+
+    def admit(self, state: Any, opening: Opening) -> Work | None:
+        """The next item, or None if there is none for now. By default, a child of the best."""
+        best = opening.pool.best
+        return Work(parents=[best.serial], data=best.artifact)
+
+    def initial_state(self, pool: Pool) -> Any:
+        """The algorithm's own state when the run begins."""
+        return None
+
+    def reduce(self, state: Any, event: Event, pool: Pool) -> Any:
+        """The state after any event but a call or delivery. `pool` already reflects the event."""
+        return state
+
+
+class Plan:
+    """A workflow's stages, checked and indexed."""
+
+    def __init__(self, workflow: Workflow) -> None:
+        self.line = tuple(workflow.stages())
+        self.repair = workflow.repair_stage()
+        stages = (*self.line, self.repair) if self.repair else self.line
+        if not self.line or not all(isinstance(stage, Stage) for stage in stages):
+            raise ConfigError(f"stages() must return one Stage or more, got {self.line!r}")
+        self.stages = {stage.name: stage for stage in stages}
+        if len(self.stages) < len(stages):
+            raise ConfigError("two stages have one name; tell them apart with Stage(name=...)")
+        self.validation = self.line[-1]
+
+    def after(self, name: str) -> tuple[Stage, ...]:
+        """The stages that an item has still to pass when this one is done."""
+        stage = self.stages[name]
+        return self.line[-1:] if stage is self.repair else self.line[self.line.index(stage) + 1 :]
+
+    def cost_from(self, name: str) -> int:
+        return self.stages[name].cost + sum(stage.cost for stage in self.after(name))

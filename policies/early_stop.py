@@ -1,0 +1,47 @@
+"""A paired sequential test that gives up on a validation which will not beat the best member.
+
+Let d be the candidate's score on a row less the best member's, in units of the perfect score. The
+hypothesis is that d sums to 0 or more over all rows. Walking the rows in a random order fixed in
+advance, a gambler bets that each d falls below the mean that the hypothesis leaves for the
+remaining rows. Under the hypothesis the wealth is a supermartingale, so by Ville's inequality it
+ever reaches 1 / error_rate with probability at most error_rate.
+
+Replies do not finish in that order, and short ones may well be the wrong ones. So an unfinished
+row counts as perfect. That can only lower the wealth, and the bound holds for any finishing order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import attrs
+
+from flashevolve.pool import Scores
+
+_STAKES = (0.15, 0.45)  # under 0.5, so that wealth stays positive
+
+
+@attrs.frozen
+class EarlyStop:
+    """`error_rate` bounds the chance of stopping a candidate that would have won."""
+
+    error_rate: float = attrs.field(
+        default=0.1, validator=[attrs.validators.gt(0), attrs.validators.lt(1)]
+    )
+
+    def hopeless(self, order: Sequence[int], partial: Scores, best: Scores, perfect: float) -> bool:
+        """`order` is a random order of every row on which the candidate could gain."""
+        if not all(0 <= score <= perfect for score in (*partial.values(), *best.values())):
+            return False  # the test needs bounded scores
+        if math.fsum(partial.get(row, perfect) - best[row] for row in best) < 0:
+            return True
+        wealth, total = [1.0] * len(_STAKES), 0.0
+        for done, row in enumerate(order):
+            gain = (partial.get(row, perfect) - best[row]) / (perfect or 1)
+            needed = max(-1.0, -total / (len(order) - done))
+            wealth = [w * (1 - s * (gain - needed)) for w, s in zip(wealth, _STAKES, strict=True)]
+            if sum(wealth) * self.error_rate >= len(_STAKES):
+                return True
+            total += gain
+        return False
