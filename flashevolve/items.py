@@ -44,13 +44,14 @@ class Work:
     """Pass an item on. It goes to the next stage, and keeps its artifact and parents, by default.
 
     `data` is copied as plain JSON. Naming `parents` also moves the item's version to that of the
-    pool that the stage last read.
+    pool that the stage last read. `reason` is for people reading the run.
     """
 
     artifact: Artifact | None = attrs.field(default=None, converter=_optional_artifact)
     data: Json = attrs.field(default=None, converter=plain)
     parents: tuple[int, ...] | None = attrs.field(default=None, converter=_optional_serials)
     stage: str | None = None
+    reason: str = attrs.field(default="", converter=str)
 
 
 @attrs.frozen

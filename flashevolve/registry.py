@@ -23,3 +23,7 @@ def load(group: str, name: str, *, hint: str) -> Any:
     if name not in names(group):
         raise ConfigError(f"{hint} {', '.join(names(group))}")
     return _entries(group)[name].load()
+
+
+def staleness_policy(name: str) -> Any:
+    return load("staleness", name, hint=f"there is no staleness policy {name!r}; choose sync,")()

@@ -196,7 +196,7 @@ class Session:
             if isinstance(ended, ev.Failed):
                 self.cause = attempt.error
                 logger().warning(
-                    "item failed", item=ended.item, stage=ended.stage, error=ended.error
+                    "item failed", item=ended.item, stage=ended.stage, cause=ended.error
                 )
             self.submit(ended)
 

@@ -159,8 +159,7 @@ def _taking_a_prompt(model: Model) -> Model:
 def _staleness(given: str | StalenessPolicy | None) -> Any:
     if not isinstance(given, str):
         return given
-    hint = f"there is no staleness policy {given!r}; choose sync,"
-    return None if given == "sync" else registry.load("staleness", given, hint=hint)()
+    return None if given == "sync" else registry.staleness_policy(given)
 
 
 def _pareto_share(strategy: str | None) -> float | None:

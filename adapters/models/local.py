@@ -26,6 +26,8 @@ class LocalBackend:
     where the chat template allows it.
     """
 
+    small = True  # what runs well on a CPU follows only short prompts
+
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = _checked_source(os.fspath(name))
         self._process: ModelProcess | None = None

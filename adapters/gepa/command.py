@@ -1,0 +1,56 @@
+"""GEPA's side of `flashevolve optimize`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+
+from flashevolve.context import Context
+from flashevolve.items import Commit, Item
+from flashevolve.pool import Artifact
+from flashevolve.values import Json
+from flashevolve.workflow import Opening, Stage, Workflow
+
+from .api import prepare
+from .tasks import PromptTask
+from .workflow import Gepa
+
+if TYPE_CHECKING:
+    from flashevolve.cli.algorithm import Brief
+
+
+def workflow(brief: Brief) -> Workflow:
+    return prepare(
+        {"prompt": brief.prompt},
+        brief.dataset.train,
+        brief.dataset.val,
+        task_lm=brief.models["task"],
+        evaluator=brief.metric,
+        reflection_lm=brief.models["reflection"],
+        staleness=brief.staleness,
+        seed=brief.seed,
+    ).workflow
+
+
+def scoring(workflow: Workflow, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
+    assert isinstance(workflow, Gepa) and isinstance(workflow.task, PromptTask)
+    return Scoring(seed=artifact, task=attrs.evolve(workflow.task, train=[], val=list(rows)))
+
+
+@attrs.frozen(kw_only=True)
+class Scoring(Workflow):
+    task: PromptTask
+
+    def stages(self) -> Sequence[Stage]:
+        return [Stage(self.score, cost=len(self.task.val))]
+
+    def admit(self, state: None, opening: Opening) -> None:
+        return None
+
+    async def score(self, ctx: Context, item: Item) -> Commit:
+        async def one(branch: Context, row: int) -> float:
+            return (await self.task.run(branch, self.seed, "val", row, traced=False))["score"]
+
+        return Commit(dict(enumerate(await ctx.map(one, range(len(self.task.val))))))

@@ -1,0 +1,115 @@
+"""The command line's grammar. It imports nothing heavy, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from flashevolve.errors import ConfigError
+
+DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # a later flag must not break a script
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See: {self.prog} --help")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(
+        prog="flashevolve",
+        description="Evolve a prompt on your examples. Every run can be resumed and replayed.",
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, handler: str, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(handler=handler)
+        if name != "optimize":
+            added.add_argument("folder", metavar="DIR", help="the run's folder")
+        added.add_argument("--json", action="store_true", help="print one JSON object on stdout")
+        return added
+
+    _optimize(command("optimize", "starting:optimize", "evolve a prompt on a file of examples"))
+    resume = command("resume", "starting:resume", "carry on a run, perhaps on a larger budget")
+    _models(resume)
+    _budget(resume)
+    _fork(command("fork", "starting:fork", "start a new run from any version of an old one"))
+    show = command("show", "show:show", "inspect a live or finished run")
+    show.add_argument("--at", type=int, metavar="VERSION", help="as it was at this pool version")
+    show.add_argument("--item", type=int, metavar="N", help="one proposal's story and its calls")
+    command("replay", "replay:replay", "check offline that the code still agrees with a run")
+    return parser.parse_args(argv)
+
+
+def _optimize(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", help="examples as CSV, TSV, JSON, JSONL, xlsx or Parquet")
+    add("--input", action="append", default=[], metavar="COL", help="repeat to combine columns")
+    add("--answer", metavar="COL", help="the column of right answers")
+    add("--prompt", metavar="TEXT", default="Answer the question.", help="the prompt to start from")
+    add("--val", metavar="FILE", help="validation examples; by default split off DATA")
+    add("--test", metavar="FILE", help="held-out examples; split off DATA unless --val is given")
+    add("--metric", help="label, exact, contains, number or module:function; by default guessed")
+    add("--algorithm", default="gepa", help="default: gepa")
+    add("--seed", type=int, default=0, help="for the split and the search; default: 0")
+    _new_run(parser)
+    _models(parser)
+    _budget(parser)
+
+
+def _fork(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--at", type=int, metavar="VERSION", help="the pool version to start from; default: last")
+    add("--seed", type=int, help="for the search")
+    _new_run(parser)
+    _models(parser)
+    _budget(parser)
+
+
+def _new_run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--staleness", metavar="POLICY", help="reflective, guarded, full, or sync for no overlap")
+    add("--run-dir", metavar="DIR", help="where to keep the run; default: a new folder in runs/")
+
+
+def _models(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("models").add_argument
+    add("--model", metavar="NAME", help=f"openai/NAME or local/HUB_ID; default: {DEFAULT_MODEL}")
+    add("--reflection-model", metavar="NAME", help="writes the new prompts; default: --model")
+    for role in ("", "reflection-"):
+        whose = "the reflection model's" if role else "the task model's"
+        add(f"--{role}reply-tokens", type=_above_zero(int), metavar="N", help=f"{whose} limit")
+        add(f"--{role}price", type=_price, metavar="IN,OUT", help=f"{whose}, per million tokens")
+    add("--concurrency", type=_above_zero(int), metavar="N", help="default: found by itself")
+    add("--timeout", type=_above_zero(float), metavar="S", help="for one call; default: 1200")
+
+
+def _budget(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("budget, in total over all resumes").add_argument
+    add("--max-metric-calls", type=_above_zero(int), metavar="N", help="examples run and scored")
+    add("--minutes", type=_above_zero(float), metavar="M")
+    add("--max-tokens", type=_above_zero(int), metavar="N", help="sent and received")
+    add("--max-cost", type=_above_zero(float), metavar="X", help="needs --price")
+
+
+def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
+        return value
+
+    return number
+
+
+def _price(text: str) -> tuple[float, float]:
+    try:
+        sent, received = map(float, text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give two numbers, as in 0.15,0.60, not {text}") from None
+    return sent, received

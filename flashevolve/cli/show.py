@@ -1,0 +1,118 @@
+"""`flashevolve show`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from flashevolve import events as ev
+from flashevolve.cli import summary
+from flashevolve.cli.terminal import duration, indented, say, say_json
+from flashevolve.errors import ConfigError
+from flashevolve.history import History, events_until
+from flashevolve.pool import Member
+from flashevolve.result import Result
+from flashevolve.stories import Story, stories
+from flashevolve.values import Json, plain
+
+_REASON_WIDTH = 100
+
+
+def show(options: argparse.Namespace) -> int:
+    history = History(options.folder)
+    result = history.result(options.at)
+    told = stories(events_until(history.events(), options.at), every_call=options.item)
+    if options.item is not None:
+        if options.item not in told:
+            raise ConfigError(f"there is no item {options.item}; `flashevolve show` lists them")
+        story = told[options.item]
+        say_json(_story_json(story)) if options.json else say("\n".join(_story_lines(story)))
+        return 0
+    status = _status(history, result, options.at)
+    listed = [s for s in told.values() if s.proposal or s.sources or s.fate == "failed"]
+    if options.json:
+        members = [_member_json(member) for member in result.pool.members]
+        items = [_story_json(story) for story in listed]
+        say_json({**summary.as_json(result), "status": status, "members": members, "items": items})
+    else:
+        say("\n".join(_overview(result, status, listed)))
+    return 0
+
+
+def _status(history: History, result: Result, at: int | None) -> str:
+    if at is not None:
+        return "past"
+    return "stopped" if result.stop_reason else "running" if history.is_live() else "killed"
+
+
+def _overview(result: Result, status: str, listed: Sequence[Story]) -> Iterator[str]:
+    yield f"Pool at version {result.pool.version}:"
+    yield "  member  score  parents"
+    for member in result.pool.members:
+        mark = "provisional" if member.provisional else "best" * (member is result.pool.best)
+        mean = f"{member.mean:.3f}" if member.scores else "-"
+        yield f"  {member.serial:6}  {mean:>5}  {_numbers(member.parents):7}  {mark}".rstrip()
+    if listed:
+        yield "\nProposals and repairs:"
+        yield "    item  calls   tokens  fate        why"
+    for story in listed:
+        repair = f"repair of {len(story.sources)}: " if story.sources else ""
+        why = textwrap.shorten(repair + story.reason, _REASON_WIDTH, placeholder=" ...")
+        yield f"  {story.item:6}  {story.metric_calls:5}  {story.tokens:7}  {story.fate:10}  {why}"
+    yield ""
+    yield summary.as_text(result)
+    folder = shlex.quote(str(result.run_dir))
+    if status == "running":
+        yield "Status       running"
+    elif status == "killed":
+        yield f"Status       killed; carry on with: flashevolve resume {folder}"
+    yield f"One item     flashevolve show {folder} --item N"
+
+
+def _story_lines(story: Story) -> Iterator[str]:
+    yield f"Item {story.item}: {story.fate}; {story.reason}"
+    yield f"Parents      {_numbers(story.parents)}"
+    if story.origin is not None:
+        yield f"Split from   item {story.origin}"
+    if story.sources:
+        yield f"Repairs      items {_numbers(story.sources)}"
+    money = f", cost {story.cost:.4g}" if story.cost else ""
+    yield f"Spent        {story.metric_calls} metric calls, {story.tokens:,} tokens{money}\n"
+    for time, step in story.steps:
+        yield f"  {duration(time):>6}  {step}"
+    if story.artifact:
+        yield f"\nCandidate:\n{summary.artifact_text(story.artifact)}"
+    for call in story.calls:
+        yield from _call_lines(call)
+
+
+def _call_lines(call: ev.Call) -> Iterator[str]:
+    who = f"the {call.request['model']} model" if isinstance(call, ev.ModelCalled) else "your code"
+    yield f"\nAt {duration(call.time)}, after {call.seconds:.1f} s, from {who}:"
+    if isinstance(call, ev.ModelCalled):
+        for message in call.request["messages"]:
+            yield f"  {message.get('role')}:\n{indented(str(message.get('content')))}"
+        if call.reply:
+            yield f"  reply ({call.reply.finish}):\n{indented(call.reply.text or call.reply.note)}"
+    elif isinstance(call, ev.CodeCalled):
+        yield f"  given: {json.dumps(call.request, ensure_ascii=False)}"
+        yield f"  returned: {json.dumps(call.value, ensure_ascii=False)}"
+    if call.failure:
+        yield f"  failed: {call.failure.message}"
+
+
+def _story_json(story: Story) -> Json:
+    return plain(attrs.asdict(story, recurse=False))
+
+
+def _member_json(member: Member) -> Json:
+    return {**plain(member), "score": member.mean if member.scores else None}
+
+
+def _numbers(numbers: Sequence[int]) -> str:
+    return ", ".join(map(str, numbers)) or "-"

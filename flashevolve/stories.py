@@ -1,0 +1,107 @@
+"""What became of each item, and why: a fold of the log for people."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import attrs
+
+from flashevolve import events as ev
+from flashevolve.pool import Artifact
+
+
+@attrs.define
+class Story:
+    """`fate` is unfinished, accepted, discarded, repaired or failed.
+
+    `calls` has the item's reflections and repairs, and with `every_call` its metric calls too.
+    """
+
+    item: int
+    parents: tuple[int, ...]
+    origin: int | None
+    sources: list[int]
+    began: float
+    artifact: Artifact | None = None
+    proposal: bool = False
+    fate: str = "unfinished"
+    reason: str = ""
+    member: int | None = None
+    metric_calls: int = 0
+    tokens: int = 0
+    cost: float = 0.0
+    steps: list[tuple[float, str]] = attrs.Factory(list)
+    calls: list[ev.Call] = attrs.Factory(list)
+
+
+def stories(events: Iterable[ev.Event], *, every_call: int | None = None) -> dict[int, Story]:
+    """By item. `every_call` names one item for which to keep all calls."""
+    told: dict[int, Story] = {}
+    for event in events:
+        if isinstance(event, ev.Queued):
+            _queued(told, event)
+        elif isinstance(event, ev.Call):
+            _called(told[event.item], event, keep=event.item == every_call)
+        elif story := told.get(getattr(event, "item", -1)):
+            if step := _step(story, event):
+                story.steps.append((event.time, step))
+    return told
+
+
+def _queued(told: dict[int, Story], event: ev.Queued) -> None:
+    item = event.item
+    sources = [source.id for source in item.sources]
+    story = told.setdefault(
+        item.id, Story(item.id, item.parents, event.origin, sources, event.time)
+    )
+    story.parents, story.artifact = item.parents, item.artifact
+    story.proposal |= event.proposal
+    story.reason = f"waiting for {item.stage}"
+    for source in sources:
+        told[source].fate = "repaired"
+        told[source].reason += f"; carried into item {item.id}"
+
+
+def _called(story: Story, call: ev.Call, *, keep: bool) -> None:
+    story.metric_calls += call.charge
+    if isinstance(call, ev.ModelCalled) and call.reply:
+        story.tokens += call.reply.prompt_tokens + call.reply.completion_tokens
+        story.cost += call.cost
+    if keep or (isinstance(call, ev.ModelCalled) and not call.charge):
+        story.calls.append(call)
+
+
+def _step(story: Story, event: ev.Event) -> str | None:
+    match event:
+        case ev.Started():
+            story.reason = f"in {event.stage}"
+            return f"started {event.stage}"
+        case ev.Sent():
+            return "handed on what it had so far"
+        case ev.Finished():
+            story.metric_calls += event.abandoned
+            story.artifact = next((w.artifact for w in event.work if w.artifact), story.artifact)
+            notes = "; ".join(work.reason for work in event.work if work.reason)
+            return f"finished {event.stage}{notes and ': '}{notes}"
+        case ev.Failed():
+            story.metric_calls += event.abandoned
+            story.fate, story.reason = "unfinished" if event.kept else "failed", event.error
+            return f"failed in {event.stage}"
+        case ev.Repeated():
+            story.proposal |= event.proposal
+        case ev.Judged():
+            story.reason = event.reason
+            return f"judged at a gap of {event.gap}: {event.verdict} ({event.reason})"
+        case ev.Published():
+            return f"joined the pool provisionally, as member {event.member.serial}"
+        case ev.Retracted():
+            return f"member {event.serial} was retracted"
+        case ev.Committed(member=member):
+            story.fate, story.member = "accepted", member.serial
+            story.reason = f"member {member.serial}, with a score of {member.mean:.3f}"
+            return f"committed as {story.reason}"
+        case ev.Dropped():
+            if story.fate != "failed":
+                story.fate, story.reason = "discarded", event.reason
+            return f"dropped: {event.reason}"
+    return None
