@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ C = TypeVar("C", bound=ev.Call)
 
 class Attempt(abc.ABC):
     def __init__(self, ledger: Ledger, live: Live) -> None:
-        self.plan, self.live = ledger.plan, live
+        self.plan, self.live, self._state = ledger.plan, live, ledger.state
         self.stage = ledger.plan.stages[live.item.stage]
         self.name = f"{ledger.workflow.random_seed}/{live.item.id}/{live.item.step}"
         self.abandoned = 0
@@ -69,19 +70,21 @@ class Attempt(abc.ABC):
 
     def _finished(self, outcome: Outcome) -> ev.Finished:
         item = self.live.item
-        finished = ev.Finished(item.id, item.stage, abandoned=self.abandoned)
+        finished = functools.partial(ev.Finished, item.id, item.stage, abandoned=self.abandoned)
         if isinstance(outcome, Commit):
             self.check(outcome)
-            return attrs.evolve(finished, commit=outcome)
+            if not outcome.scores:
+                raise StageFailed(f"stage {self.stage.name} committed no scores", fatal=True)
+            return finished(commit=outcome)
         if item.id == SEED_ITEM:
             raise StageFailed(f"the seed must be committed, but the stage returned {outcome!r}")
-        if isinstance(outcome, Drop) or outcome is None or outcome in ([], ()):
+        if isinstance(outcome, Drop) or outcome is None or _is_empty(outcome):
             reason = outcome.reason if isinstance(outcome, Drop) else "nothing to pass on"
-            return attrs.evolve(finished, reason=str(reason))
+            return finished(reason=str(reason))
         work = tuple(outcome) if isinstance(outcome, list | tuple) else (outcome,)
         for each in work:
             self.check(each if isinstance(each, Work) else repr(each))
-        return attrs.evolve(finished, work=work)
+        return finished(work=work)
 
     def _problem(self, outcome: object) -> str | None:
         if isinstance(outcome, Commit):
@@ -90,15 +93,18 @@ class Attempt(abc.ABC):
             return None
         if not isinstance(outcome, Work):
             return f"returned {outcome}; it may return Work, a list of Work, Commit, Drop or None"
-        names = [stage.name for stage in self.plan.line]
         if outcome.stage is None and not self.plan.after(self.stage.name):
             return "is the last, so it must return Commit or Drop, or name a stage for its Work"
-        if outcome.stage not in (None, *names):
-            return f"sent work to {outcome.stage!r}; the stages are {', '.join(names)}"
-        return None
+        return self.plan.problem_with(outcome, self._state.pool)
+
+
+def _is_empty(outcome: object) -> bool:
+    return isinstance(outcome, list | tuple) and not outcome
 
 
 def _private_copy(item: Item) -> Item:
     """A stage may change its data without touching the ledger's."""
+    if item.data is None and not item.sources:
+        return item
     sources = tuple(map(_private_copy, item.sources))
     return attrs.evolve(item, data=plain(item.data), sources=sources)

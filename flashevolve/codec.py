@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
+import functools
 import hashlib
 import json
+import math
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import cattrs
 
@@ -20,10 +23,9 @@ HEADER = b'{"flashevolve":"log","format":%d}\n' % FORMAT
 
 _SHARED_LENGTH = 128  # shorter texts cost less than a reference saves
 _BODY = len(b'{"crc":"00000000",')
+_NOT_WRITTEN = ("Event", "Effect", "Call", "Ended", "Failure")
 _TYPES: dict[str, type[Event]] = {
-    name: kind
-    for name, kind in vars(events).items()
-    if isinstance(kind, type) and issubclass(kind, Event)
+    name: getattr(events, name) for name in events.__all__ if name not in _NOT_WRITTEN
 }
 
 _converter = cattrs.Converter(omit_if_default=True, detailed_validation=False)
@@ -79,30 +81,40 @@ class Decoder:
         self._lines = 0
         self._pending = b""
         self._has_header = False
-        self._loads = json.JSONDecoder(object_hook=self._expand).decode
+        self._loads = json.JSONDecoder(object_hook=self._expand, parse_constant=_refuse).decode
 
     def feed(self, data: bytes) -> Iterator[list[Event]]:
         *lines, self._pending = (self._pending + data).split(b"\n")
         for line in lines:
-            yield from self._line(line.strip())
+            record = self._line(line.strip())
             self._lines += 1
             self.intact += len(line) + 1
-        # An editor or a crash may take only the line break.
-        if self._has_header and self._pending.endswith(b"}") and _checks(self._pending):
-            line, self._pending = self._pending, b""
-            yield from self._line(line)
+            if record:
+                yield record
+
+    def finish(self) -> Iterator[list[Event]]:
+        """There are no more bytes for now. The next to be fed are those from `intact` on."""
+        rest, self._pending = self._pending, b""
+        line = rest.rstrip(b"\0").rstrip()  # a power cut can leave zeros
+        if not self._has_header:
+            if not HEADER.startswith(line.removeprefix(codecs.BOM_UTF8)):
+                raise self._not_a_log()
+        elif _checks(line):  # an editor or a crash may take only the line break
+            record = self._record(line)
             self.intact += len(line)
+            yield record
 
-    def finish(self) -> None:
-        """Refuse leftover bytes that cannot be the torn start of a line."""
-        if not self._has_header and not HEADER.startswith(self._pending.rstrip(b"\0")):
-            raise self._not_a_log()
+    def rewind(self) -> int:
+        """Forget the bytes past `intact`, since a resume may replace them, and return it."""
+        self._pending = b""
+        return self.intact
 
-    def _line(self, line: bytes) -> Iterator[list[Event]]:
+    def _line(self, line: bytes) -> list[Event] | None:
         if line and self._has_header:
-            yield self._record(line)
-        elif line:
+            return self._record(line)
+        if line:
             self._header(line)
+        return None
 
     def _header(self, line: bytes) -> None:
         try:
@@ -125,10 +137,12 @@ class Decoder:
         try:
             raw = self._loads(line.decode())
             number, time = raw["n"], float(raw["t"])
-            record = [_converter.structure(each, _TYPES[each["type"]]) for each in raw["events"]]
+            record = [_reader(each["type"])(each) for each in raw["events"]]
         except Exception as error:  # cattrs passes on whatever a field's type raises
             raise self._damaged(f"is not a record ({type(error).__name__}: {error})") from None
-        if number != self.records or not record:
+        if not record or not 0 <= time < math.inf:
+            raise self._damaged("is not a record")
+        if number != self.records:
             raise self._damaged(f"holds record {number!r} where {self.records} belongs")
         for event in record:
             stamp(event, self.records, time)
@@ -156,6 +170,17 @@ class Decoder:
             f"from a copy, or put its first {self._lines} lines in a new folder under the same "
             "name and resume that."
         )
+
+
+@functools.cache
+def _reader(name: str) -> Callable[[Json], Event]:
+    kind = _TYPES[name]
+    hook = _converter.get_structure_hook(kind)
+    return lambda fields: hook(fields, kind)
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
 
 
 def _checks(line: bytes) -> bool:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
+import math
+import operator
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -11,7 +14,7 @@ from typing import Any, TypeVar
 from flashevolve import events as ev
 from flashevolve.attempt import Attempt
 from flashevolve.backend import Message, Reply
-from flashevolve.errors import CallFailed, RequestRefused, StageFailed
+from flashevolve.errors import CallFailed, ConfigError, RequestRefused, StageFailed
 from flashevolve.fanout import open_fan_out
 from flashevolve.items import Commit, Work
 from flashevolve.pool import Pool, Scores
@@ -22,6 +25,8 @@ R = TypeVar("R")
 C = TypeVar("C", bound=ev.Call)
 
 _MAX_BRANCHES = 1024
+
+_branch = contextvars.ContextVar["Context | None"]("flashevolve branch", default=None)
 
 
 class Context:
@@ -36,11 +41,14 @@ class Context:
         self._item = attempt.live.item.id
         self._count = 0
         self._busy = False
+        self._random: random.Random | None = None
 
-    @functools.cached_property
+    @property
     def random(self) -> random.Random:
         """Randomness that is the same whenever this stage runs on this item."""
-        return random.Random(f"{self._attempt.name}/{self._path}")
+        self._refuse_other_branch()
+        self._random = self._random or random.Random(f"{self._attempt.name}/{self._path}")
+        return self._random
 
     async def complete(
         self,
@@ -56,13 +64,7 @@ class Context:
         With `metric_call`, the request counts against the stage's cost. Raises `RequestRefused`
         if the server rejects the request. An outage never raises: it suspends the run.
         """
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        request = {"model": model, "messages": plain(messages)}
-        if max_tokens is not None:
-            request["max_tokens"] = max_tokens
-        if temperature is not None:
-            request["temperature"] = temperature
+        request = _request(model, messages, max_tokens, temperature)
         make = functools.partial(self._attempt.call_model, charge=int(metric_call))
         reply = (await self._call(ev.ModelCalled, request, make)).reply
         assert reply is not None
@@ -88,7 +90,7 @@ class Context:
 
     def send(self, work: Work) -> None:
         """Hand on a new item now, and carry on with this one."""
-        self._attempt.check(work)
+        self._attempt.check(work if isinstance(work, Work) else repr(work))
         self._attempt.command(ev.Sent(self._item, self._key(), work))
 
     def publish(self, scores: Scores) -> None:
@@ -114,8 +116,13 @@ class Context:
         """
         key, listed = self._key(), list(inputs)
 
-        def branch(index: int) -> Awaitable[R]:
-            return function(Context(self._attempt, f"{key}.{index}."), listed[index])
+        async def branch(index: int) -> R:
+            context = Context(self._attempt, f"{key}.{index}.")
+            token = _branch.set(context)
+            try:
+                return await function(context, listed[index])
+            finally:
+                _branch.reset(token)
 
         return open_fan_out(self._attempt, key, branch, len(listed), limit)
 
@@ -127,7 +134,17 @@ class Context:
             finished = {index: result async for index, result in results}
         return [finished[index] for index in range(len(finished))]
 
+    def _refuse_other_branch(self) -> None:
+        current = _branch.get()
+        if current is not None and current is not self and current._attempt is self._attempt:
+            raise StageFailed(
+                "a branch used a context other than its own, so the order of its effects would "
+                "not replay. Use the context that the branch's function is given.",
+                fatal=True,
+            )
+
     def _key(self) -> str:
+        self._refuse_other_branch()
         if self._busy:
             raise StageFailed(
                 "two tasks used one context at once, so the order of their effects would not "
@@ -156,3 +173,22 @@ class Context:
                 raise CallFailed(message)
             case failure:
                 raise StageFailed(failure.message, fatal=True)
+
+
+def _request(
+    model: str, messages: str | Sequence[Message], max_tokens: int | None, temperature: float | None
+) -> Json:
+    """Checked before it is sent: a reply to a request that cannot be logged would be lost."""
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    listed = plain(messages)
+    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+        raise ConfigError("messages must be text, or a list of dicts with a role and content")
+    request: Json = {"model": str(plain(model)), "messages": listed}
+    if max_tokens is not None:
+        request["max_tokens"] = operator.index(max_tokens)
+    if temperature is not None:
+        if not math.isfinite(temperature):
+            raise ConfigError(f"temperature must be a finite number, got {temperature!r}")
+        request["temperature"] = float(temperature)
+    return request

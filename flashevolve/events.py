@@ -16,6 +16,12 @@ from flashevolve.items import Commit, Item, Work
 from flashevolve.pool import Member
 from flashevolve.values import Json
 
+__all__ = [
+    "Began", "Call", "CodeCalled", "Committed", "Delivered", "Dropped", "Effect", "Ended", "Event",
+    "Failed", "Failure", "Finished", "Judged", "ModelCalled", "Offered", "PoolRead", "Published",
+    "Queued", "Repeated", "Resized", "Resumed", "Retracted", "Sent", "Started", "Stopped",
+]  # fmt: skip
+
 
 @attrs.frozen
 class Event:

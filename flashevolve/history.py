@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,12 +10,13 @@ from flashevolve.errors import ConfigError
 from flashevolve.log import Cursor, File, Folder
 from flashevolve.pool import Pool
 from flashevolve.result import Result, result_of
-from flashevolve.state import State, fold_all
+from flashevolve.state import State, begun, fold, fold_all
 
 
 class History:
     def __init__(self, run_dir: Folder) -> None:
         self.run_dir = Path(run_dir).expanduser()
+        self._folded: tuple[Cursor, State | None] | None = None
 
     def events(self) -> Iterator[ev.Event]:
         """Every event so far, in order, read as it is needed."""
@@ -31,9 +31,16 @@ class History:
         """Whether a process is writing to the run now."""
         return File(self.run_dir).has_writer()
 
-    @functools.cached_property
+    @property
     def state(self) -> State:
-        return fold_all(Cursor(File(self.run_dir)).records())
+        """Internal: the fold, caught up with the log."""
+        cursor, state = self._folded or (Cursor(File(self.run_dir)), None)
+        self._folded = None  # a fold that fails half way is of no use
+        for record in cursor.records():
+            for event in record:
+                state = fold(state, event)
+        self._folded = cursor, state
+        return begun(state)
 
     def pool_at(self, version: int | None) -> Pool:
         return self._state_at(version).pool

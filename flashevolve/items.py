@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import attrs
 
+from flashevolve.errors import ConfigError
 from flashevolve.pool import Artifact, Scores, as_artifact, as_scores
 from flashevolve.values import Json, plain
 
@@ -16,7 +18,10 @@ def _optional_artifact(texts: Artifact | None) -> Artifact | None:
 
 
 def _optional_serials(serials: Iterable[int] | None) -> tuple[int, ...] | None:
-    return None if serials is None else tuple(serials)
+    try:
+        return None if serials is None else tuple(map(operator.index, serials))
+    except TypeError:
+        raise ConfigError(f"parents is a list of members' serials, got {serials!r}") from None
 
 
 @attrs.frozen

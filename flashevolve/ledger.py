@@ -42,6 +42,9 @@ MAX_FAILURES_IN_A_ROW = 10
 MAX_FRUITLESS_ADMISSIONS = 40
 GATHER_PATIENCE = 4  # admissions that the oldest item waits, for each item to be gathered
 
+_NOT_REDUCED = (ev.Call, ev.Delivered, ev.Stopped)
+_WITHOUT_CONSEQUENCES = (*_NOT_REDUCED, ev.PoolRead)
+
 
 class Ledger:
     def __init__(self, workflow: Workflow) -> None:
@@ -52,7 +55,7 @@ class Ledger:
 
     @property
     def state(self) -> State:
-        return begun(self._state)
+        return self._state or begun(None)
 
     def restore(self, record: Sequence[ev.Event]) -> None:
         """Take a record's word for what happened."""
@@ -71,7 +74,7 @@ class Ledger:
 
         try:
             add(cause)
-            if not isinstance(cause, ev.Call | ev.Delivered | ev.PoolRead | ev.Stopped):
+            if not isinstance(cause, _WITHOUT_CONSEQUENCES):
                 for event in self._follow(cause):
                     add(event)
         except Exception as error:
@@ -90,23 +93,21 @@ class Ledger:
         self._state = state = fold(self._state, event)
         if isinstance(event, ev.Began):
             self._algorithm = self.workflow.initial_state(state.pool)
-        elif not isinstance(event, ev.Call | ev.Delivered | ev.Stopped):
+        elif not isinstance(event, _NOT_REDUCED):
             self._algorithm = self.workflow.reduce(self._algorithm, event, state.pool)
 
     # Direct consequences
 
     def _follow(self, cause: ev.Event) -> Events:
         match cause:
-            case ev.Began(members=[seed]) if seed.provisional:
-                yield ev.Queued(Item(SEED_ITEM, self.plan.validation.name, artifact=seed.artifact))
             case ev.Finished():
                 yield from self._finished(self.state.live[cause.item], cause)
             case ev.Failed():
                 yield from self._failed(self.state.live[cause.item], cause)
             case ev.Sent():
                 yield from self._pass_on(self.state.live[cause.item], cause.work, split=True)
-            case ev.Offered() if (live := self.state.live[cause.item]).serial is None:
-                yield ev.Published(cause.item, self._member(live, cause.partial, provisional=True))
+            case ev.Offered():
+                yield from self._publish(self.state.live[cause.item], cause.partial)
         if not self.state.stopped:
             yield from self._settle()
 
@@ -153,14 +154,18 @@ class Ledger:
         )
         yield ev.Queued(following, item.id if split else None, proposal)
 
+    def _publish(self, live: Live, partial: Commit) -> Events:
+        if live.serial is None and not _twin(live, self.state.pool.members):
+            yield ev.Published(live.item.id, self._member(live, partial, provisional=True))
+
     def _commit(self, live: Live, commit: Commit) -> Events:
-        member = self._member(live, commit, provisional=False)
-        others = (other for other in self.state.pool.members if other.serial != member.serial)
-        if twin := next((other for other in others if other.artifact == member.artifact), None):
+        pool = self.state.pool
+        # A provisional twin may yet be retracted, so it does not count, unless it is the seed.
+        if twin := _twin(live, (pool.members[0], *pool.confirmed)):
             yield from self._retract(live)
             yield ev.Dropped(live.item.id, f"repeats member {twin.serial}")
         else:
-            yield ev.Committed(live.item.id, member)
+            yield ev.Committed(live.item.id, self._member(live, commit, provisional=False))
 
     def _member(self, live: Live, commit: Commit, *, provisional: bool) -> Member:
         assert live.item.artifact is not None
@@ -182,6 +187,8 @@ class Ledger:
     # Settling
 
     def _settle(self) -> Events:
+        if (seed := self.state.pool.members[0]).provisional and SEED_ITEM not in self.state.live:
+            yield ev.Queued(Item(SEED_ITEM, self.plan.validation.name, artifact=seed.artifact))
         if exhausted(self.state.budget, self.state.spend, self.state.time):
             return  # the runtime stops the run, once the replies it has paid for are in
         yield from self._review()
@@ -198,8 +205,9 @@ class Ledger:
             yield self._idle()
 
     def _start(self) -> Events:
+        waiting = [live for live in self.state.live.values() if not live.running]
         for stage in reversed(self.plan.stages.values()):
-            for live in self._waiting(stage):
+            for live in [each for each in waiting if each.item.stage == stage.name]:
                 if stage is self.plan.validation and not live.cleared:
                     continue
                 if not self._has_room(stage):
@@ -221,10 +229,16 @@ class Ledger:
             self._algorithm, Opening(state.pool, live, state.calls_left, rng)
         )
         if work is not None:
-            stage = self.plan.stages[work.stage or first.name].name
-            version, parents = state.pool.version, work.parents or ()
-            item = Item(state.next_item, stage, version, parents, work.artifact, work.data)
-            yield ev.Queued(item, proposal=work.artifact is not None)
+            yield ev.Queued(self._admitted(work), proposal=state.is_novel(work.artifact))
+
+    def _admitted(self, work: Work) -> Item:
+        pool = self.state.pool
+        if not isinstance(work, Work):
+            raise ConfigError(f"admit() returned {work!r}; it may return Work or None")
+        if problem := self.plan.problem_with(work, pool):
+            raise ConfigError(f"admit() {problem}")
+        stage, parents = work.stage or self.plan.line[0].name, work.parents or ()
+        return Item(self.state.next_item, stage, pool.version, parents, work.artifact, work.data)
 
     def _judge(self) -> Events:
         validation, repair = self.plan.validation, self.plan.repair
@@ -234,24 +248,32 @@ class Ledger:
         repairs = sum(bool(live.item.sources) for live in self.state.live.values())
         if not self._has_room(validation, held=repairs) or self._gathering(waiting):
             return
-        if not self._affords(validation.cost * (repairs + 1) + (repair.cost if repair else 0)):
-            return
+        if self._affords(validation.cost * (repairs + 1) + (repair.cost if repair else 0)):
+            yield from self._fill_place(waiting)
+
+    def _fill_place(self, waiting: Sequence[Live]) -> Events:
+        """Judge the first in line, and those behind it for as long as they join its repair."""
         group: list[Item] = []
-        size = 1
+        size = len(waiting)
         for live in waiting:
             verdict = self._verdict(Staleness(live.item, self.state.pool, len(waiting) - 1))
             yield _judged(live.item, self.state.pool.version, verdict)
             if isinstance(verdict, Discard):
                 yield ev.Dropped(live.item.id, f"stale: {verdict.reason}")
             elif isinstance(verdict, Repair):
-                size = size if group else verdict.group
+                size = min(size, verdict.group)
                 group.append(live.item)
-            if not group or len(group) >= size:
+            if isinstance(verdict, Accept) or not 0 < len(group) < size:
                 break
-        if group:
-            assert repair is not None
-            number, version = self.state.next_item, self.state.pool.version
-            yield ev.Queued(Item(number, repair.name, version, repaired=True, sources=tuple(group)))
+        # The last to join may have asked for a smaller group than it found.
+        for sources in [group[:-1], group[-1:]] if len(group) > size else [group]:
+            if sources:
+                yield self._repair(sources)
+
+    def _repair(self, sources: Sequence[Item]) -> ev.Queued:
+        assert self.plan.repair is not None
+        number, stage, pool = self.state.next_item, self.plan.repair.name, self.state.pool
+        return ev.Queued(Item(number, stage, pool.version, repaired=True, sources=tuple(sources)))
 
     def _verdict(self, facts: Staleness) -> Verdict:
         policy = self.workflow.staleness
@@ -341,6 +363,11 @@ class Ledger:
 
     def _stalled(self) -> bool:
         return self.state.fruitless >= max(MAX_FRUITLESS_ADMISSIONS, 2 * self.workflow.max_live)
+
+
+def _twin(live: Live, members: Sequence[Member]) -> Member | None:
+    artifact = live.item.artifact
+    return next((m for m in members if m.artifact == artifact and m.serial != live.serial), None)
 
 
 def _judged(item: Item, version: int, verdict: Verdict) -> ev.Judged:

@@ -62,14 +62,15 @@ class File:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        except OSError as error:
+            for _ in range(5):  # `has_writer` holds the lock for an instant
+                if _try_lock(self._descriptor, fcntl.LOCK_EX):
+                    return
+                time.sleep(0.02)
+        except OSError as error:  # some network file systems have no locks
+            self.close()
             raise LogWriteFailed(
                 f"cannot write {self.name}: {error.strerror}. Choose another run folder."
             ) from None
-        for _ in range(5):  # `has_writer` holds the lock for an instant
-            if _try_lock(self._descriptor, fcntl.LOCK_EX):
-                return
-            time.sleep(0.02)
         self.close()
         raise LogLocked(
             f"another run is writing to {self.path.parent}. Wait for it to stop, or choose "
@@ -77,8 +78,11 @@ class File:
         )
 
     def has_writer(self) -> bool:
-        with self.path.open("rb") as file:
-            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+        try:
+            with self.path.open("rb") as file:
+                return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+        except OSError:
+            return False
 
     def read(self, offset: int) -> bytes:
         try:
@@ -110,7 +114,8 @@ class File:
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             # A process forked by user code shares the lock, so closing would not release it.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
 
     @contextlib.contextmanager
@@ -138,14 +143,14 @@ class Cursor:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.decoder = Decoder(storage.name)
-        self.offset = 0
 
     def records(self) -> Iterator[list[Event]]:
         """The records written since the last call."""
-        while chunk := self.storage.read(self.offset):
-            self.offset += len(chunk)
+        offset = self.decoder.rewind()
+        while chunk := self.storage.read(offset):
+            offset += len(chunk)
             yield from self.decoder.feed(chunk)
-        self.decoder.finish()
+        yield from self.decoder.finish()
 
 
 class Writer:

@@ -10,9 +10,9 @@ from typing import Protocol, TypeAlias
 
 import attrs
 
-from flashevolve.budget import whole
 from flashevolve.items import Item
 from flashevolve.pool import Change, Pool
+from flashevolve.values import at_least
 
 
 @attrs.frozen
@@ -53,7 +53,7 @@ class Repair:
     """Send the item to the workflow's repair stage, in a group of at most `group` such items."""
 
     reason: str = ""
-    group: int = attrs.field(default=1, validator=whole)
+    group: int = attrs.field(default=1, validator=at_least(1))
 
 
 Verdict: TypeAlias = Accept | Discard | Repair

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import reprlib
 from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
@@ -31,6 +32,10 @@ def as_artifact(texts: Artifact) -> Artifact:
 
 
 def as_scores(scores: Scores) -> Scores:
+    if not isinstance(scores, Mapping) or not all(hasattr(row, "__index__") for row in scores):
+        raise ConfigError(
+            f"scores are a dict by row number, such as {{0: 1.0}}, got {reprlib.repr(scores)}"
+        )
     for row, score in scores.items():
         if isinstance(score, str) or not hasattr(score, "__float__") or not math.isfinite(score):
             raise ConfigError(f"the score of row {row} is {score!r}; it must be a finite number")

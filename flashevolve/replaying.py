@@ -7,23 +7,23 @@ requests and end the recorded way. Neither needs the scheduler that the run happ
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 import attrs
 
 from flashevolve import events as ev
-from flashevolve import recipe
 from flashevolve.attempt import Attempt
 from flashevolve.codec import as_json
 from flashevolve.context import Context
-from flashevolve.errors import ConfigError, ReplayDiverged
+from flashevolve.errors import ReplayDiverged
 from flashevolve.host import run_trio
 from flashevolve.ledger import Ledger
 from flashevolve.log import Cursor, File, Folder
-from flashevolve.policy import Accept, Discard, Repair, StalenessPolicy, Verdict
+from flashevolve.policy import StalenessPolicy
+from flashevolve.stand_ins import StandIn, recorded_workflow
 from flashevolve.state import Live, begun, fold
 from flashevolve.values import Json, first_difference, plain
 from flashevolve.workflow import Workflow
@@ -33,7 +33,7 @@ C = TypeVar("C", bound=ev.Call)
 
 @attrs.frozen
 class Replayed:
-    """What agreed. `unchecked` names a policy that could not be loaded, if there was one."""
+    """What agreed. `unchecked` names the policies that could not be loaded."""
 
     records: int
     calls: int
@@ -46,82 +46,49 @@ def replay(
     """Rerun a run's stages and policies against its log, or raise `ReplayDiverged`.
 
     It makes no call and writes nothing. It imports the workflow and policy classes that the log
-    names, unless they are given. A staleness policy that cannot be imported is taken at its word.
+    names, unless they are given. A policy that cannot be imported is taken at its word.
     """
-    records = Cursor(File(run_dir)).records()
-    replayed: Replayed = run_trio(lambda: check(records, workflow, staleness))
+    if workflow is None:
+        # In the caller's thread and outside trio, since loading a script runs its top level.
+        first = next(Cursor(File(run_dir)).records(), [])
+        began = begun(fold(None, first[0]) if first else None).began
+        workflow = recorded_workflow(began.workflow, staleness)
+    elif staleness is not None:
+        workflow = attrs.evolve(workflow, staleness=staleness)
+    replayed: Replayed = run_trio(
+        functools.partial(check, Cursor(File(run_dir)).records(), workflow)
+    )
     return replayed
 
 
-async def check(
-    records: Iterable[list[ev.Event]],
-    workflow: Workflow | None = None,
-    staleness: StalenessPolicy | None = None,
-) -> Replayed:
-    ledger: Ledger | None = None
-    verdicts = _RecordedVerdicts()
-    calls, found = 0, []
+async def check(records: Iterable[list[ev.Event]], workflow: Workflow) -> Replayed:
+    ledger, calls = Ledger(workflow), 0
+    stand_ins = [
+        each for each in (workflow.staleness, workflow.control) if isinstance(each, StandIn)
+    ]
+    found: list[ReplayDiverged] = []
     for record in records:
-        cause = record[0]
-        ledger = ledger or Ledger(_workflow(fold(None, cause).began, workflow, staleness, verdicts))
-        calls += isinstance(cause, ev.Call)
-        if isinstance(cause, ev.Ended) and (live := ledger.state.live.get(cause.item)):
-            found += await _Rerun(ledger, live).differences(cause)
-        if len(record) == 1 and isinstance(cause, ev.Call | ev.Delivered):
+        calls += isinstance(record[0], ev.Call)
+        if len(record) == 1 and isinstance(record[0], ev.Call | ev.Delivered):
             ledger.restore(record)
-        else:
-            verdicts.expect(record)
-            found += _differences(record, ledger.decide(cause, cause.time))
-        if found:
+            continue
+        for stand_in in stand_ins:
+            stand_in.expect(record)
+        if found := await _decide_again(ledger, record):
             break
-    state = ledger.state if ledger else begun(None)
-    assert ledger is not None
-    for live in state.live.values():  # an item still under way may have differed earlier
+    for live in ledger.state.live.values():  # an item still under way may have differed earlier
         if live.running:
             found += await _Rerun(ledger, live).differences(None)
     if found:
         raise min(found, key=lambda divergence: divergence.record)
-    return Replayed(ledger.records, calls, verdicts.stands_in_for)
+    return Replayed(ledger.records, calls, tuple(stand_in.name for stand_in in stand_ins))
 
 
-def _workflow(
-    began: ev.Began,
-    workflow: Workflow | None,
-    staleness: StalenessPolicy | None,
-    verdicts: _RecordedVerdicts,
-) -> Workflow:
-    if workflow is not None:
-        return attrs.evolve(workflow, staleness=staleness or workflow.staleness)
-    try:
-        rebuilt: Workflow = recipe.rebuild({**began.workflow, "staleness": None})
-    except ConfigError as error:
-        raise ConfigError(f"{error}. Call flashevolve.replay(run_dir, workflow=...).") from None
-    if staleness is None and (described := began.workflow["staleness"]):
-        with contextlib.suppress(ConfigError):
-            staleness = None if "@code" in described else recipe.rebuild(described)
-        if staleness is None:
-            verdicts.stands_in_for = (described.get("@type") or described["@code"],)
-            staleness = verdicts
-    return attrs.evolve(rebuilt, staleness=staleness)
-
-
-class _RecordedVerdicts:
-    def __init__(self) -> None:
-        self.stands_in_for: tuple[str, ...] = ()
-        self._next: collections.deque[ev.Event] = collections.deque()
-
-    def expect(self, record: Sequence[ev.Event]) -> None:
-        self._next = collections.deque(e for e in record if isinstance(e, ev.Judged | ev.Stopped))
-
-    def judge(self, facts: object) -> Verdict:
-        match self._next.popleft() if self._next else None:
-            case ev.Judged(verdict="repair") as judged:
-                return Repair(judged.reason, judged.group)
-            case ev.Judged() as judged:
-                return (Accept if judged.verdict == "accept" else Discard)(judged.reason)
-            case ev.Stopped() as stopped:  # the policy raised
-                raise ConfigError(stopped.detail)
-        return Accept("no verdict was recorded")
+async def _decide_again(ledger: Ledger, record: list[ev.Event]) -> list[ReplayDiverged]:
+    cause, found = record[0], []
+    if isinstance(cause, ev.Ended) and (live := ledger.state.live.get(cause.item)):
+        found = await _Rerun(ledger, live).differences(cause)
+    return found + _differences(record, ledger.decide(cause, cause.time))
 
 
 def _differences(
@@ -165,11 +132,15 @@ class _Rerun(Attempt):
         outcome: ev.Event | None
         try:
             outcome = await self.run(Context(self))
-        except _OffTheTape as stop:
+        except* _OffTheTape as stops:  # a stage may have a nursery of its own
+            stop: BaseException = stops
+            while isinstance(stop, BaseExceptionGroup):
+                stop = stop.exceptions[0]
+            assert isinstance(stop, _OffTheTape)
             outcome = stop.effect
         if self._found:
             return self._found
-        for effect in self._unused.values():
+        for effect in filter(self._binds, self._unused.values()):
             return [_diverged(effect.record, effect, outcome)]
         return [_diverged(ended.record, ended, outcome)] if ended and ended != outcome else []
 
@@ -199,7 +170,11 @@ class _Rerun(Attempt):
             with contextlib.suppress(Exception, _OffTheTape):
                 await branch(index)
 
+    def _binds(self, effect: ev.Effect) -> bool:
+        """A stage tried again after a failure may take another path, past its earlier effects."""
+        return effect.record > self.live.retried_at
+
     def _off_the_tape(self, recorded: ev.Effect | None, replayed: ev.Effect) -> _OffTheTape:
-        if recorded is not None:
+        if recorded is not None and self._binds(recorded):
             self._found.append(_diverged(recorded.record, recorded, replayed))
         return _OffTheTape(replayed)

@@ -24,7 +24,9 @@ class Live:
     running: bool = False
     cleared: bool = False  # for validation
     handed_on: bool = False
+    novel: bool = False  # admitted with a new artifact, and not yet worked on
     reserved: int = 0
+    retried_at: int = 0  # the record of its last kept failure
     serial: int | None = None  # of its provisional member
     queued_at: int = 0  # in admissions
     read_version: int | None = None
@@ -64,11 +66,14 @@ class State:
         """Metric calls that are neither spent nor reserved."""
         if self.budget.metric_calls is None:
             return None
-        return self.budget.metric_calls - self.committed_calls
+        return int(self.budget.metric_calls) - self.committed_calls
 
     @property
     def committed_calls(self) -> int:
         return self.spend.metric_calls + sum(live.reserved for live in self.live.values())
+
+    def is_novel(self, artifact: Artifact | None) -> bool:
+        return artifact is not None and artifact not in self.seen
 
     def apply(self, event: ev.Event) -> None:
         self.time = event.time
@@ -78,8 +83,7 @@ class State:
             case ev.Queued():
                 self._queued(event)
             case ev.Started():
-                live = self.live[event.item]
-                live.running, live.reserved = True, event.cost - live.paid
+                self._started(event)
             case ev.Ended():
                 self._ended(event)
             case ev.Judged(verdict="accept"):
@@ -131,18 +135,26 @@ class State:
         item = event.item
         for source in item.sources:
             del self.live[source.id]
-        if item.id >= self.next_item and event.origin is None and not item.sources:
-            self.admissions += 1
-            self.fruitless += 1
-        if item.artifact is not None and item.artifact not in self.seen:
+        admitted = item.id >= self.next_item and event.origin is None and not item.sources
+        novel = self.is_novel(item.artifact)
+        if item.artifact is not None:
             self.seen.add(item.artifact)
-            self.fruitless = 0
+        self.admissions += admitted
+        # An admission counts only once it starts, or admitting and discarding could loop for ever.
+        self.fruitless = 0 if novel and not admitted else self.fruitless + admitted
         self.proposals += event.proposal
         self.next_item = max(self.next_item, item.id + 1)
         self.live.pop(item.id, None)  # to the back of the queue
         live = self.live[item.id] = Live(item, cleared=item.repaired, queued_at=self.admissions)
+        live.novel = novel and admitted
         if item.id == SEED_ITEM:
             live.serial, live.cleared, live.handed_on = self.pool.members[0].serial, True, True
+
+    def _started(self, event: ev.Started) -> None:
+        live = self.live[event.item]
+        live.running, live.reserved = True, max(0, event.cost - live.paid)
+        if live.novel:
+            live.novel, self.fruitless = False, 0
 
     def _ended(self, event: ev.Ended) -> None:
         live = self.live[event.item]
@@ -154,6 +166,7 @@ class State:
             self.errors[event.stage] = event.error
             # A kept item makes its failed calls again, and only those.
             live.tape = {k: e for k, e in live.tape.items() if not getattr(e, "failure", None)}
+            live.retried_at = event.record
         else:
             self.streaks[event.stage] = 0
             self.successes[event.stage] += 1

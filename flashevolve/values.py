@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import attrs
+
+from flashevolve.errors import ConfigError
 
 Json: TypeAlias = Any
 K = TypeVar("K")
 V = TypeVar("V")
 
+_ATOMS = frozenset([str, bool, type(None)])
 _MAX_DEPTH = 64
+_MAX_BITS = 14_000  # Python refuses to write an integer of more than 4,300 digits
 
 
 class FrozenMap(dict[K, V]):
@@ -35,6 +40,18 @@ class FrozenMap(dict[K, V]):
     clear = pop = popitem = setdefault = update = _refuse
 
 
+def at_least(floor: int) -> Callable[[object, attrs.Attribute[Any], object], None]:
+    """An attrs validator for counts. The log's reader expects an integer wherever one goes."""
+
+    def check(_: object, field: attrs.Attribute[Any], value: object) -> None:
+        if not isinstance(value, int) or value < floor:
+            raise ConfigError(
+                f"{field.name} must be a whole number, {floor} or more, got {value!r}"
+            )
+
+    return check
+
+
 def fields_of(value: object) -> dict[str, Any] | None:
     """The constructor's fields of an attrs or dataclass instance, by attribute name."""
     kind = type(value)
@@ -47,24 +64,48 @@ def fields_of(value: object) -> dict[str, Any] | None:
     return None
 
 
-def plain(value: object, _within: tuple[int, ...] = ()) -> Json:
+def plain(value: Any, _within: tuple[int, ...] = ()) -> Json:
     """A copy of `value` as it would come back from JSON.
 
     NaN and infinities become strings. An object with no plain form becomes its type's name,
     never its repr, which may hold an address or a key.
     """
+    # Every request passes through here, so the common cases come first and save their calls.
     kind = type(value)
-    if kind is str or kind is int or kind is bool or value is None:
+    if kind in _ATOMS:
         return value
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real):
-        return float(value) if math.isfinite(value) else str(float(value))
+    if (kind is int and value.bit_length() < _MAX_BITS) or (kind is float and math.isfinite(value)):
+        return value
+    if kind is not dict and kind is not list:
+        return _plain_other(value, _within)
     if id(value) in _within or len(_within) > _MAX_DEPTH:
         return "<nested>"
     within = (*_within, id(value))
+    if kind is list:
+        return [each if type(each) in _ATOMS else plain(each, within) for each in value]
+    return {
+        key if type(key) is str else str(plain(key)): (
+            each if type(each) in _ATOMS else plain(each, within)
+        )
+        for key, each in value.items()
+    }
+
+
+def _plain_other(value: Any, within: tuple[int, ...]) -> Json:
+    if isinstance(value, enum.Enum):
+        return plain(value.value, within)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, numbers.Integral):
+        return int(value) if int(value).bit_length() < _MAX_BITS else "<int>"
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else str(float(value))
+    if id(value) in within or len(within) > _MAX_DEPTH:
+        return "<nested>"
+    return _plain_object(value, (*within, id(value)))
+
+
+def _plain_object(value: Any, within: tuple[int, ...]) -> Json:
     if isinstance(value, Mapping):
         return {str(plain(key)): plain(each, within) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -72,10 +113,10 @@ def plain(value: object, _within: tuple[int, ...] = ()) -> Json:
     if isinstance(value, set | frozenset):
         return sorted((plain(each, within) for each in value), key=repr)
     if (fields := fields_of(value)) is not None:
-        return plain(fields, within)
-    if hasattr(kind, "tolist"):  # numpy and torch
-        return plain(value.tolist(), within)  # type: ignore[attr-defined]
-    return f"<{kind.__name__}>"
+        return {name: plain(each, within) for name, each in fields.items()}
+    if hasattr(type(value), "tolist"):  # numpy and torch
+        return plain(value.tolist(), within)
+    return f"<{type(value).__name__}>"
 
 
 def first_difference(old: Json, new: Json, path: str = "") -> tuple[str, Json, Json] | None:

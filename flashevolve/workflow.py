@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
-from flashevolve.budget import whole
 from flashevolve.errors import ConfigError
 from flashevolve.events import Event
 from flashevolve.items import Item, Outcome, Work
 from flashevolve.policy import ControlPolicy, StalenessPolicy
 from flashevolve.pool import Artifact, Pool, as_artifact
+from flashevolve.values import at_least
 
 if TYPE_CHECKING:
     from flashevolve.context import Context
@@ -30,15 +30,15 @@ class Stage:
     """
 
     run: Callable[[Context, Item], Awaitable[Outcome]]
-    workers: int = attrs.field(default=1, kw_only=True, validator=whole)
-    cost: int = attrs.field(default=0, kw_only=True, validator=attrs.validators.ge(0))
-    gather: int = attrs.field(default=1, kw_only=True, validator=whole)
-    max_workers: int = attrs.field(kw_only=True, validator=whole)
-    name: str = attrs.field(kw_only=True)
+    workers: int = attrs.field(default=1, kw_only=True, validator=at_least(1))
+    cost: int = attrs.field(default=0, kw_only=True, validator=at_least(0))
+    gather: int = attrs.field(default=1, kw_only=True, validator=at_least(1))
+    max_workers: int = attrs.field(kw_only=True, validator=at_least(1))
+    name: str = attrs.field(kw_only=True, converter=str)
 
     @max_workers.default
     def _room_to_grow(self) -> int:
-        return 4 * self.workers
+        return 4 * self.workers if isinstance(self.workers, int) else 1  # validators run later
 
     @name.default
     def _name_of_function(self) -> str:
@@ -83,7 +83,7 @@ class Workflow:
     seed: Artifact = attrs.field(converter=as_artifact)
     staleness: StalenessPolicy | None = attrs.field(default=None, validator=_has("judge"))
     control: ControlPolicy | None = attrs.field(default=None, validator=_has("resize"))
-    max_live: int = attrs.field(default=16, validator=whole)
+    max_live: int = attrs.field(default=16, validator=at_least(1))
     random_seed: int = 0
 
     def stages(self) -> Sequence[Stage]:
@@ -121,11 +121,21 @@ class Plan:
         if len(self.stages) < len(stages):
             raise ConfigError("two stages have one name; tell them apart with Stage(name=...)")
         self.validation = self.line[-1]
+        self._after = {stage.name: self.line[place:] for place, stage in enumerate(self.line, 1)}
 
     def after(self, name: str) -> tuple[Stage, ...]:
         """The stages that an item has still to pass when this one is done."""
-        stage = self.stages[name]
-        return self.line[-1:] if stage is self.repair else self.line[self.line.index(stage) + 1 :]
+        return self._after.get(name, self.line[-1:])
 
     def cost_from(self, name: str) -> int:
         return self.stages[name].cost + sum(stage.cost for stage in self.after(name))
+
+    def problem_with(self, work: Work, pool: Pool) -> str | None:
+        """Why this work could not be queued, if it could not."""
+        names = [stage.name for stage in self.line]
+        if work.stage not in (None, *names):
+            return f"sent work to {work.stage!r}; the stages are {', '.join(names)}"
+        for parent in work.parents or ():
+            if parent not in pool and all(c.member.serial != parent for c in pool.changes):
+                return f"named the parent {parent}, and the pool has never had that member"
+        return None

@@ -1,0 +1,114 @@
+"""Names a class or function for the log, and imports it again, even from a script."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from flashevolve.diagnostics import describe_error
+from flashevolve.errors import ConfigError
+
+_loading = contextvars.ContextVar("loading a script", default=False)
+
+
+class _StartsARun(BaseException):
+    pass
+
+
+def stop_if_loading() -> None:
+    """A script is loaded only for its definitions, even if it has no `__main__` guard."""
+    if _loading.get():
+        raise _StartsARun
+
+
+def name_of(thing: Any) -> str:
+    module = sys.modules.get(thing.__module__)
+    return f"{getattr(module, '__loaded_as__', thing.__module__)}:{thing.__qualname__}"
+
+
+def file_of(thing: Any) -> str | None:
+    """Where to find code that is not installed."""
+    file = _file(sys.modules.get(thing.__module__))
+    installed = ("site-packages", "dist-packages")
+    if not file or any(part in installed for part in Path(file).parts):
+        return None
+    package = thing.__module__.partition(".")[0]
+    ours = package == "flashevolve" or file.startswith(str(Path(contextlib.__file__).parent))
+    return None if ours else file
+
+
+def find(name: str, file: str | None, *, prefer_imported: bool = False) -> Any:
+    """With `prefer_imported`, a run kept as a test checks this checkout, not its own."""
+    module, _, path = name.partition(":")
+    try:
+        if "<" in name:
+            raise LookupError("it was not defined at the top level of a file")
+        if prefer_imported and module != "__main__":
+            with contextlib.suppress(KeyError, AttributeError):
+                return functools.reduce(getattr, path.split("."), sys.modules[module])
+        return functools.reduce(getattr, path.split("."), _module(module, file))
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"cannot load {name}: {describe_error(error)}") from None
+
+
+def _file(module: ModuleType | None) -> str | None:
+    file = getattr(module, "__file__", None)
+    return str(Path(file).absolute()) if file and not file.startswith("<") else None
+
+
+def _module(name: str, file: str | None) -> ModuleType:
+    loaded = sys.modules.get(name)
+    if loaded and _file(loaded) == file:
+        return loaded
+    if file is not None and Path(file).exists():
+        return _in_package(name, Path(file)) if "." in name else _script(name, file)
+    if name == "__main__":
+        raise LookupError(f"{file} has moved" if file else "it was not defined in a file")
+    return importlib.import_module(name)
+
+
+def _in_package(name: str, file: Path) -> ModuleType:
+    with contextlib.suppress(IndexError):
+        _search(file.parents[name.count(".") + (file.stem == "__init__")])
+    return importlib.import_module(name)
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+@functools.cache
+def _script(name: str, file: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"_flashevolve_{len(sys.modules)}", file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    vars(module)["__loaded_as__"] = name
+    _search(Path(file).parent)  # for its own imports
+    with _as_script(file):
+        try:
+            spec.loader.exec_module(module)
+        except* _StartsARun:  # it may come from inside a nursery
+            pass
+    return module
+
+
+@contextlib.contextmanager
+def _as_script(file: str) -> Iterator[None]:
+    """Our arguments are not the script's, and its output is not ours."""
+    token, arguments = _loading.set(True), sys.argv
+    sys.argv = [file]
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.argv = arguments
+        _loading.reset(token)
