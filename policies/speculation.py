@@ -20,6 +20,7 @@ class Speculation:
     evaluation: float = attrs.field(default=0.25, validator=_SHARE)
 
     def traces_needed(self, rows: int) -> int:
+        """For a stage that runs a minibatch."""
         return math.ceil(self.rollout * rows)
 
     def prefix(self, order: Sequence[int]) -> Sequence[int]:

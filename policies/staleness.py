@@ -38,7 +38,7 @@ class Reflective:
     """
 
     max_gap: int = attrs.field(default=0, validator=attrs.validators.ge(0))
-    group: int = attrs.field(default=16, validator=attrs.validators.ge(1))
+    group: int = attrs.field(default=32, validator=attrs.validators.ge(1))
 
     def judge(self, facts: Staleness) -> Accept | Repair:
         if facts.orphaned:

@@ -119,7 +119,7 @@ def _run_after(make_job: Callable[P, Job]) -> Callable[P, GEPAResult]:
         job = make_job(*args, **kwargs)
         if job.budget == Budget():
             raise ConfigError(
-                "the run would never end: give max_metric_calls, max_minutes, max_tokens or max_cost"
+                "give a budget: max_metric_calls, max_minutes, max_tokens or max_cost"
             )
         return gepa_result(run(job), job.workflow.random_seed)
 

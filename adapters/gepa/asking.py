@@ -10,8 +10,8 @@ from flashevolve.errors import RequestRefused
 
 FIRST_LIMIT = 120_000  # characters
 _COMPACT_LIMIT = 1_600
-_COMPACT_TOKENS = 60
-_COMPACT_TEMPERATURE = 0.8
+_COMPACT_TOKENS = 48
+_COMPACT_TEMPERATURE = 0.7
 
 
 async def ask(

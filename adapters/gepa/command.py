@@ -14,7 +14,7 @@ from flashevolve.values import Json
 from flashevolve.workflow import Opening, Stage, Workflow
 
 from .api import prepare
-from .tasks import PromptTask
+from .tasks import PromptTask, scorer
 from .workflow import Gepa
 
 if TYPE_CHECKING:
@@ -50,7 +50,5 @@ class Scoring(Workflow):
         return None
 
     async def score(self, ctx: Context, item: Item) -> Commit:
-        async def one(branch: Context, row: int) -> float:
-            return (await self.task.run(branch, self.seed, "val", row, traced=False))["score"]
-
-        return Commit(dict(enumerate(await ctx.map(one, range(len(self.task.val))))))
+        scores = await ctx.map(scorer(self.task, self.seed, "val"), range(len(self.task.val)))
+        return Commit(dict(enumerate(scores)))

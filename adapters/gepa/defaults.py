@@ -6,24 +6,29 @@ import attrs
 
 from flashevolve.policies import EarlyStop, Full, Reflective, Speculation
 
+from .tasks import AdapterTask
 from .workflow import Gepa
 
-_PROPOSERS = 16
+_MAX_PROPOSERS, _LEAST_PROPOSERS = 20, 4
 _MINIBATCH = 8
 
 
 def asynchronous(published: Gepa, proposers: int | None) -> Gepa:
-    # A tiny model cannot edit an instruction, and its CPU is kept busy by a few items.
-    tiny = published.compact
-    proposers = (2 if tiny else _PROPOSERS) if proposers is None else proposers
-    repairs = not tiny and not getattr(published.task, "proposes", False)
+    task = published.task
+    minibatch = max(published.minibatch, min(_MINIBATCH, len(task.val) // 6))
+    if proposers is None:  # enough to cover the training rows once
+        proposers = max(_LEAST_PROPOSERS, min(_MAX_PROPOSERS, len(task.train) // minibatch))
+    # A tiny model cannot edit an instruction, and an adapter's own texts need not be lines.
+    edits = not published.compact and not (isinstance(task, AdapterTask) and task.proposes)
     return attrs.evolve(
         published,
-        staleness=Reflective() if repairs else Full(),
+        staleness=Reflective() if edits else Full(),
         proposers=proposers,
-        max_live=3 * proposers,
-        gather=max(1, proposers // 3) if repairs else 1,
-        minibatch=max(published.minibatch, min(_MINIBATCH, len(published.task.val) // 8)),
+        max_live=2 * proposers + 1,
+        gather=proposers if edits else 1,
+        trim=edits,
+        revisit=0.75 if edits else 0.0,
+        minibatch=minibatch,
         pareto_share=0.2,
         reuse_rollouts=True,
         speculation=Speculation(),

@@ -13,20 +13,19 @@ from flashevolve.errors import StageFailed
 from flashevolve.items import Drop, Item, Outcome, Work
 from flashevolve.values import Json
 
-from . import prompts
+from . import compact_prompts, prompts
 from .asking import ask
 from .replies import read_instruction
-from .tasks import ANY_COMPONENT, AdapterTask, Split, Trace
+from .tasks import ANY_COMPONENT, AdapterTask, Scorer, Split, Trace, scorer
+from .trim import parts_of
 
 if TYPE_CHECKING:
     from .workflow import Gepa
 
-_COMPACT_CASES = 3
-
 
 @attrs.frozen
 class Rollout:
-    """Run the parent on the minibatch. Under speculation, late traces become a second item."""
+    """Run the parent on the minibatch. Under speculation, late traces serve later ones."""
 
     gepa: Gepa
 
@@ -34,7 +33,7 @@ class Rollout:
         gepa, rows = self.gepa, item.data["rows"]
         traces: list[Trace] = item.data["traces"]
         total = len(traces) + len(rows)
-        needed = gepa.speculation.traces_needed(total) if gepa.speculation else total
+        needed = gepa.enough(total)
         sent = False
 
         async def run(branch: Context, row: int) -> Trace:
@@ -47,7 +46,7 @@ class Rollout:
                     ctx.send(self._work(item, traces))
                     traces, sent = [], True
         if sent:
-            return Drop("handed on early")
+            return Work(data={"traces": traces, "late": True})
         return self._work(item, traces) if self._teaches(traces) else Drop("every score is perfect")
 
     def _teaches(self, traces: Sequence[Trace]) -> bool:
@@ -66,11 +65,13 @@ class Propose:
     gepa: Gepa
 
     async def __call__(self, ctx: Context, item: Item) -> Outcome:
+        if "late" in item.data:  # the reducer has seen them
+            return Drop("handed on early; the late traces are kept for later minibatches")
         parent, traces, task = item.data["parent"], item.data["traces"], self.gepa.task
-        records = {name: self._records(traces, name) for name in item.data["components"]}
+        records = {name: _records(traces, name) for name in item.data["components"]}
         if not (records := {name: found for name, found in records.items() if found}):
             return Drop("the adapter gave no records to reflect on")
-        data = {"scores": [[trace["row"], trace["score"]] for trace in traces]}
+        data = {"parent": parent, "scores": [[trace["row"], trace["score"]] for trace in traces]}
         if isinstance(task, AdapterTask) and task.proposes:
             texts = await ctx.call(task.program.propose, parent, records, list(records))
             if not isinstance(texts, dict) or not texts.keys() <= parent.keys():
@@ -79,7 +80,9 @@ class Propose:
 
         async def reflect(branch: Context, name: str) -> tuple[str, int | None]:
             def prompt(limit: int) -> str:
-                return prompts.reflection(parent[name], records[name], limit, compact=compact)
+                if compact:
+                    return compact_prompts.reflection(parent[name], records[name], limit, item.id)
+                return prompts.reflection(parent[name], records[name], limit)
 
             compact = self.gepa.compact
             reply, limit = await ask(branch, prompt, item.data["limit"], compact=compact)
@@ -92,14 +95,14 @@ class Propose:
         learnt = {"limit": min(limits)} if limits else {}
         return Work(artifact={**parent, **texts}, data={**data, **learnt})
 
-    def _records(self, traces: Sequence[Trace], name: str) -> list[Json]:
-        if self.gepa.compact:
-            traces = sorted(traces, key=lambda trace: trace["score"])[:_COMPACT_CASES]
-        return [
-            record
-            for trace in traces
-            for record in trace["records"].get(name) or trace["records"].get(ANY_COMPONENT, [])
-        ]
+
+def _records(traces: Sequence[Trace], name: str) -> list[Json]:
+    """The worst first."""
+    return [
+        record
+        for trace in sorted(traces, key=lambda trace: trace["score"])
+        for record in trace["records"].get(name) or trace["records"].get(ANY_COMPONENT, [])
+    ]
 
 
 @attrs.frozen
@@ -110,20 +113,41 @@ class Screen:
 
     async def __call__(self, ctx: Context, item: Item) -> Outcome:
         if "ancestor" in item.data:
-            total, bar = await self._total(ctx, item, "val", item.data["rows"]), item.data["bar"]
-            if total >= bar:
-                return Work(data={"gain": total - bar})
-            return Drop(f"the merge scored {total:g} where its better parent has {bar:g}")
-        before = dict(item.data["scores"])
-        total, bar = await self._total(ctx, item, "train", list(before)), math.fsum(before.values())
-        if total > bar:
-            return Work(data={"gain": total - bar})
-        return Drop(f"scored {total:g} on the minibatch where its parent scored {bar:g}")
+            return await self._merge(ctx, item)
+        assert item.artifact is not None
+        parent, before = item.data["parent"], dict(item.data["scores"])
+        after = await self._scores(ctx, item, before)
+        total, bar = math.fsum(after.values()), math.fsum(before[row] for row in after)
+        reason = f"scored {total:g} on {len(after)} training rows, and its parent {bar:g}"
+        if total <= bar:
+            return Drop(reason)
+        if not (self.gepa.trim and parts_of(parent, item.artifact)):
+            return Work(stage="validate", data={"gain": total - bar}, reason=reason)
+        fixed = [[row, before[row]] for row in after if after[row] > before[row]]
+        return Work(data={"gain": total - bar, "parent": parent, "fixed": fixed}, reason=reason)
 
-    async def _total(self, ctx: Context, item: Item, split: Split, rows: Sequence[int]) -> float:
-        async def score(branch: Context, row: int) -> float:
-            assert item.artifact is not None
-            trace = await self.gepa.task.run(branch, item.artifact, split, row, traced=False)
-            return trace["score"]
+    async def _scores(self, ctx: Context, item: Item, before: dict[int, float]) -> dict[int, float]:
+        """Under speculation, only until the child is ahead on enough rows or cannot catch up."""
+        gepa, rows = self.gepa, list(before)
+        after: dict[int, float] = {}
+        async with ctx.fan_out(self._scorer(item, "train"), rows) as results:
+            async for index, score in results:
+                after[rows[index]] = score
+                gain = math.fsum(after[row] - before[row] for row in after)
+                within_reach = math.fsum(after.get(r, gepa.perfect_score) - before[r] for r in rows)
+                ahead = gain > 0 and len(after) >= gepa.enough(len(rows))
+                if ahead or (gepa.speculation and gepa.skip_perfect and within_reach <= 0):
+                    break
+        return after
 
-        return math.fsum(await ctx.map(score, rows))
+    async def _merge(self, ctx: Context, item: Item) -> Outcome:
+        scores = await ctx.map(self._scorer(item, "val"), item.data["rows"])
+        total, bar = math.fsum(scores), item.data["bar"]
+        reason = f"the merge scored {total:g}, and its better parent {bar:g}"
+        if total < bar:
+            return Drop(reason)
+        return Work(stage="validate", data={"gain": total - bar}, reason=reason)
+
+    def _scorer(self, item: Item, split: Split) -> Scorer:
+        assert item.artifact is not None
+        return scorer(self.gepa.task, item.artifact, split)

@@ -24,11 +24,6 @@ still serve word for word, and give each new lesson a line of its own.
 
 Answer with the whole new instruction in one fenced block."""
 
-_REFLECT_COMPACT = """\
-A helper was told: "{current}"
-{cases}
-Write a better instruction for the helper, in one or two sentences. Name the allowed answers."""
-
 _REPAIR = """\
 An assistant follows this instruction, which is the newest version:
 {current}
@@ -49,32 +44,21 @@ _ONE_VERDICT = (
 )
 _GROUP_VERDICT = "Or answer DISCARD if they add nothing."
 
-_REPAIR_COMPACT = """\
-Here are instructions for one task.
-{proposals}
-Combine them into one instruction of one or two sentences. Name the allowed answers."""
-
 _SHORTEST_CUT = 80
 
 
-def reflection(current: str, records: Sequence[Json], limit: int, *, compact: bool) -> str:
-    template = _REFLECT_COMPACT if compact else _REFLECT
+def reflection(current: str, records: Sequence[Json], limit: int) -> str:
     cases = [record if isinstance(record, dict) else {"Trace": record} for record in records]
-    texts = [_text(value) for case in cases for value in case.values()]
-    frame = len(template) + len(current) + sum(len(key) + 16 for case in cases for key in case)
+    texts = [as_text(value) for case in cases for value in case.values()]
+    frame = len(_REFLECT) + len(current) + sum(len(key) + 16 for case in cases for key in case)
     fitted = iter(fit(texts, limit - frame))
     shown = ["\n".join(f"{key}: {next(fitted)}" for key in case) for case in cases]
-    if compact:
-        return template.format(current=current, cases="\n".join(shown))
     numbered = (f"## Case {number}\n{case}" for number, case in enumerate(shown, 1))
-    return template.format(current=_fenced(current), cases="\n\n".join(numbered))
+    return _REFLECT.format(current=_fenced(current), cases="\n\n".join(numbered))
 
 
-def repair(current: str, edits: Sequence[tuple[Edit, int]], limit: int, *, compact: bool) -> str:
+def repair(current: str, edits: Sequence[tuple[Edit, int]], limit: int) -> str:
     """`edits` pairs each proposal's change with its gap."""
-    if compact:
-        texts = fit([current, *(edit.text for edit, _ in edits)], limit - len(_REPAIR_COMPACT))
-        return _REPAIR_COMPACT.format(proposals="\n".join(f"- {text}" for text in texts))
     changes = [edit.text if edit.is_rewrite else "\n".join(edit.added) for edit, _ in edits]
     fitted = fit(changes, limit - len(_REPAIR) - len(current) - 100 * len(edits))
     proposals = []
@@ -105,7 +89,7 @@ def _cut(text: str, length: int) -> str:
     return f"{text[:half]} [... {len(text) - 2 * half} characters cut ...] {text[-half:]}"
 
 
-def _text(value: Json) -> str:
+def as_text(value: Json) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

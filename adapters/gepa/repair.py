@@ -11,7 +11,7 @@ from flashevolve.context import Context
 from flashevolve.items import Drop, Item, Outcome, Work
 from flashevolve.pool import Member, Pool
 
-from . import prompts, replies
+from . import compact_prompts, prompts, replies
 from .asking import ask
 from .edits import Edit, patch
 
@@ -33,7 +33,8 @@ class Repair:
 
         async def carry_over(branch: Context, name: str) -> replies.Repaired:
             def prompt(limit: int) -> str:
-                return prompts.repair(base.artifact[name], edits[name], limit, compact=compact)
+                wording = compact_prompts.repair if compact else prompts.repair
+                return wording(base.artifact[name], edits[name], limit)
 
             compact = self.gepa.compact
             reply, _ = await ask(branch, prompt, None, compact=compact)

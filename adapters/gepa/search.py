@@ -27,7 +27,9 @@ _GENERATIONS = 4  # that the remaining budget should be spread over
 class Search:
     """`pointers` are each member's next component, and `traces` its finished rollouts by row."""
 
-    minibatches: int = 0
+    admitted: int = 0
+    dealt: int = 0
+    missed: tuple[int, ...] = ()
     pointers: Mapping[int, int] = attrs.Factory(dict)
     survivors: Mapping[int, int] = attrs.Factory(dict)
     traces: Mapping[int, Mapping[int, Trace]] = attrs.Factory(dict)
@@ -53,7 +55,14 @@ def reduce(gepa: Gepa, search: Search, event: ev.Event, pool: Pool) -> Search:
 
 def _admitted(search: Search, item: Item) -> Search:
     if "ancestor" not in item.data:
-        return attrs.evolve(search, minibatches=search.minibatches + 1, merge_is_due=False)
+        rows = {*item.data["rows"], *(trace["row"] for trace in item.data["traces"])}
+        return attrs.evolve(
+            search,
+            admitted=search.admitted + 1,
+            dealt=search.dealt + item.data["dealt"],
+            missed=tuple(row for row in search.missed if row not in rows),
+            merge_is_due=False,
+        )
     left, right = item.parents
     tried = merge.Merge(left, right, item.data["ancestor"], dict(item.artifact or {}))
     return attrs.evolve(search, merges_tried=(*search.merges_tried, tried), merge_is_due=False)
@@ -61,11 +70,17 @@ def _admitted(search: Search, item: Item) -> Search:
 
 def _rolled_out(gepa: Gepa, search: Search, item: Item) -> Search:
     (parent,) = item.parents
-    pointers = {**search.pointers, parent: search.pointers.get(parent, 0) + 1}
-    if not gepa.reuse_rollouts:
-        return attrs.evolve(search, pointers=pointers)
-    known = {**search.traces.get(parent, {}), **{t["row"]: t for t in item.data["traces"]}}
-    return attrs.evolve(search, pointers=pointers, traces={**search.traces, parent: known})
+    traces: list[Trace] = item.data["traces"]
+    if "late" not in item.data:
+        pointers = {**search.pointers, parent: search.pointers.get(parent, 0) + 1}
+        search = attrs.evolve(search, pointers=pointers)
+    if gepa.revisit:
+        missed = (trace["row"] for trace in traces if trace["score"] < gepa.perfect_score)
+        search = attrs.evolve(search, missed=tuple(dict.fromkeys((*search.missed, *missed))))
+    if gepa.reuse_rollouts:
+        known = {**search.traces.get(parent, {}), **{trace["row"]: trace for trace in traces}}
+        search = attrs.evolve(search, traces={**search.traces, parent: known})
+    return search
 
 
 def _committed(gepa: Gepa, search: Search, event: ev.Committed, pool: Pool) -> Search:
@@ -86,12 +101,12 @@ def _committed(gepa: Gepa, search: Search, event: ev.Committed, pool: Pool) -> S
 
 
 def admit(gepa: Gepa, search: Search, opening: Opening) -> Work | None:
-    if opening.calls_left is not None and len(opening.live) >= _width(gepa, opening.calls_left):
+    if len(opening.live) >= _width(gepa, search, opening):
         return None
     if work := _merge(gepa, search, opening):
         return work
     parent = _parent(gepa, search, opening)
-    rows = minibatch(len(gepa.task.train), gepa.minibatch, search.minibatches, gepa.random_seed)
+    rows, dealt = _minibatch(gepa, search)
     # Items still in rollout have not moved the pointer yet, and may never.
     ahead = sum(item.stage == "rollout" and item.parents == (parent,) for item in opening.live)
     names = list(gepa.seed)
@@ -102,14 +117,19 @@ def admit(gepa: Gepa, search: Search, opening: Opening) -> Work | None:
         "components": names if gepa.all_components else [name],
         "rows": [row for row in rows if row not in known],
         "traces": [known[row] for row in rows if row in known],
+        "dealt": dealt,
         "limit": search.prompt_limit,
     }
     return Work(parents=[parent], data=data)
 
 
-def _width(gepa: Gepa, calls_left: int) -> int:
-    """A small budget must not all go to children of one parent."""
-    return max(2, calls_left // (_GENERATIONS * 2 * gepa.minibatch))
+def _width(gepa: Gepa, search: Search, opening: Opening) -> int:
+    """The first wave is the widest: the seed has most to learn, and no validation to slow down."""
+    width = gepa.max_live if search.admitted < gepa.max_live - 1 else gepa.proposers + 1
+    if opening.calls_left is None:
+        return width
+    # A small budget must not all go to children of one parent.
+    return min(width, max(2, opening.calls_left // (_GENERATIONS * 2 * gepa.minibatch)))
 
 
 def _parent(gepa: Gepa, search: Search, opening: Opening) -> int:
@@ -136,10 +156,18 @@ def _merge(gepa: Gepa, search: Search, opening: Opening) -> Work | None:
     )
 
 
-def minibatch(rows: int, size: int, number: int, seed: int) -> list[int]:
-    """Consecutive chunks of a shuffle, which is padded with the least used rows each epoch."""
-    epoch, place = divmod(number, -(-rows // size))
-    return list(dict.fromkeys(_epoch(rows, size, epoch, seed)[place * size : (place + 1) * size]))
+def _minibatch(gepa: Gepa, search: Search) -> tuple[list[int], int]:
+    """The rows, and how many of them were dealt afresh."""
+    again = search.missed[: int(gepa.revisit * gepa.minibatch)]
+    places = range(search.dealt, search.dealt + gepa.minibatch - len(again))
+    fresh = [deal(len(gepa.task.train), gepa.minibatch, at, gepa.random_seed) for at in places]
+    return list(dict.fromkeys((*again, *fresh))), len(fresh)
+
+
+def deal(rows: int, size: int, place: int, seed: int) -> int:
+    """From a shuffle for each epoch, padded to whole minibatches with the least used rows."""
+    epoch, offset = divmod(place, rows + -rows % size)
+    return _epoch(rows, size, epoch, seed)[offset]
 
 
 @functools.lru_cache(maxsize=8)

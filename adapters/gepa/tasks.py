@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict
 
 import attrs
@@ -61,7 +61,7 @@ class PromptTask:
         else:
             score, feedback = await ctx.call(self._evaluate, split, index, reply.text)
         if reply.finish == "length" and score <= 0:
-            feedback += " The reply ran out of tokens."
+            feedback = f"The reply ran out of tokens. {feedback}"
         record = {"Input": row["input"], "Reply": reply.text, "Feedback": feedback}
         return Trace(row=index, score=score, records={ANY_COMPONENT: [record]})
 
@@ -135,6 +135,16 @@ class AdapterTask:
 
 
 Task: TypeAlias = PromptTask | AdapterTask
+Scorer: TypeAlias = Callable[[Context, int], Awaitable[float]]
+
+
+def scorer(task: Task, artifact: Artifact, split: Split) -> Scorer:
+    """A branch for a fan-out over rows."""
+
+    async def score(branch: Context, row: int) -> float:
+        return (await task.run(branch, artifact, split, row, traced=False))["score"]
+
+    return score
 
 
 def _name(split: Split, index: int) -> str:

@@ -11,6 +11,8 @@ from flashevolve.context import Context
 from flashevolve.items import Commit, Drop, Item, Outcome
 from flashevolve.pool import Member, Pool
 
+from .tasks import scorer
+
 if TYPE_CHECKING:
     from .workflow import Gepa
 
@@ -32,11 +34,8 @@ class Validate:
         scores: dict[int, float] = {}
         cleared: Member | None = None  # whom it had to beat to be published
 
-        async def score(branch: Context, row: int) -> float:
-            assert item.artifact is not None
-            return (await gepa.task.run(branch, item.artifact, "val", row, traced=False))["score"]
-
-        async with ctx.fan_out(score, order) as results:
+        assert item.artifact is not None
+        async with ctx.fan_out(scorer(gepa.task, item.artifact, "val"), order) as results:
             async for index, result in results:
                 scores[order[index]] = result
                 if not watched or len(scores) % math.ceil(size / _LOOKS) or len(scores) == size:

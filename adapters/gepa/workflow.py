@@ -13,7 +13,7 @@ from flashevolve.policies import EarlyStop, Reordering, Speculation
 from flashevolve.pool import Pool
 from flashevolve.workflow import Opening, Stage, Workflow
 
-from . import pareto, search
+from . import pareto, search, trim
 from .mutation import Propose, Rollout, Screen
 from .repair import Repair
 from .tasks import Task
@@ -27,6 +27,7 @@ class Gepa(Workflow):
     """With these defaults and `max_live=1` it is GEPA as published.
 
     `pareto_share` of the parents are drawn from the Pareto front, and the rest are the head.
+    Up to the share `revisit` of a minibatch is rows that were missed when they were last run.
     """
 
     scored_by = ("task",)
@@ -43,6 +44,8 @@ class Gepa(Workflow):
     proposers: int = attrs.field(default=1, validator=whole)
     validators: int = attrs.field(default=1, validator=whole)
     gather: int = 1
+    revisit: float = 0.0
+    trim: bool = False
     reuse_rollouts: bool = False
     speculation: Speculation | None = None
     reordering: Reordering | None = None
@@ -50,16 +53,22 @@ class Gepa(Workflow):
 
     def stages(self) -> Sequence[Stage]:
         screened = max(self.minibatch, _MERGE_ROWS if self.max_merges else 0)
-        rows = len(self.task.val)
+        trials = trim.MAX_PARTS * min(trim.MAX_ROWS, self.minibatch)
+        rows, workers = len(self.task.val), self.max_live
         return [
-            Stage(Rollout(self), workers=self.proposers, cost=self.minibatch),
-            Stage(Propose(self), workers=self.proposers),
-            Stage(Screen(self), workers=self.proposers, cost=screened),
+            Stage(Rollout(self), workers=workers, cost=self.minibatch),
+            Stage(Propose(self), workers=workers),
+            Stage(Screen(self), workers=workers, cost=screened),
+            *([Stage(trim.Trim(self), workers=workers, cost=trials)] if self.trim else []),
             Stage(Validate(self), workers=self.validators, cost=rows, gather=self.gather),
         ]
 
     def repair_stage(self) -> Stage:
         return Stage(Repair(self), workers=4 * self.validators)
+
+    def enough(self, requests: int) -> int:
+        """How many of a minibatch's requests must finish before a stage may act on them."""
+        return self.speculation.traces_needed(requests) if self.speculation else requests
 
     def initial_state(self, pool: Pool) -> search.Search:
         return search.Search(survivors=pareto.survivors(pool.confirmed))
