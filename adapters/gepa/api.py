@@ -58,6 +58,7 @@ def prepare(
     reordering: Reordering | bool | None = None,
     early_stop: EarlyStop | bool | None = None,
     control: ControlPolicy | bool | None = None,
+    trim: bool | None = None,
     proposers: int | None = None,
     validators: int | None = None,
     compact: bool | None = None,
@@ -86,11 +87,14 @@ def prepare(
         merge_overlap=merge_val_overlap_floor,
         compact=is_small(models.get("reflection")) if compact is None else compact,
     )
-    workflow = published if staleness == "sync" else asynchronous(published, proposers)
+    workflow = published
+    if staleness != "sync":
+        policy = registry.staleness_policy(staleness) if isinstance(staleness, str) else staleness
+        workflow = asynchronous(published, policy, proposers)
     chosen = {
         "minibatch": reflection_minibatch_size,
         "validators": validators,
-        "staleness": _staleness(staleness),
+        "trim": trim,
         "pareto_share": _pareto_share(candidate_selection_strategy),
     }
     changes: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
@@ -154,12 +158,6 @@ def _taking_a_prompt(model: Model) -> Model:
 
     vars(with_prompt)["__wrapped__"] = function
     return attrs.evolve(model, source=with_prompt)
-
-
-def _staleness(given: str | StalenessPolicy | None) -> Any:
-    if not isinstance(given, str):
-        return given
-    return None if given == "sync" else registry.staleness_policy(given)
 
 
 def _pareto_share(strategy: str | None) -> float | None:

@@ -56,7 +56,7 @@ class Gepa(Workflow):
         trials = trim.MAX_PARTS * min(trim.MAX_ROWS, self.minibatch)
         rows, workers = len(self.task.val), self.max_live
         return [
-            Stage(Rollout(self), workers=workers, cost=self.minibatch),
+            Stage(Rollout(self), workers=self.proposers, cost=self.minibatch),
             Stage(Propose(self), workers=workers),
             Stage(Screen(self), workers=workers, cost=screened),
             *([Stage(trim.Trim(self), workers=workers, cost=trials)] if self.trim else []),
