@@ -33,6 +33,13 @@ _converter.register_unstructure_hook_func(lambda kind: kind is Any, lambda value
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_loads = json.JSONDecoder(parse_constant=_refuse).raw_decode  # faster, for lines with no "$"
+
+
 def as_json(event: Event) -> dict[str, Json]:
     return {"type": type(event).__name__, **_converter.unstructure(event)}
 
@@ -81,7 +88,7 @@ class Decoder:
         self._lines = 0
         self._pending = b""
         self._has_header = False
-        self._loads = json.JSONDecoder(object_hook=self._expand, parse_constant=_refuse).decode
+        self._loads = json.JSONDecoder(object_hook=self._expand, parse_constant=_refuse).raw_decode
 
     def feed(self, data: bytes) -> Iterator[list[Event]]:
         *lines, self._pending = (self._pending + data).split(b"\n")
@@ -118,7 +125,7 @@ class Decoder:
 
     def _header(self, line: bytes) -> None:
         try:
-            header = json.loads(line)
+            header = json.loads(line.decode("utf-8-sig"))
             newer = header["flashevolve"] == "log" and header["format"] > FORMAT
         except (ValueError, LookupError, TypeError, RecursionError):
             raise self._not_a_log() from None
@@ -135,12 +142,12 @@ class Decoder:
         if not _checks(line):
             raise self._damaged("fails its checksum")
         try:
-            raw = self._loads(line.decode())
+            raw, end = (self._loads if b'"$"' in line else _loads)(text := line.decode())
             number, time = raw["n"], float(raw["t"])
             record = [_reader(each["type"])(each) for each in raw["events"]]
         except Exception as error:  # cattrs passes on whatever a field's type raises
             raise self._damaged(f"is not a record ({type(error).__name__}: {error})") from None
-        if not record or not 0 <= time < math.inf:
+        if not record or end < len(text) or not 0 <= time < math.inf:
             raise self._damaged("is not a record")
         if number != self.records:
             raise self._damaged(f"holds record {number!r} where {self.records} belongs")
@@ -177,10 +184,6 @@ def _reader(name: str) -> Callable[[Json], Event]:
     kind = _TYPES[name]
     hook = _converter.get_structure_hook(kind)
     return lambda fields: hook(fields, kind)
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
 
 
 def _checks(line: bytes) -> bool:

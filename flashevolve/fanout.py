@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import trio
 
@@ -31,8 +31,7 @@ class _FanOut(Generic[R]):
     ) -> None:
         self._attempt, self._key, self._branch = attempt, key, branch
         self._size, self._limit, self._nursery = size, max(1, limit), nursery
-        self._started = False
-        self._send, self._receive = trio.open_memory_channel[tuple[int, R | Exception]](size)
+        self._results: trio.MemoryReceiveChannel[tuple[int, R | Exception]] | None = None
         self.undelivered = dict.fromkeys(range(size))
 
     def __aiter__(self) -> _FanOut[R]:
@@ -42,31 +41,31 @@ class _FanOut(Generic[R]):
         if not self.undelivered:
             raise StopAsyncIteration
         key = f"{self._key}#{self._size - len(self.undelivered)}"
-        index = None if self._started else self._attempt.next_delivery(key, self.undelivered)
+        index = None if self._results else self._attempt.next_delivery(key, self.undelivered)
         if index is not None:
             del self.undelivered[index]
             return index, await self._branch(index)
-        self._start()
-        index, result = await self._receive.receive()
+        self._results = self._results or self._start()
+        index, result = await self._results.receive()
         del self.undelivered[index]
         self._attempt.command(Delivered(self._attempt.live.item.id, key, index))
         if isinstance(result, Exception):
             raise result
         return index, result
 
-    def _start(self) -> None:
-        if not self._started:
-            self._started = True
-            indices = iter(list(self.undelivered))
-            for _ in range(min(self._limit, len(self.undelivered))):
-                self._nursery.start_soon(self._work, indices)
+    def _start(self) -> trio.MemoryReceiveChannel[Any]:
+        send, receive = trio.open_memory_channel[Any](self._size)
+        indices = iter(list(self.undelivered))
+        for _ in range(min(self._limit, len(self.undelivered))):
+            self._nursery.start_soon(self._work, indices, send)
+        return receive
 
-    async def _work(self, indices: Iterator[int]) -> None:
+    async def _work(self, indices: Iterator[int], results: trio.MemorySendChannel[Any]) -> None:
         for index in indices:
             try:
-                self._send.send_nowait((index, await self._branch(index)))
+                results.send_nowait((index, await self._branch(index)))
             except Exception as error:
-                self._send.send_nowait((index, error))
+                results.send_nowait((index, error))
                 await trio.lowlevel.checkpoint()
 
 

@@ -313,13 +313,10 @@ class Ledger:
             for stage in self.plan.line
         ]
         wanted = control.resize(loads)
-        yield ev.Resized(
-            {
-                load.name: max(1, min(int(wanted[load.name]), load.max_workers))
-                for load in loads
-                if wanted.get(load.name, load.workers) != load.workers
-            }
-        )
+        counts = {
+            x: max(1, min(int(wanted[x.name]), x.max_workers)) for x in loads if x.name in wanted
+        }
+        yield ev.Resized({x.name: count for x, count in counts.items() if count != x.workers})
 
     def _idle(self) -> ev.Stopped:
         need = self.plan.cost_from(self.plan.line[0].name)

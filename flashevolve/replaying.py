@@ -68,8 +68,8 @@ async def check(records: Iterable[list[ev.Event]], workflow: Workflow) -> Replay
     ]
     found: list[ReplayDiverged] = []
     for record in records:
-        calls += isinstance(record[0], ev.Call)
-        if len(record) == 1 and isinstance(record[0], ev.Call | ev.Delivered):
+        calls += (is_call := isinstance(record[0], ev.Call))
+        if len(record) == 1 and (is_call or isinstance(record[0], ev.Delivered)):
             ledger.restore(record)
             continue
         for stand_in in stand_ins:

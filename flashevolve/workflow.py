@@ -122,13 +122,14 @@ class Plan:
             raise ConfigError("two stages have one name; tell them apart with Stage(name=...)")
         self.validation = self.line[-1]
         self._after = {stage.name: self.line[place:] for place, stage in enumerate(self.line, 1)}
+        self._costs = {s.name: s.cost + sum(x.cost for x in self.after(s.name)) for s in stages}
 
     def after(self, name: str) -> tuple[Stage, ...]:
         """The stages that an item has still to pass when this one is done."""
         return self._after.get(name, self.line[-1:])
 
     def cost_from(self, name: str) -> int:
-        return self.stages[name].cost + sum(stage.cost for stage in self.after(name))
+        return self._costs[name]
 
     def problem_with(self, work: Work, pool: Pool) -> str | None:
         """Why this work could not be queued, if it could not."""
