@@ -1,1 +1,8 @@
-"""Aids for testing policies and workflows."""
+"""Aids for testing policies and workflows with no model. docs/policies.md shows them in use."""
+
+from flashevolve.testing.contract import check_policy
+from flashevolve.testing.simulation import Simulation, simulate
+from flashevolve.testing.strategies import pools, stale_items
+from flashevolve.testing.toy import toy_job
+
+__all__ = ["Simulation", "check_policy", "pools", "simulate", "stale_items", "toy_job"]

@@ -20,6 +20,7 @@ from flashevolve.codec import HEADER
 from flashevolve.errors import ConfigError, RunFailed, TransientError
 from flashevolve.events import Event
 from flashevolve.job import Job
+from flashevolve.loading import stop_if_loading
 from flashevolve.log import LOG_NAME, Cursor, Folder, Memory
 from flashevolve.models import Model, function_backend
 from flashevolve.result import Result
@@ -27,7 +28,7 @@ from flashevolve.running import start_on
 
 T = TypeVar("T")
 
-_scheduler_lock = threading.Lock()
+_scheduler_lock = threading.RLock()
 
 
 @attrs.frozen
@@ -77,6 +78,11 @@ def simulate(
     and the sigma `spread`. The share `faults` of requests fails and is retried. A model that is
     a `Backend` keeps its own time. Nothing is written, and a run that stops on an error returns.
     """
+    stop_if_loading()
+    if not (latency > 0 and spread >= 0 and 0 <= faults <= 1):
+        raise ConfigError(
+            "simulate needs latency above 0, spread of 0 or more and faults in 0 to 1"
+        )
     world = _World(random.Random(seed), latency, spread, faults)
     models = {role: world.simulated(role, model) for role, model in job.models.items()}
     simulated, storage = attrs.evolve(job, models=models, run_dir=None), Memory(resume)
