@@ -65,7 +65,8 @@ class Capacity:
         if size < max(_MIN_ROUND, self.limit // 2):
             return
         quick = sorted(self._slowdowns)[len(self._slowdowns) // 10] if self._slowdowns else 1.0
-        if self._refusals > max(3, _REFUSALS * size):
+        # Refusals come back sooner than replies, so weigh them against all that are in flight.
+        if self._refusals > max(3, _REFUSALS * self.limit):
             self._cut(1 - self._refusals / size)
         elif quick > _SLOWDOWN and self.limit == FLOOR:
             self._fastest.clear()  # the queue cannot be ours: the server itself has slowed

@@ -104,6 +104,8 @@ def prepare(
         ("early_stop", EarlyStop, early_stop),
         ("control", Adaptive, control),
     ):
+        if not isinstance(value, kind | bool | None) and name != "control":
+            raise ConfigError(f"{name} must be True, False or a {kind.__name__}, got {value!r}")
         if value is not None:
             changes[name] = kind() if value is True else value or None
     budget = Budget(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from flashevolve.context import Context
+from flashevolve.errors import RequestRefused
 from flashevolve.items import Drop, Item, Outcome, Work
 from flashevolve.pool import Member, Pool
 
@@ -37,14 +38,17 @@ class Repair:
                 return wording(base.artifact[name], edits[name], limit)
 
             compact = self.gepa.compact
-            reply, _ = await ask(branch, prompt, None, compact=compact)
-            return replies.read_repair(reply, compact=compact)
+            try:
+                reply, _ = await ask(branch, prompt, None, compact=compact)
+                return replies.read_repair(reply, compact=compact)
+            except (replies.UnusableReply, RequestRefused):
+                return replies.Keep()  # one bad reply must not cost a whole group its lessons
 
         answers = dict(zip(edits, await ctx.map(carry_over, edits), strict=True))
-        if all(isinstance(answer, replies.Keep) for answer in answers.values()):
+        if len(sources) == 1 and all(answer == replies.Keep() for answer in answers.values()):
             return Work(artifact=sources[0].artifact, parents=sources[0].parents)
         texts = {
-            name: _apply(answer, base.artifact[name], edits[name][0][0])
+            name: _apply(answer, base.artifact[name], [edit for edit, _ in edits[name]])
             for name, answer in answers.items()
         }
         if (artifact := {**base.artifact, **texts}) == base.artifact:
@@ -69,10 +73,13 @@ def _edits(pool: Pool, sources: Sequence[Item], name: str) -> list[tuple[Edit, i
     return [(edit, pool.version - version) for edit, version in changes if edit.added]
 
 
-def _apply(answer: replies.Repaired, current: str, strongest: Edit) -> str:
+def _apply(answer: replies.Repaired, current: str, edits: Sequence[Edit]) -> str:
+    """`edits` has the strongest first."""
     match answer:
         case replies.Keep():
-            return strongest.text
+            # Rewrites cannot be combined without the model; additions can.
+            text = edits[0].text if edits[0].is_rewrite else current
+            return patch(text, (line for e in edits if not e.is_rewrite for line in e.added))
         case replies.Edits():
             return patch(current, answer.add, answer.remove)
         case replies.Rewrite():

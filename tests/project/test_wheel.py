@@ -1,0 +1,43 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import loopback
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SOURCES = ("flashevolve", "adapters", "policies")
+
+
+def test_the_wheel_holds_every_module_and_runs_outside_the_checkout(tmp_path):
+    pytest.importorskip("setuptools", minversion="77")
+    tree, site = tmp_path / "tree", tmp_path / "site"
+    for name in SOURCES:
+        shutil.copytree(ROOT / name, tree / name)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tree)
+    offline = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+    install = [sys.executable, "-m", "pip", "install", *offline, "--target", site, tree]
+    subprocess.run(install, check=True, capture_output=True)
+
+    modules = [file for name in SOURCES for file in (tree / name).rglob("*.py")]
+    assert len(list((site / "flashevolve").rglob("*.py"))) == len(modules)
+
+    def answer(body):
+        is_task = body["messages"][0]["role"] == "system"
+        return 200, loopback.completion("positive" if is_task else "```\nBe fair.\n```")
+
+    data = shutil.copy(ROOT / "examples" / "reviews.csv", tmp_path)
+    with loopback.serve(answer) as server:
+        done = subprocess.run(
+            [site / "bin" / "flashevolve", "optimize", data, "--model", "openai/m", "--json"],
+            env={**os.environ, "PYTHONPATH": str(site), "OPENAI_BASE_URL": server.url},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["held_out"]["seed_score"] == 0.5
