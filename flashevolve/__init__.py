@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from flashevolve.backend import Backend, Reply, Request
     from flashevolve.budget import Budget
     from flashevolve.context import Context
+    from flashevolve.forking import fork
     from flashevolve.history import History
     from flashevolve.host import Host, HostedRun, run
     from flashevolve.items import Commit, Drop, Item, Work
-    from flashevolve.job import Job, fork
+    from flashevolve.job import Job
     from flashevolve.models import Model
     from flashevolve.policy import Accept, Discard, Repair, StageLoad, Staleness
     from flashevolve.pool import Member, Pool
@@ -35,7 +36,7 @@ __all__ = [
 
 _HOMES = (
     "backend", "budget", "pool", "items", "policy", "workflow", "result", "history", "models",
-    "context", "job", "running", "host", "replaying",
+    "context", "job", "forking", "running", "host", "replaying",
 )  # fmt: skip
 
 

@@ -12,6 +12,11 @@ from flashevolve.errors import ConfigError
 from flashevolve.values import plain
 
 
+def given(_: object, field: attrs.Attribute[Any], value: object) -> None:
+    if value is None:
+        raise ConfigError(f"{field.name} cannot be None; leave it out for the default")
+
+
 def positive(_: object, field: attrs.Attribute[Any], value: object) -> None:
     """An attrs validator that lets None through."""
     if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):

@@ -30,10 +30,15 @@ def logger() -> Any:
     return structlog.get_logger("flashevolve") if structlog.is_configured() else _unconfigured
 
 
-def describe_error(error: BaseException) -> str:
-    """One message for an error, fit for the log: user code's exceptions may quote a key."""
+def first_error(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    return error
+
+
+def describe_error(error: BaseException) -> str:
+    """One message for an error, fit for the log: user code's exceptions may quote a key."""
+    error = first_error(error)
     text = str(error)
     if not isinstance(error, FlashEvolveError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")

@@ -6,8 +6,8 @@ import heapq
 import itertools
 import random
 import weakref
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import trio
 
@@ -15,6 +15,7 @@ from flashevolve.backend import Backend, Reply, Request
 from flashevolve.capacity import Capacity
 from flashevolve.diagnostics import describe_error, logger
 from flashevolve.errors import ModelUnavailable, RequestRefused, TransientError
+from flashevolve.models import checked_reply
 
 _BULK_DELAY = 30.0  # bulk requests queue as if they came this much later, so none starves
 _ATTEMPTS = 8
@@ -35,7 +36,7 @@ def gate_for(endpoint: str) -> Gate:
 class Gate:
     def __init__(self, endpoint: str) -> None:
         self.endpoint = endpoint
-        self.fixed_limit: int | None = None
+        self._fixed_limits: list[int] = []
         self._capacity = Capacity()
         self._in_flight = 0
         self._waiting: list[tuple[float, int, trio.Event]] = []
@@ -44,7 +45,17 @@ class Gate:
 
     @property
     def limit(self) -> int:
-        return self.fixed_limit or self._capacity.limit
+        return min(self._fixed_limits, default=self._capacity.limit)
+
+    @contextmanager
+    def limited_to(self, limit: int) -> Iterator[None]:
+        """The lowest limit holds for every run, but only while the run that set it goes on."""
+        self._fixed_limits.append(limit)
+        try:
+            yield
+        finally:
+            self._fixed_limits.remove(limit)
+            self._let_in()
 
     @asynccontextmanager
     async def slot(self, *, bulk: bool) -> AsyncIterator[None]:
@@ -79,33 +90,45 @@ class Gate:
             except TransientError as error:
                 wait = _wait(error, request, retries)
                 now, cause = trio.current_time(), describe_error(error)
-                told_to_wait = error.overloaded and (self._replies or error.retry_after is not None)
-                if retries + 1 >= _ATTEMPTS and not told_to_wait:
-                    if self._replies > replies:
-                        raise RequestRefused(f"only this request keeps failing: {cause}") from error
-                    if not self._replies or now > began + _OUTAGE:
-                        deadline = now
-                if now + wait >= deadline:
-                    raise ModelUnavailable(
-                        f"no reply after {retries + 1} attempts in {now - began:.0f} s: {cause}"
-                    ) from error
+                singled_out = retries > 0 and self._replies > replies and error.retry_after is None
+                if now + wait >= deadline or self._tried_enough(
+                    error, retries + 1, now - began, singled_out
+                ):
+                    tried = f"{retries + 1} attempts in {now - began:.0f} s"
+                    if singled_out:
+                        raise RequestRefused(
+                            f"only this request failed, {tried}: {cause}"
+                        ) from error
+                    asked = (
+                        f"; asked to wait {error.retry_after:.0f} s" if error.retry_after else ""
+                    )
+                    raise ModelUnavailable(f"no reply after {tried}{asked}: {cause}") from error
                 logger().info("retrying", endpoint=self.endpoint, wait=round(wait, 2), cause=cause)
             await trio.sleep(wait / 2)
             replies = self._replies  # late enough not to count the last replies before an outage
             await trio.sleep(wait / 2)
         raise AssertionError
 
+    def _tried_enough(
+        self, error: TransientError, attempts: int, seconds: float, singled_out: bool
+    ) -> bool:
+        """Whether to give up before the deadline."""
+        busy = error.overloaded and (self._replies or error.retry_after is not None)
+        if attempts < _ATTEMPTS or busy:
+            return False
+        return singled_out or not self._replies or seconds > _OUTAGE
+
     async def _attempt(self, backend: Backend, request: Request, patience: float) -> Reply:
         epoch, sent = self._capacity.epoch, trio.current_time()
         try:
             with trio.move_on_after(max(0, patience)):
-                reply = await backend.complete(request)
+                reply = checked_reply(await backend.complete(request), request)
                 self._replies += 1
                 seconds = trio.current_time() - sent
                 self._capacity.replied(epoch, seconds, reply, saturated=bool(self._waiting))
                 return reply
             raise TransientError(
-                f"the request was not answered in {patience:.0f} s. If the model is that slow, "
+                f"the request was not answered in {patience:.3g} s. If the model is that slow, "
                 "raise its timeout",
                 overloaded=True,
             )

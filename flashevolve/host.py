@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
+import math
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import trio
 
@@ -26,13 +28,36 @@ _POLL_SECONDS = 0.05
 
 
 def run(job: Job) -> Result:
-    """Run or resume a job, and wait for it. An interrupt stops the run and is raised again."""
-    with Host() as host:
-        return host.start(job).wait()
+    """Run or resume a job, and wait for it.
+
+    A `KeyboardInterrupt` stops the run and is raised again, with the result so far as `result`.
+    """
+    started = None
+    try:
+        with Host() as host:
+            started = host.start(job)
+            return started.wait()
+    except KeyboardInterrupt as interrupt:
+        if started is not None:
+            result = vars(interrupt)["result"] = started.result()
+            interrupt.add_note(_interrupted(result))
+        raise
+
+
+def _interrupted(result: Result) -> str:
+    score = "" if result.best_score is None else f", which scores {result.best_score:.3f},"
+    again = f"Repeat the call to resume from {result.run_dir}"
+    return (
+        f"The run has stopped. Its best so far{score} is this exception's `result.best`. "
+        f"{again if result.run_dir else 'Only a run with a run_dir can resume'}."
+    )
 
 
 class Host:
-    """Owns the thread. Its runs share their endpoints' gates; leaving the block cancels them."""
+    """Owns the thread. Its runs share their endpoints' gates; leaving the block cancels them.
+
+    Use it with `with`, or in asyncio with `async with`.
+    """
 
     def __init__(self) -> None:
         self._ready: concurrent.futures.Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]]
@@ -40,22 +65,53 @@ class Host:
         self._thread = threading.Thread(target=trio.run, args=[self._main], name="flashevolve")
         self._thread.daemon = True
         self._open = False
+        self._closing = threading.Lock()  # so that no call is sent to a loop that has ended
 
     def __enter__(self) -> Self:
         stop_if_loading()
+        if self._thread.ident is not None:
+            raise ConfigError("a Host can be opened only once; make a new one")
         self._thread.start()
         self._token, self._nursery = self._ready.result()
         self._open = True
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._open = False
-        self._token.run_sync_soon(self._nursery.cancel_scope.cancel)
+        self._cancel()
         self._thread.join()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._cancel()
+        await asyncio.to_thread(self._thread.join)
 
     def start(self, job: Job) -> HostedRun:
         """Start or resume a job. User code sees the caller's context variables."""
-        return HostedRun(self, self._submit(lambda: running.start(self._nursery, job)).result())
+        return HostedRun(self, self._start(job).result())
+
+    async def start_async(self, job: Job) -> HostedRun:
+        """If this is cancelled, so is the run, since nobody would hold it."""
+        starting = self._start(job)
+        try:
+            return HostedRun(self, await asyncio.wrap_future(starting))
+        except asyncio.CancelledError:
+            starting.add_done_callback(self._cancel_unclaimed)
+            raise
+
+    def _start(self, job: Job) -> concurrent.futures.Future[running.Run]:
+        return self._submit(lambda: running.start(self._nursery, job))
+
+    def _cancel_unclaimed(self, started: concurrent.futures.Future[running.Run]) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            if not started.exception():
+                self._token.run_sync_soon(started.result().cancel)
+
+    def _cancel(self) -> None:
+        with self._closing, contextlib.suppress(trio.RunFinishedError):
+            self._open = False
+            self._token.run_sync_soon(self._nursery.cancel_scope.cancel)
 
     async def _main(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -63,29 +119,37 @@ class Host:
             await trio.sleep_forever()
 
     def _submit(self, function: Callable[[], Awaitable[T]]) -> concurrent.futures.Future[T]:
-        if not self._open:
-            raise ConfigError("this needs an open host: call it inside `with Host() as host:`")
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
         future.set_running_or_notify_cancel()
 
         async def call() -> None:
             try:
                 future.set_result(await function())
-            except Exception as error:
-                future.set_exception(error)
             except trio.Cancelled:
-                future.set_exception(ConfigError("the host was closed"))
+                future.set_exception(_Closed("the host was closed"))
                 raise
+            except BaseException as error:  # the caller's to handle; the other runs go on
+                future.set_exception(error)
 
         context = contextvars.copy_context()
-        self._token.run_sync_soon(lambda: context.run(lambda: self._nursery.start_soon(call)))
+        with self._closing:
+            if not self._open:
+                raise _Closed("this needs an open host: call it inside `with Host() as host:`")
+            self._token.run_sync_soon(lambda: context.run(lambda: self._nursery.start_soon(call)))
         return future
 
     def _call(self, function: Callable[[], T]) -> T:
         async def call() -> T:
             return function()
 
-        return self._submit(call).result() if self._open else function()
+        with contextlib.suppress(_Closed):
+            return self._submit(call).result()
+        self._thread.join()
+        return function()
+
+
+class _Closed(ConfigError):
+    pass
 
 
 class HostedRun:
@@ -116,14 +180,26 @@ class HostedRun:
         """Raises `TimeoutError` if the run is still going after `timeout` seconds."""
 
         async def wait() -> Result:
-            with trio.move_on_after(float("inf") if timeout is None else timeout):
-                return await self._run.wait()
-            raise TimeoutError("the run has not stopped yet")
+            session, stopped = self._run._session, self._run._stopped
+            with trio.move_on_after(math.inf if timeout is None else max(0, timeout)):
+                await stopped.wait()
+            if not stopped.is_set():
+                raise TimeoutError("the run has not stopped yet")
+            return self._run._outcome(session)
 
-        return self._host._submit(wait).result()
+        with contextlib.suppress(_Closed):
+            return self._host._submit(wait).result()
+        return self._last_outcome()
 
     async def wait_async(self) -> Result:
-        return await asyncio.wrap_future(self._host._submit(self._run.wait))
+        """Cancelling this ends only the wait. Leaving the host's block stops the run."""
+        with contextlib.suppress(_Closed):
+            return await asyncio.wrap_future(self._host._submit(self._run.wait))
+        return await asyncio.to_thread(self._last_outcome)
+
+    def _last_outcome(self) -> Result:
+        self._host._thread.join()
+        return self._run._outcome(self._run._session)
 
     def events(self) -> Iterator[Event]:
         for event in self._poll():
@@ -150,7 +226,7 @@ class HostedRun:
             yield None
 
 
-def run_trio(function: Callable[[], Awaitable[Any]]) -> Any:
+def run_trio(function: Callable[[], Awaitable[T]]) -> T:
     """`trio.run`, from anywhere."""
     with Host() as host:
         return host._submit(function).result()

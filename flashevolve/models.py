@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ import attrs
 
 from flashevolve import registry
 from flashevolve.backend import Backend, Reply, Request
-from flashevolve.budget import positive, whole
+from flashevolve.budget import given, positive, whole
 from flashevolve.diagnostics import describe_error
 from flashevolve.errors import (
     ConfigError,
@@ -19,24 +20,40 @@ from flashevolve.errors import (
     TransientError,
 )
 from flashevolve.usercode import RunCode, in_threads
-from flashevolve.values import Json
+from flashevolve.values import Json, plain
 
 _MAX_THREADS = 256
 _CHARACTERS_PER_TOKEN = 4
 
 
 def _check_source(_: object, __: object, source: Any) -> None:
-    if not (isinstance(source, str | Backend) or callable(source)):
+    if isinstance(source, type) or not (isinstance(source, str | Backend) or callable(source)):
         raise ConfigError(
             f"a model is a name such as 'openai/gpt-4o-mini', or a function, got {source!r}"
         )
+
+
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < math.inf
+
+
+def _check_temperature(_: object, __: object, value: Any) -> None:
+    if value is not None and not _is_amount(value):
+        raise ConfigError(f"temperature must be a number, 0 or above, got {value!r}")
+
+
+def _check_options(model: Model, _: object, options: object) -> None:
+    if not isinstance(options, Mapping):
+        raise ConfigError(f"options must be a dict, got a {type(options).__name__}")
+    if options and not isinstance(model.source, str):
+        raise ConfigError("options go to a provider, so they need a model given by name")
 
 
 def _as_price(price: tuple[float, float] | None) -> tuple[float, float] | None:
     match price:
         case None:
             return None
-        case [int() | float() as prompt, int() | float() as reply] if prompt >= 0 and reply >= 0:
+        case [prompt, reply] if _is_amount(prompt) and _is_amount(reply):
             return float(prompt), float(reply)
     raise ConfigError(f"price is (input, output) for a million tokens, got {price!r}")
 
@@ -53,11 +70,15 @@ class Model:
 
     source: str | Backend | Callable[..., Any] = attrs.field(validator=_check_source)
     max_tokens: int | None = attrs.field(default=None, kw_only=True, validator=whole)
-    temperature: float | None = attrs.field(default=None, kw_only=True)
+    temperature: float | None = attrs.field(
+        default=None, kw_only=True, validator=_check_temperature
+    )
     price: tuple[float, float] | None = attrs.field(default=None, kw_only=True, converter=_as_price)
     concurrency: int | None = attrs.field(default=None, kw_only=True, validator=whole)
-    timeout: float = attrs.field(default=1200, kw_only=True, validator=positive)
-    options: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False)
+    timeout: float = attrs.field(default=1200, kw_only=True, validator=[given, positive])
+    options: Mapping[str, Any] = attrs.field(
+        factory=dict, kw_only=True, repr=False, validator=_check_options
+    )
 
 
 ModelLike: TypeAlias = Model | str | Backend | Callable[..., Any]
@@ -83,6 +104,21 @@ def connect(model: Model) -> Backend:
 def is_small(model: Model | None) -> bool:
     """Whether its backend says that it can follow only short, plain prompts."""
     return model is not None and bool(getattr(connect(model), "small", False))
+
+
+def checked_reply(reply: object, request: Request) -> Reply:
+    """A reply that the log can hold. Unreported usage is estimated, so that budgets still end."""
+    if not isinstance(reply, Reply):
+        raise ModelUnavailable(f"it returned a {type(reply).__name__}; it must return a Reply")
+    match plain(attrs.astuple(reply, recurse=False)):
+        case [str(text), "stop" | "length" | "refusal" as finish, sent, received, str(note)] if all(
+            count is None or (type(count) is int and count >= 0) for count in (sent, received)
+        ):
+            if not sent and not received:
+                asked = sum(len(str(message.get("content"))) for message in request.messages)
+                sent, received = (math.ceil(n / _CHARACTERS_PER_TOKEN) for n in (asked, len(text)))
+            return Reply(text, finish, sent or 0, received or 0, note)
+    raise ModelUnavailable(f"it returned a Reply with a field of the wrong type: {reply!r}")
 
 
 def cost_of(model: Model, reply: Reply) -> float:
@@ -112,7 +148,7 @@ def function_backend(function: Callable[..., Any], run_code: RunCode | None = No
 
 
 class _Function:
-    """The user's own model. It reports no usage, so tokens are estimated from length."""
+    """The user's own model, as a backend."""
 
     def __init__(self, function: Callable[..., Any], run_code: RunCode) -> None:
         self._function, self._run_code = function, run_code
@@ -137,13 +173,7 @@ class _Function:
             return text
         if not isinstance(text, str | None):
             raise ModelUnavailable(f"it returned a {type(text).__name__}; it must return text")
-        asked = sum(len(str(message.get("content"))) for message in request.messages)
-        return Reply(
-            str(text or ""),
-            prompt_tokens=asked // _CHARACTERS_PER_TOKEN,
-            completion_tokens=len(text or "") // _CHARACTERS_PER_TOKEN,
-            note="" if text else f"the model function returned {text!r}",
-        )
+        return Reply(text or "", note="" if text else f"the model function returned {text!r}")
 
 
 def _classify(error: Exception) -> ModelError:

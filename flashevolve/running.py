@@ -12,9 +12,10 @@ from flashevolve import events as ev
 from flashevolve.budget import Budget
 from flashevolve.diagnostics import describe_error
 from flashevolve.errors import ConfigError, FlashEvolveError, RunFailed
-from flashevolve.job import Job, opening_event, refuse_other_workflow
+from flashevolve.job import Job
 from flashevolve.ledger import Ledger
 from flashevolve.log import Cursor, File, Memory, Storage, Writer
+from flashevolve.opening import beginning, refuse_other_workflow, resumption
 from flashevolve.recipe import stop_if_loading
 from flashevolve.result import Result, result_of
 from flashevolve.session import Session, connections_for
@@ -28,6 +29,10 @@ async def start(nursery: trio.Nursery, job: Job) -> Run:
     never reach the nursery.
     """
     stop_if_loading()
+    if not isinstance(job, Job):
+        raise ConfigError(
+            f"this needs a Job, as in Job(workflow, models), got a {type(job).__name__}"
+        )
     return await start_on(nursery, job, Memory() if job.run_dir is None else File(job.run_dir))
 
 
@@ -49,7 +54,7 @@ class Run:
     ) -> None:
         self._nursery, self._job, self._storage, self._run_code = nursery, job, storage, run_code
         self._stopped = trio.Event()
-        self._stopped.set()
+        self._opening = trio.Lock()
         self._grew: trio.Event | None = None
 
     def result(self) -> Result:
@@ -66,13 +71,9 @@ class Run:
 
     async def wait(self) -> Result:
         """Wait for the run to stop. An error is raised as `RunFailed` or `LogWriteFailed`."""
-        await self._stopped.wait()
-        if self._session.write_error:
-            raise self._session.write_error
-        result = self.result()
-        if result.stop_reason == "error":
-            raise RunFailed(result.detail, result) from self._session.cause
-        return result
+        session, stopped = self._session, self._stopped  # a resume may overtake the waiter
+        await stopped.wait()
+        return self._outcome(session)
 
     def pause(self) -> None:
         """Make no more calls, and stop when those in flight are recorded. Nothing paid is lost."""
@@ -83,46 +84,55 @@ class Run:
         self._session.stop("cancelled")
 
     async def resume(self, budget: Budget | None = None) -> None:
-        """Carry on after any stop, waiting for one that is under way."""
-        if self._session.stopping:
-            await self._stopped.wait()
-        if not self._stopped.is_set():
-            raise ConfigError("the run has not stopped; pause it first")
-        await self._begin(attrs.evolve(self._job, budget=budget or self._job.budget))
+        """Carry on after any stop, waiting for one that is under way.
+
+        `budget` replaces all of the old one, and is a total over every resume.
+        """
+        async with self._opening:
+            if self._session.stopping:
+                await self._stopped.wait()
+            if not self._stopped.is_set():
+                raise ConfigError("the run has not stopped; pause it first")
+            await self._begin(
+                self._job if budget is None else attrs.evolve(self._job, budget=budget)
+            )
+
+    def _outcome(self, session: Session) -> Result:
+        if session.write_error:
+            raise session.write_error
+        result = result_of(session.ledger.state, self._job.run_dir)
+        if result.stop_reason == "error":
+            raise RunFailed(result.detail, result) from session.cause
+        return result
 
     async def _begin(self, job: Job) -> None:
         connections = connections_for(job)
-        stopped = self._stopped = trio.Event()
-        opened = False
+        load = functools.partial(_load, job, self._storage)
+        on_disk = isinstance(self._storage, File)
+        ledger, writer, opening = await trio.to_thread.run_sync(load) if on_disk else load()
         try:
-            load = functools.partial(_load, job, self._storage)
-            on_disk = isinstance(self._storage, File)
-            ledger, writer, opening = await trio.to_thread.run_sync(load) if on_disk else load()
-            opened = True
             session = Session(
                 job, ledger, self._storage, writer, connections, self._wake, self._run_code
             )
             session.submit(opening)
             if session.write_error:
                 raise session.write_error
-            self._job, self._session = job, session
-            self._nursery.start_soon(self._drive, stopped, name="flashevolve run")
+            self._nursery.start_soon(self._drive, name="flashevolve run")
         except BaseException:
-            if opened:
-                self._storage.close()
-            stopped.set()
+            self._storage.close()
             raise
+        self._job, self._session, self._stopped = job, session, trio.Event()
 
-    async def _drive(self, stopped: trio.Event) -> None:
+    async def _drive(self) -> None:
         try:
             await self._session.run()
         finally:
             self._storage.close()
-            stopped.set()
+            self._stopped.set()
             self._wake()
 
     def _wake(self) -> None:
-        if self._grew:
+        if self._grew is not None:
             self._grew.set()
             self._grew = None
 
@@ -132,14 +142,16 @@ def _load(job: Job, storage: Storage) -> tuple[Ledger, Writer, ev.Event]:
         ledger = Ledger(job.workflow)
         if isinstance(storage, File):
             if not storage.path.exists():
-                opening_event(job, None)  # a job that is refused leaves no folder behind
+                beginning(job)  # a job that is refused leaves no folder behind
             storage.lock()
         cursor = Cursor(storage)
         for record in cursor.records():
             if not ledger.records and isinstance(record[0], ev.Began):
                 refuse_other_workflow(job, record[0])  # before its reducer meets foreign events
             ledger.restore(record)
-        return ledger, Writer(cursor), opening_event(job, ledger.state if ledger.records else None)
+        events = (event for record in Cursor(storage).records() for event in record)
+        opening = resumption(job, ledger.state, events) if ledger.records else beginning(job)
+        return ledger, Writer(cursor), opening
     except BaseException as error:
         storage.close()
         if isinstance(error, FlashEvolveError) or not isinstance(error, Exception):
@@ -162,7 +174,8 @@ class _Follower:
         while (event := next(self._events, None) or self._read_on()) is None:
             if self._run._stopped.is_set():
                 raise StopAsyncIteration
-            self._run._grew = self._run._grew or trio.Event()
+            if self._run._grew is None:
+                self._run._grew = trio.Event()
             await self._run._grew.wait()
         return event
 

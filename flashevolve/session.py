@@ -23,7 +23,7 @@ from flashevolve import events as ev
 from flashevolve.backend import Backend
 from flashevolve.budget import affordable_requests, exhausted
 from flashevolve.context import Context
-from flashevolve.diagnostics import describe_error, logger
+from flashevolve.diagnostics import describe_error, first_error, logger
 from flashevolve.dispatch import Flights, LiveAttempt
 from flashevolve.errors import LogWriteFailed
 from flashevolve.gate import Gate, gate_for
@@ -49,10 +49,7 @@ def connections_for(job: Job) -> dict[str, Connection]:
     connections = {}
     for role, model in job.models.items():
         backend = connect(model)
-        gate = gate_for(backend.endpoint)
-        if model.concurrency:
-            gate.fixed_limit = min(model.concurrency, gate.fixed_limit or model.concurrency)
-        connections[role] = Connection(model, backend, gate)
+        connections[role] = Connection(model, backend, gate_for(backend.endpoint))
     return connections
 
 
@@ -146,8 +143,9 @@ class Session:
                 await trio.lowlevel.checkpoint()
                 if not self.flights.draining:
                     await self._work()
-        except Exception as error:
-            self._stop, self.cause = ("error", describe_error(error)), error
+        except* (Exception, SystemExit) as errors:  # neither may reach the application's nursery
+            self.cause = first_error(errors)
+            self._stop = ("error", describe_error(self.cause))
         finally:
             if not self.ledger.state.stopped:
                 reason, detail = self._stop or ("cancelled", "")
@@ -160,8 +158,10 @@ class Session:
 
     async def _work(self) -> None:
         async with contextlib.AsyncExitStack() as backends:
-            for connection in self.connections.values():
-                await backends.enter_async_context(_in_use(connection.backend))
+            for model, backend, gate in self.connections.values():
+                if model.concurrency:
+                    backends.enter_context(gate.limited_to(model.concurrency))
+                await backends.enter_async_context(_in_use(backend))
             self._since = trio.current_time()  # downloads and start-up are not running time
             async with trio.open_nursery() as nursery:
                 self._start_stages(nursery)
@@ -195,9 +195,10 @@ class Session:
                 return  # the tape has all it needs to get here again
             if isinstance(ended, ev.Failed):
                 self.cause = attempt.error
-                logger().warning(
-                    "item failed", item=ended.item, stage=ended.stage, cause=ended.error
-                )
+                if not ended.kept:  # else it stops the run, whose error says the same
+                    logger().warning(
+                        "item failed", item=ended.item, stage=ended.stage, cause=ended.error
+                    )
             self.submit(ended)
 
     def _mind_budget(self) -> None:

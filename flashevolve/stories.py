@@ -42,9 +42,8 @@ def stories(events: Iterable[ev.Event], *, every_call: int | None = None) -> dic
             _queued(told, event)
         elif isinstance(event, ev.Call):
             _called(told[event.item], event, keep=event.item == every_call)
-        elif story := told.get(getattr(event, "item", -1)):
-            if step := _step(story, event):
-                story.steps.append((event.time, step))
+        elif (story := told.get(getattr(event, "item", -1))) and (step := _step(story, event)):
+            story.steps.append((event.time, step))
     return told
 
 

@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import functools
 import inspect
+import os
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
@@ -28,7 +29,7 @@ async def _run(function: Callable[..., Any], *args: Any, limiter: trio.CapacityL
     if _is_async(function):
         return await _on_asyncio(function(*args))
     guarded = functools.partial(_without_exit, function, *args)
-    result = await trio.to_thread.run_sync(guarded, abandon_on_cancel=True, limiter=limiter)
+    [result] = await trio.to_thread.run_sync(guarded, abandon_on_cancel=True, limiter=limiter)
     return await _on_asyncio(result) if inspect.isawaitable(result) else result
 
 
@@ -36,10 +37,12 @@ def _is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-def _without_exit(function: Callable[..., Any], *args: Any) -> Any:
+def _without_exit(function: Callable[..., Any], *args: Any) -> list[Any]:
     try:
-        return function(*args)
-    except (SystemExit, StopIteration) as error:  # neither can cross a task as itself
+        return [function(*args)]  # in a list, since trio refuses a coroutine from a thread
+    except BaseException as error:  # SystemExit and its like would end every run on the loop
+        if isinstance(error, Exception) and not isinstance(error, StopIteration):
+            raise
         raise RuntimeError(f"the function raised {error!r}") from error
 
 
@@ -51,11 +54,14 @@ def _start_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+os.register_at_fork(after_in_child=_start_loop.cache_clear)  # a child has no thread to run it
+
+
 async def _on_asyncio(awaitable: Awaitable[Any]) -> Any:
     async def wait() -> Any:
         try:
             return await awaitable
-        except SystemExit as error:  # it would end the loop
+        except (SystemExit, KeyboardInterrupt) as error:  # either would end the loop
             raise RuntimeError(f"the function raised {error!r}") from error
 
     def wake(_: object) -> None:

@@ -8,34 +8,34 @@ from collections.abc import Sequence
 
 from flashevolve.cli import terminal
 from flashevolve.cli.arguments import parse
+from flashevolve.cli.report import Report, failure
 from flashevolve.errors import ConfigError, FlashEvolveError
-
-# What `--json` promises, even when no run could start.
-_NO_RUN = dict.fromkeys(("best", "seed_score", "best_score")) | {"proposals": 0, "metric_calls": 0}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits 0 on success, 1 on an error, 2 on a mistake in the input, and 128 + N on signal N."""
-    argv = sys.argv[1:] if argv is None else argv
-    try:
-        with terminal.interruptible():
-            options = parse(argv)
+    arguments, out = sys.argv[1:] if argv is None else argv, sys.stdout
+    with terminal.interruptible() as finishing:
+        try:
+            options = parse(arguments)
+            if argv is None:  # the process is ours
+                out = terminal.reserve_stdout()
             module, _, name = options.handler.partition(":")
-            status: int = getattr(importlib.import_module(f"{__name__}.{module}"), name)(options)
-            sys.stdout.flush()
-            return status
-    except FlashEvolveError as error:
-        terminal.note(f"error: {error}")
-        _report_failure(argv, "error", str(error))
-        return 2 if isinstance(error, ConfigError) else 1
-    except terminal.Interrupted as interrupt:
-        _report_failure(argv, "cancelled", None)
-        return interrupt.status
-    except BrokenPipeError:
-        terminal.discard_output()
-        return 1
+            report: Report = getattr(importlib.import_module(f"{__name__}.{module}"), name)(options)
+            finishing()
+        except terminal.Interrupted as interrupt:
+            report = failure(interrupt.status, None)
+        except Exception as error:
+            finishing()
+            report = failure(2 if isinstance(error, ConfigError) else 1, _message(error))
+        return report.deliver(out, as_json="--json" in arguments)
 
 
-def _report_failure(argv: Sequence[str], reason: str, error: str | None) -> None:
-    if "--json" in argv:
-        terminal.say_json({**_NO_RUN, "stop_reason": reason, "error": error})
+def _message(error: Exception) -> str:
+    # Imported here so that `--help` is quick.
+    diagnostics = importlib.import_module("flashevolve.diagnostics")
+    if sys.flags.dev_mode:
+        sys.excepthook(type(error), error, error.__traceback__)
+    if isinstance(error, FlashEvolveError):
+        return str(error)
+    return f"{diagnostics.describe_error(error)}. Set PYTHONDEVMODE=1 to see where it was raised."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 from flashevolve.errors import ConfigError
 
 DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
+_PROMPT = "Answer the question."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +27,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         prog="flashevolve",
         description="Evolve a prompt on your examples. Every run can be resumed and replayed.",
     )
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(title="commands", required=True)
 
     def command(name: str, handler: str, summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary)
@@ -50,16 +52,23 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def _optimize(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", help="examples as CSV, TSV, JSON, JSONL, xlsx or Parquet")
-    add("--input", action="append", default=[], metavar="COL", help="repeat to combine columns")
-    add("--answer", metavar="COL", help="the column of right answers")
-    add("--prompt", metavar="TEXT", default="Answer the question.", help="the prompt to start from")
+    add(
+        "--input",
+        action="append",
+        type=_text,
+        default=[],
+        metavar="COL",
+        help="repeat to combine columns",
+    )
+    add("--answer", type=_text, metavar="COL", help="the column of right answers")
+    add("--prompt", type=_text, metavar="TEXT", default=_PROMPT, help="the prompt to start from")
     add("--val", metavar="FILE", help="validation examples; by default split off DATA")
     add("--test", metavar="FILE", help="held-out examples; split off DATA unless --val is given")
     add("--metric", help="label, exact, contains, number or module:function; by default guessed")
     add("--algorithm", default="gepa", help="default: gepa")
     add("--seed", type=int, default=0, help="for the split and the search; default: 0")
     _new_run(parser)
-    _models(parser)
+    _models(parser, DEFAULT_MODEL)
     _budget(parser)
 
 
@@ -67,6 +76,7 @@ def _fork(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--at", type=int, metavar="VERSION", help="the pool version to start from; default: last")
     add("--seed", type=int, help="for the search")
+    add("--rescore", action="store_true", help="keep only the best prompt, and score it again")
     _new_run(parser)
     _models(parser)
     _budget(parser)
@@ -78,9 +88,9 @@ def _new_run(parser: argparse.ArgumentParser) -> None:
     add("--run-dir", metavar="DIR", help="where to keep the run; default: a new folder in runs/")
 
 
-def _models(parser: argparse.ArgumentParser) -> None:
+def _models(parser: argparse.ArgumentParser, default: str = "as recorded") -> None:
     add = parser.add_argument_group("models").add_argument
-    add("--model", metavar="NAME", help=f"openai/NAME or local/HUB_ID; default: {DEFAULT_MODEL}")
+    add("--model", metavar="NAME", help=f"openai/NAME or local/HUB_ID; default: {default}")
     add("--reflection-model", metavar="NAME", help="writes the new prompts; default: --model")
     for role in ("", "reflection-"):
         whose = "the reflection model's" if role else "the task model's"
@@ -91,20 +101,30 @@ def _models(parser: argparse.ArgumentParser) -> None:
 
 
 def _budget(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("budget, in total over all resumes").add_argument
+    add = parser.add_argument_group("budget of the search, in total over all resumes").add_argument
     add("--max-metric-calls", type=_above_zero(int), metavar="N", help="examples run and scored")
-    add("--minutes", type=_above_zero(float), metavar="M")
+    add("--minutes", type=_above_zero(float), metavar="M", help="of running time")
     add("--max-tokens", type=_above_zero(int), metavar="N", help="sent and received")
     add("--max-cost", type=_above_zero(float), metavar="X", help="needs --price")
 
 
 def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
-        return value
+        with contextlib.suppress(ValueError):
+            if 0 < (value := kind(text)) < math.inf:
+                return value
+        noun = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"must be {noun} above 0, got {text}")
 
     return number
+
+
+def _text(text: str) -> str:
+    """An ASCII locale hands over UTF-8 as escaped bytes, which would reach the model so."""
+    try:
+        return text.encode("utf-8", "surrogateescape").decode()
+    except UnicodeError:
+        return text
 
 
 def _price(text: str) -> tuple[float, float]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 import attrs
 
 from flashevolve.cli import held_out, summary
 from flashevolve.cli.progress import Progress, diagnostics_as_notes
-from flashevolve.cli.terminal import Interrupted, note, say, say_json
+from flashevolve.cli.report import Report
+from flashevolve.cli.terminal import Interrupted, note
 from flashevolve.errors import FlashEvolveError, LogWriteFailed
 from flashevolve.history import History
 from flashevolve.host import Host, HostedRun
@@ -18,45 +20,61 @@ from flashevolve.result import Result
 _TICK_SECONDS = 0.25
 
 
-def drive(job: Job, *, as_json: bool) -> int:
-    tested, status = None, 0
-    stop: dict[str, str] = {}
-    with diagnostics_as_notes(), Host() as host:
-        run = host.start(job)
-        try:
-            _announce(job)
-            result = _follow(run, Progress(job.budget))
-            if scorings := held_out.scoring_jobs(job, result):
-                note("Scoring on the held-out examples.")
-                runs = [host.start(scoring) for scoring in scorings]
-                tested = held_out.compare([_follow(each, None) for each in runs])
-        except Interrupted as interrupt:
-            stop, status = {"stop_reason": "cancelled", "detail": ""}, interrupt.status
-        except FlashEvolveError as error:
-            stop, status = {"stop_reason": "error", "detail": str(error)}, 1
-            unwritten = isinstance(error, LogWriteFailed)
-    result = run.result()
-    if status == 1 and unwritten and job.run_dir:  # memory is ahead of the disk
-        with contextlib.suppress(FlashEvolveError):
-            result = History(job.run_dir).result()
-    result = attrs.evolve(result, **stop)  # type: ignore[arg-type]
-    note(f"error: {result.detail}" if status == 1 else "")
-    if as_json:
-        say_json(summary.as_json(result, tested))
-    else:
-        say(summary.as_text(result, tested))
-    return status
+def drive(job: Job) -> Report:
+    """A job that cannot start raises. From then on, every way to stop has a summary."""
+    run = None
+    try:
+        with diagnostics_as_notes(), Host() as host:
+            run = host.start(job)
+            result, tested = _search_and_test(host, job, run)
+        return _report(result, tested)
+    except (Interrupted, FlashEvolveError) as stop:
+        if run is None:
+            raise
+        return _cut_short(run.result(), stop)
 
 
-def _announce(job: Job) -> None:
+def _search_and_test(
+    host: Host, job: Job, run: HostedRun
+) -> tuple[Result, held_out.HeldOut | None]:
     names = dict.fromkeys(str(model.source) for model in job.models.values())
     note(f"Run folder: {job.run_dir}. Model: {', '.join(names) or 'none'}.")
+    note(f"Budget: {summary.budget_text(job.budget)}{held_out.surcharge(job)}.")
+    progress = Progress(job.budget, run.result())
+    result = _wait(run, lambda: progress.searching(run.result(), run.call_ages()))
+    if not (jobs := held_out.scoring_jobs(job, result)):
+        return result, None
+    note("Scoring on the held-out examples.")
+    runs = [host.start(each) for each in jobs]
+    total = len(runs) * len(job.notes["test"])
+
+    def tick() -> None:
+        ages = [age for each in runs for age in each.call_ages()]
+        progress.testing(sum(each.result().metric_calls for each in runs), total, ages)
+
+    return result, held_out.compare([_wait(each, tick) for each in runs])
 
 
-def _follow(run: HostedRun, progress: Progress | None) -> Result:
+def _wait(run: HostedRun, tick: Callable[[], None]) -> Result:
     while True:
         try:
             return run.wait(_TICK_SECONDS)
         except TimeoutError:
-            if progress:
-                progress.update(run.result(), run.call_ages())
+            tick()
+
+
+def _cut_short(result: Result, stop: Interrupted | FlashEvolveError) -> Report:
+    if isinstance(stop, Interrupted):
+        stopped = attrs.evolve(result, stop_reason="cancelled", detail="")
+        return _report(stopped)._replace(status=stop.status)
+    if isinstance(stop, LogWriteFailed) and result.run_dir:  # memory is ahead of the disk
+        with contextlib.suppress(FlashEvolveError):
+            result = History(result.run_dir).result()
+    failed = attrs.evolve(result, stop_reason="error", detail=str(stop))
+    text = summary.as_text(attrs.evolve(failed, detail=""))  # the error follows it, on stderr
+    return _report(failed)._replace(text=text, status=1, problem=f"error: {stop}")
+
+
+def _report(result: Result, tested: held_out.HeldOut | None = None) -> Report:
+    note("")  # takes the place of the progress line
+    return Report(summary.as_text(result, tested), summary.as_json(result, tested))

@@ -14,33 +14,62 @@ from pathlib import Path
 
 import attrs
 
-from flashevolve.budget import Budget
 from flashevolve.cli.algorithm import algorithm_named
+from flashevolve.errors import ConfigError
+from flashevolve.history import History
 from flashevolve.job import Job
 from flashevolve.pool import Artifact
 from flashevolve.result import Result
+from flashevolve.values import Json
 
 FOLDER = "held-out"
 _Z_95 = 1.96
 
 
+def surcharge(job: Job) -> str:
+    """The end of a sentence about the budget, which covers the search alone."""
+    rows = len(_rows(job.notes))
+    return f", then up to {2 * rows:,} more calls for the held-out score" if rows else ""
+
+
 def scoring_jobs(job: Job, result: Result) -> list[Job]:
-    """For the seed and then, if it is another artifact, the best. Empty without held-out rows."""
-    notes = job.notes if isinstance(job.notes, dict) else {}
-    if not (notes.get("test") and notes.get("algorithm")) or result.best_score is None:
-        return []
-    algorithm = algorithm_named(notes["algorithm"])
-
-    def scoring(artifact: Artifact) -> Job:
-        digest = hashlib.blake2b(json.dumps([artifact, notes["test"]]).encode(), digest_size=6)
-        return Job(
-            algorithm.scoring(job.workflow, artifact, notes["test"]),
+    return [
+        Job(
+            algorithm_named(job.notes["algorithm"]).scoring(
+                job.workflow, artifact, _rows(job.notes)
+            ),
             {"task": job.models["task"]},
-            budget=Budget(),
-            run_dir=Path(job.run_dir or "", FOLDER, digest.hexdigest()),
+            run_dir=folder,
         )
+        for artifact, folder in _folders(job.notes, result).items()
+    ]
 
-    return [scoring(each) for each in dict.fromkeys([result.pool.members[0].artifact, result.best])]
+
+def recorded(notes: Json, result: Result) -> HeldOut | None:
+    """The held-out scores of this result's seed and best, if both have been paid for."""
+    try:
+        scorings = [History(folder).result() for folder in _folders(notes, result).values()]
+    except ConfigError:
+        return None
+    finished = scorings and all(each.best_score is not None for each in scorings)
+    return compare(scorings) if finished else None
+
+
+def _rows(notes: Json) -> list[Json]:
+    from_optimize = isinstance(notes, dict) and notes.get("algorithm")
+    return notes.get("test") or [] if from_optimize else []
+
+
+def _folders(notes: Json, result: Result) -> dict[Artifact, Path]:
+    """For the seed and then, if it is another artifact, the best. Empty without held-out rows."""
+    if not (rows := _rows(notes)) or result.best_score is None:
+        return {}
+
+    def folder(artifact: Artifact) -> Path:
+        digest = hashlib.blake2b(json.dumps([artifact, rows]).encode(), digest_size=6)
+        return Path(result.run_dir or "", FOLDER, digest.hexdigest())
+
+    return {each: folder(each) for each in (result.pool.members[0].artifact, result.best)}
 
 
 @attrs.frozen

@@ -7,32 +7,31 @@ from pathlib import Path
 
 from flashevolve import replaying
 from flashevolve.cli.held_out import FOLDER
-from flashevolve.cli.terminal import note, say, say_json
+from flashevolve.cli.report import Report
+from flashevolve.cli.terminal import note
 from flashevolve.errors import ReplayDiverged
 from flashevolve.log import LOG_NAME
 from flashevolve.values import plain
 
 
-def replay(options: argparse.Namespace) -> int:
-    logs = sorted(Path(options.folder).glob(f"{FOLDER}/*/{LOG_NAME}"))
+def replay(options: argparse.Namespace) -> Report:
+    run_dir = Path(options.folder).expanduser()
+    logs = sorted(run_dir.glob(f"{FOLDER}/*/{LOG_NAME}"))
     # A kill can leave a scoring's log without its first record.
     scorings = [log.parent for log in logs if log.read_bytes().count(b"\n") > 1]
     records = calls = 0
     unchecked: list[str] = []
-    for folder in (Path(options.folder), *scorings):
+    for folder in (run_dir, *scorings):
         try:
             replayed = replaying.replay(folder)
         except ReplayDiverged as error:
-            note(f"{folder} does not replay: {error}")
-            if options.json:
-                say_json({"agrees": False, "run_dir": str(folder), **plain(vars(error))})
-            return 1
+            fields = {"agrees": False, "run_dir": str(folder), **plain(vars(error))}
+            return Report("", fields, 1, f"{folder} does not replay: {error}")
         records, calls = records + replayed.records, calls + replayed.calls
         unchecked += replayed.unchecked
     for name in unchecked:
         note(f"warning: {name} could not be loaded, so its recorded verdicts were used.")
-    if options.json:
-        say_json({"agrees": True, "records": records, "calls": calls, "unchecked": unchecked})
-    else:
-        say(f"The code agrees with all {records:,} records, which hold {calls:,} calls.")
-    return 0
+    return Report(
+        f"The code agrees with all {records:,} records, which hold {calls:,} calls.",
+        {"agrees": True, "records": records, "calls": calls, "unchecked": unchecked},
+    )

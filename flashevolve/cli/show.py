@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from flashevolve import events as ev
-from flashevolve.cli import summary
-from flashevolve.cli.terminal import duration, indented, say, say_json
+from flashevolve.cli import held_out, summary
+from flashevolve.cli.report import Report
+from flashevolve.cli.terminal import duration, indented
 from flashevolve.errors import ConfigError
 from flashevolve.history import History, events_until
 from flashevolve.pool import Member
@@ -23,7 +24,7 @@ from flashevolve.values import Json, plain
 _REASON_WIDTH = 100
 
 
-def show(options: argparse.Namespace) -> int:
+def show(options: argparse.Namespace) -> Report:
     history = History(options.folder)
     result = history.result(options.at)
     told = stories(events_until(history.events(), options.at), every_call=options.item)
@@ -31,17 +32,16 @@ def show(options: argparse.Namespace) -> int:
         if options.item not in told:
             raise ConfigError(f"there is no item {options.item}; `flashevolve show` lists them")
         story = told[options.item]
-        say_json(_story_json(story)) if options.json else say("\n".join(_story_lines(story)))
-        return 0
+        return Report("\n".join(_story_lines(story)), _story_json(story))
     status = _status(history, result, options.at)
     listed = [s for s in told.values() if s.proposal or s.sources or s.fate == "failed"]
-    if options.json:
-        members = [_member_json(member) for member in result.pool.members]
-        items = [_story_json(story) for story in listed]
-        say_json({**summary.as_json(result), "status": status, "members": members, "items": items})
-    else:
-        say("\n".join(_overview(result, status, listed)))
-    return 0
+    tested = held_out.recorded(history.state.began.notes, result)
+    members = [_member_json(member) for member in result.pool.members]
+    items = [_story_json(story) for story in listed]
+    return Report(
+        "\n".join(_overview(result, tested, status, listed)),
+        {**summary.as_json(result, tested), "status": status, "members": members, "items": items},
+    )
 
 
 def _status(history: History, result: Result, at: int | None) -> str:
@@ -50,7 +50,9 @@ def _status(history: History, result: Result, at: int | None) -> str:
     return "stopped" if result.stop_reason else "running" if history.is_live() else "killed"
 
 
-def _overview(result: Result, status: str, listed: Sequence[Story]) -> Iterator[str]:
+def _overview(
+    result: Result, tested: held_out.HeldOut | None, status: str, listed: Sequence[Story]
+) -> Iterator[str]:
     yield f"Pool at version {result.pool.version}:"
     yield "  member  score  parents"
     for member in result.pool.members:
@@ -65,10 +67,12 @@ def _overview(result: Result, status: str, listed: Sequence[Story]) -> Iterator[
         why = textwrap.shorten(repair + story.reason, _REASON_WIDTH, placeholder=" ...")
         yield f"  {story.item:6}  {story.metric_calls:5}  {story.tokens:7}  {story.fate:10}  {why}"
     yield ""
-    yield summary.as_text(result)
+    yield summary.as_text(result, tested)
     folder = shlex.quote(str(result.run_dir))
     if status == "running":
         yield "Status       running"
+    elif status == "past":
+        yield f"Fork here    flashevolve fork {folder} --at {result.pool.version}"
     elif status == "killed":
         yield f"Status       killed; carry on with: flashevolve resume {folder}"
     yield f"One item     flashevolve show {folder} --item N"
@@ -81,8 +85,7 @@ def _story_lines(story: Story) -> Iterator[str]:
         yield f"Split from   item {story.origin}"
     if story.sources:
         yield f"Repairs      items {_numbers(story.sources)}"
-    money = f", cost {story.cost:.4g}" if story.cost else ""
-    yield f"Spent        {story.metric_calls} metric calls, {story.tokens:,} tokens{money}\n"
+    yield f"Spent        {summary.amounts(story.metric_calls, story.tokens, story.cost)}\n"
     for time, step in story.steps:
         yield f"  {duration(time):>6}  {step}"
     if story.artifact:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import itertools
+import secrets
+import shlex
 import time
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from flashevolve import data, job, registry
+from flashevolve import data, forking, registry
 from flashevolve.budget import Budget
 from flashevolve.cli.algorithm import Brief, algorithm_named
 from flashevolve.cli.arguments import DEFAULT_MODEL
 from flashevolve.cli.driving import drive
+from flashevolve.cli.report import Report
 from flashevolve.cli.terminal import note
+from flashevolve.errors import ConfigError, ResumeMismatch
 from flashevolve.history import History
 from flashevolve.job import Job
 from flashevolve.models import Model, is_small
@@ -24,7 +27,7 @@ _DEFAULT_VALIDATIONS, _LEAST_DEFAULT_CALLS = 12, 300
 _TOKENS_AROUND_A_LABEL = 8
 
 
-def optimize(options: argparse.Namespace) -> int:
+def optimize(options: argparse.Namespace) -> Report:
     algorithm = algorithm_named(options.algorithm)
     files = {"val": options.val, "test": options.test}
     dataset = data.load(
@@ -47,40 +50,73 @@ def optimize(options: argparse.Namespace) -> int:
         models,
         budget=Budget(metric_calls=default) if budget == Budget() else budget,
         run_dir=options.run_dir or _new_folder(),
-        notes={"algorithm": options.algorithm, "test": dataset.test},
+        notes={"algorithm": options.algorithm, "metric": metric_name, "test": dataset.test},
     )
-    return drive(built, as_json=options.json)
+    _refuse_other_metric(built)
+    return drive(_priced(built))
 
 
-def resume(options: argparse.Namespace) -> int:
-    return drive(_recorded(options), as_json=options.json)
+def resume(options: argparse.Namespace) -> Report:
+    return drive(_priced(_recorded(options)))
 
 
-def fork(options: argparse.Namespace) -> int:
+def fork(options: argparse.Namespace) -> Report:
     changes: dict[str, Any] = {} if options.seed is None else {"random_seed": options.seed}
     recorded = _recorded(options)
     if options.staleness == "sync":
         changes.update(staleness=None, max_live=1)
     elif options.staleness:
         changes["staleness"] = registry.staleness_policy(options.staleness)
+        if recorded.workflow.max_live == 1:
+            note("warning: the run was synchronous, and so is its fork; nothing will go stale.")
     run_dir = options.run_dir or _new_folder()
-    forked = job.fork(options.folder, run_dir, at=options.at, job=recorded, **changes)
-    return drive(forked, as_json=options.json)
+    forked = forking.fork(
+        options.folder, run_dir, at=options.at, rescore=options.rescore, job=recorded, **changes
+    )
+    return drive(_priced(forked))
+
+
+def _refuse_other_metric(job: Job) -> None:
+    """The runtime does not compare code, so that it can be mended, but a name is a setting."""
+    try:
+        notes = History(job.run_dir or "").state.began.notes
+    except ConfigError:
+        return  # a new run
+    now = job.notes["metric"]
+    if isinstance(notes, dict) and (was := notes.get("metric", now)) != now:
+        raise ResumeMismatch(
+            f"{job.run_dir} holds a different run: the metric was {was} and is now {now}. "
+            "Restore that setting, or choose a new run folder."
+        )
+
+
+def _priced(job: Job) -> Job:
+    for role, flag in (("task", "--price"), ("reflection", "--reflection-price")):
+        if job.budget.cost and role in job.models and job.models[role].price is None:
+            raise ConfigError(f"--max-cost needs {flag} IN,OUT, the prices of a million tokens")
+    return job
 
 
 def _recorded(options: argparse.Namespace) -> Job:
     was = History(options.folder).state.models
     named = {"task": options.model, "reflection": options.reflection_model}
-    if was.get("reflection", {}).get("source") == was.get("task", {}).get("source"):
+    if unknown := [role for role, name in named.items() if name and role not in was]:
+        raise ConfigError(f"this run has no {unknown[0]} model; its roles are: {', '.join(was)}")
+    if "reflection" in was and was["reflection"]["source"] == was.get("task", {}).get("source"):
         named["reflection"] = options.reflection_model or options.model
     replaced = {
-        role: Model(**{**was.get(role, {}), "source": name, "options": {}})
+        role: Model(**{**was[role], **_forgotten(was[role], name), "source": name, "options": {}})
         for role, name in named.items()
         if name
     }
     loaded = Job.load(options.folder, models=replaced)
     models = _with_options(dict(loaded.models), options)
     return attrs.evolve(loaded, models=models, budget=_budget(loaded.budget, options))
+
+
+def _forgotten(recorded: dict[str, Any], name: str) -> dict[str, None]:
+    """Another model has another price."""
+    return {} if recorded["source"] == name else {"price": None}
 
 
 def _with_options(models: dict[str, Model], options: argparse.Namespace) -> dict[str, Model]:
@@ -114,14 +150,14 @@ def _given(**options: Any) -> dict[str, Any]:
 
 
 def _new_folder() -> Path:
-    stem = time.strftime("%Y%m%d-%H%M%S")
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(folder for name in names if not (folder := Path("runs", name)).exists())
+    """The suffix keeps apart commands that start in the same second."""
+    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
 def _describe(dataset: data.Dataset, metric: str) -> None:
     if dataset.guessed:
-        note(f"Guessed the columns: input {', '.join(dataset.inputs)}; answer {dataset.answer}.")
+        flags = [part for column in dataset.inputs for part in ("--input", column)]
+        note(f"Guessed the columns: {shlex.join([*flags, '--answer', dataset.answer or ''])}")
     sizes = f"{len(dataset.train)} training, {len(dataset.val)} validation, {len(dataset.test)}"
     note(f"Examples: {sizes} held out. Metric: {metric}.")
     for warning in dataset.warnings:

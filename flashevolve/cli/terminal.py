@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 # Control characters but tab and line feed, direction overrides, and lone surrogates.
@@ -17,23 +16,30 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def say(text: str = "") -> None:
-    """A result, on stdout."""
-    print(printable(text, sys.stdout))
+def reserve_stdout() -> TextIO:
+    """A stream for the result alone. Whatever the user's code prints now goes to stderr."""
+    out = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding=sys.stdout.encoding)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    sys.stdout = sys.stderr
+    return out
 
 
 def note(text: str) -> None:
     """Progress or a warning, on stderr."""
+    draw(f"{printable(text, sys.stderr)}\n")
+
+
+def draw(text: str) -> None:
+    """On a terminal this replaces the progress line. A run must outlive a closed stderr."""
     erase = "\r\x1b[K" if sys.stderr.isatty() else ""
-    print(erase + printable(text, sys.stderr), file=sys.stderr, flush=True)
-
-
-def say_json(value: object) -> None:
-    print(json.dumps(value))
+    try:
+        print(erase + text, end="", file=sys.stderr, flush=True)
+    except OSError:
+        discard(sys.stderr)
 
 
 def printable(text: str, stream: TextIO) -> str:
-    escaped = _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+    escaped = _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
     encoding = stream.encoding or "utf-8"
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -44,16 +50,21 @@ def indented(text: str, by: str = "    ") -> str:
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes}:{rest:02}"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
 
 
 def score(value: float | None) -> str:
     return "none yet" if value is None else f"{value:.3f}"
 
 
-def discard_output() -> None:
-    """After a broken pipe, so that the flush at exit does not fail again."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def discard(stream: TextIO) -> None:
+    """After a failed write, so that later ones, and the flush at exit, do not fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class Interrupted(KeyboardInterrupt):
@@ -62,18 +73,23 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """The first SIGINT or SIGTERM raises `Interrupted`. A second ends the process at once."""
+def interruptible() -> Iterator[Callable[[], None]]:
+    """The first SIGINT or SIGTERM raises `Interrupted`. A second ends the process at once.
+
+    After a call of the function that this yields, the first lets the command finish its report.
+    """
+    finishing = threading.Event()
 
     def interrupt(number: int, _: object) -> None:
         for each in _SIGNALS:
             signal.signal(each, signal.SIG_DFL)
-        raise Interrupted(number)
+        if not finishing.is_set():
+            raise Interrupted(number)
 
     in_main = threading.current_thread() is threading.main_thread()
     before = {each: signal.signal(each, interrupt) for each in _SIGNALS if in_main}
     try:
-        yield
+        yield finishing.set
     finally:
         for each, handler in before.items():
             signal.signal(each, handler)

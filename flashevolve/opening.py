@@ -1,0 +1,114 @@
+"""The event with which a job begins or resumes a log, and the jobs that may do neither."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from flashevolve import events as ev
+from flashevolve import recipe
+from flashevolve.errors import ConfigError, ResumeMismatch
+from flashevolve.job import Job
+from flashevolve.models import describe_model
+from flashevolve.pool import Member
+from flashevolve.state import State
+from flashevolve.values import Json
+
+_SHAPE_REPLIES = ("source", "max_tokens", "temperature")
+
+
+def beginning(job: Job) -> ev.Began:
+    models, inherited = _models(job), job._inherited
+    need, cap = job.workflow.stages()[-1].cost, job.budget.metric_calls
+    if inherited is None and cap is not None and cap < need:
+        raise ConfigError(
+            f"a budget of {cap} metric calls cannot score the seed, which takes {need}. "
+            "Raise the budget, or validate on fewer rows."
+        )
+    refuse_other_scoring(job)
+    members = inherited.members if inherited else (Member(0, job.workflow.seed, provisional=True),)
+    return ev.Began(
+        recipe.describe(job.workflow), models, job.budget, job.max_threads, members, job.notes
+    )
+
+
+def resumption(job: Job, state: State, events: Iterable[ev.Event]) -> ev.Resumed:
+    """`events` are the log's. They are read only if a model has changed."""
+    models = _models(job)
+    if _changed(state.models, models, state.models):
+        scoring = scoring_roles(events, job.workflow.stages()[-1].name, state)
+        _refuse(job, _changed(state.models, models, scoring))
+        # The others' token limits may be raised. One that has never replied may be replaced,
+        # since its name may have been the fault.
+        _refuse(job, _changed(state.models, models, state.answered, ("source", "temperature")))
+    cap = job.budget.metric_calls
+    if cap is not None and cap < state.committed_calls:
+        raise ConfigError(
+            f"this run has spent or reserved {state.committed_calls} metric calls, and the budget "
+            f"is a total over all its resumes. Raise it from {cap}."
+        )
+    return ev.Resumed(models, job.budget, job.max_threads)
+
+
+def scoring_roles(events: Iterable[ev.Event], validation: str, state: State) -> set[str]:
+    """The models that the pool's scores rest on. Inherited scores may rest on any."""
+    stages: dict[int, str] = {}
+    roles = set()
+    for event in events:
+        match event:
+            case ev.Started():
+                stages[event.item] = event.stage
+            case ev.ModelCalled() if event.reply and (
+                event.charge or stages[event.item] == validation
+            ):
+                roles.add(event.request["model"])
+    return roles if roles or state.began.members[0].provisional else set(state.models)
+
+
+def refuse_other_workflow(job: Job, began: ev.Began) -> None:
+    _refuse(job, recipe.difference(began.workflow, recipe.describe(job.workflow)))
+
+
+def refuse_other_scoring(job: Job) -> None:
+    """A fork must score as the run that it inherits from did."""
+    if (inherited := job._inherited) is None:
+        return
+    models = {role: describe_model(model) for role, model in job.models.items()}
+    found = recipe.difference(inherited.fields, recipe.describe(job.workflow))
+    if found := found or _changed(inherited.models, models, inherited.models):
+        raise ConfigError(
+            f"the pool's scores would not hold in this fork: {found}. To start from its best "
+            "artifact and score that again, add --rescore (in Python, rescore=True)."
+        )
+
+
+def _models(job: Job) -> Json:
+    unpriced = [role for role, model in job.models.items() if model.price is None]
+    if job.budget.cost is not None and unpriced:
+        raise ConfigError(
+            f"a cost budget needs a price for the {unpriced[0]} model, as in "
+            "Model(name, price=(0.15, 0.60))"
+        )
+    return {role: describe_model(model) for role, model in job.models.items()}
+
+
+def _changed(
+    old: Json, new: Json, roles: Collection[str], settings: Collection[str] = _SHAPE_REPLIES
+) -> str | None:
+    for role in sorted(roles):
+        if role not in new:
+            return f"it had a {role} model, and now has none"
+        for name in settings:
+            was, now = old[role].get(name), new[role].get(name)
+            if was != now and name == "source":
+                return f"the {role} model was {was or 'your code'} and is now {now or 'your code'}"
+            if was != now:
+                return f"the {role} model's {name} was {was} and is now {now}"
+    return None
+
+
+def _refuse(job: Job, found: str | None) -> None:
+    if found:
+        raise ResumeMismatch(
+            f"{job.run_dir or 'the log'} holds a different run: {found}. Restore that setting, "
+            "choose a new run folder, or fork the run."
+        )
