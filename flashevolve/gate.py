@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 import random
 import weakref
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
+import attrs
 import trio
 
 from flashevolve.backend import Backend, Reply, Request
@@ -19,8 +21,11 @@ from flashevolve.models import checked_reply
 
 _BULK_DELAY = 30.0  # bulk requests queue as if they came this much later, so none starves
 _ATTEMPTS = 8
+_STRIKES = 2  # one may be bad luck, just as an outage ends
 _OUTAGE = 60.0  # how long to keep trying an endpoint that has worked before
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 10.0
+_PROBE = Request(({"role": "user", "content": "Reply with OK."},), max_tokens=16)
+_PROBE_SECONDS = 30.0
 
 _gates = trio.lowlevel.RunVar[weakref.WeakValueDictionary[str, "Gate"] | None]("flashevolve gates")
 
@@ -41,7 +46,8 @@ class Gate:
         self._in_flight = 0
         self._waiting: list[tuple[float, int, trio.Event]] = []
         self._order = itertools.count()
-        self._replies = 0
+        self._replies = self._probes = 0
+        self._probing = trio.Lock()
 
     @property
     def limit(self) -> int:
@@ -80,43 +86,38 @@ class Gate:
 
     async def send(self, backend: Backend, request: Request, timeout: float) -> tuple[Reply, int]:
         """The reply and the number of retries. Call it inside `slot`, which is kept meanwhile."""
-        began = trio.current_time()
-        deadline, replies = began + timeout, self._replies
-        for retries in itertools.count():
+        tries = _Tries(trio.current_time(), timeout)
+        replies = math.inf
+        while True:
             try:
                 # Half, so that one silent connection does not use up the call's deadline.
-                patience = min(timeout / 2, deadline - trio.current_time())
-                return await self._attempt(backend, request, patience), retries
+                patience = min(timeout / 2, tries.seconds_left)
+                return await self._attempt(backend, request, patience), tries.failures
             except TransientError as error:
-                wait = _wait(error, request, retries)
-                now, cause = trio.current_time(), describe_error(error)
-                singled_out = retries > 0 and self._replies > replies and error.retry_after is None
-                if now + wait >= deadline or self._tried_enough(
-                    error, retries + 1, now - began, singled_out
-                ):
-                    tried = f"{retries + 1} attempts in {now - began:.0f} s"
-                    if singled_out:
-                        raise RequestRefused(
-                            f"only this request failed, {tried}: {cause}"
-                        ) from error
-                    asked = (
-                        f"; asked to wait {error.retry_after:.0f} s" if error.retry_after else ""
-                    )
-                    raise ModelUnavailable(f"no reply after {tried}{asked}: {cause}") from error
+                wait = _wait(error, request, tries.failures)
+                tries.fail(error, others_served=self._replies > replies)
+                tries.give_up_if_due(error, wait, has_worked=self._replies > 0)
+                cause, suspect = describe_error(error), tries.is_suspect(error)
                 logger().info("retrying", endpoint=self.endpoint, wait=round(wait, 2), cause=cause)
             await trio.sleep(wait / 2)
             replies = self._replies  # late enough not to count the last replies before an outage
             await trio.sleep(wait / 2)
-        raise AssertionError
+            if suspect and self._replies == replies:
+                await self._probe(backend, min(_PROBE_SECONDS, tries.seconds_left / 4))
 
-    def _tried_enough(
-        self, error: TransientError, attempts: int, seconds: float, singled_out: bool
-    ) -> bool:
-        """Whether to give up before the deadline."""
-        busy = error.overloaded and (self._replies or error.retry_after is not None)
-        if attempts < _ATTEMPTS or busy:
-            return False
-        return singled_out or not self._replies or seconds > _OUTAGE
+    async def _probe(self, backend: Backend, patience: float) -> None:
+        """A request that fails alone looks like an outage, and would stop every resume."""
+        before = self._replies, self._probes
+        with trio.move_on_after(patience):
+            async with self._probing:
+                if (self._replies, self._probes) != before:
+                    return  # there is news since this one asked
+                try:
+                    with suppress(Exception):
+                        await backend.complete(_PROBE)
+                        self._replies += 1
+                finally:
+                    self._probes += 1
 
     async def _attempt(self, backend: Backend, request: Request, patience: float) -> Reply:
         epoch, sent = self._capacity.epoch, trio.current_time()
@@ -136,6 +137,45 @@ class Gate:
             if error.overloaded:
                 self._capacity.overloaded(epoch)
             raise
+
+
+@attrs.define
+class _Tries:
+    """One request's failures. `strikes` are the last of them in a row that others did not share."""
+
+    began: float
+    timeout: float
+    failures: int = 0
+    strikes: int = 0
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0, self.began + self.timeout - trio.current_time())
+
+    def fail(self, error: TransientError, *, others_served: bool) -> None:
+        self.failures += 1
+        self.strikes = self.strikes + 1 if others_served and error.retry_after is None else 0
+
+    def is_suspect(self, error: TransientError) -> bool:
+        """Whether it is about to be given up, for a fault that may be its own."""
+        if error.overloaded:
+            return self.seconds_left <= self.timeout / 2 and self.failures == 1  # met with silence
+        return self.failures >= _ATTEMPTS - _STRIKES and error.retry_after is None
+
+    def give_up_if_due(self, error: TransientError, wait: float, *, has_worked: bool) -> None:
+        seconds, late = trio.current_time() - self.began, wait >= self.seconds_left
+        busy = error.overloaded and (has_worked or error.retry_after is not None)
+        enough = self.failures >= _ATTEMPTS and not busy
+        tried = f"{self.failures} attempts in {seconds:.0f} s"
+        if (late and self.strikes) or (enough and self.strikes >= _STRIKES):
+            raise RequestRefused(
+                f"only this request failed, {tried}: {describe_error(error)}"
+            ) from error
+        if late or (enough and not self.strikes and (seconds > _OUTAGE or not has_worked)):
+            asked = f"; asked to wait {error.retry_after:.0f} s" if error.retry_after else ""
+            raise ModelUnavailable(
+                f"no reply after {tried}{asked}: {describe_error(error)}"
+            ) from error
 
 
 def _wait(error: TransientError, request: Request, retries: int) -> float:
