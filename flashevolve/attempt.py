@@ -15,12 +15,15 @@ from flashevolve.errors import StageFailed
 from flashevolve.items import Commit, Drop, Item, Outcome, Work
 from flashevolve.ledger import Ledger
 from flashevolve.state import SEED_ITEM, Live
-from flashevolve.values import Json, plain
+from flashevolve.values import Json, copied
 
 C = TypeVar("C", bound=ev.Call)
 
 
 class Attempt(abc.ABC):
+    starts_tasks = True
+    """Whether a fan-out may run past its recorded deliveries."""
+
     def __init__(self, ledger: Ledger, live: Live) -> None:
         self.plan, self.live, self._state = ledger.plan, live, ledger.state
         self.stage = ledger.plan.stages[live.item.stage]
@@ -107,4 +110,4 @@ def _private_copy(item: Item) -> Item:
     if item.data is None and not item.sources:
         return item
     sources = tuple(map(_private_copy, item.sources))
-    return attrs.evolve(item, data=plain(item.data), sources=sources)
+    return attrs.evolve(item, data=copied(item.data), sources=sources)

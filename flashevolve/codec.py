@@ -16,6 +16,7 @@ import cattrs
 from flashevolve import events
 from flashevolve.errors import LogDamaged, LogTooNew
 from flashevolve.events import Event, stamp
+from flashevolve.items import Work
 from flashevolve.values import Json
 
 FORMAT = 1
@@ -30,6 +31,7 @@ _TYPES: dict[str, type[Event]] = {
 
 _converter = cattrs.Converter(omit_if_default=True, detailed_validation=False)
 _converter.register_unstructure_hook_func(lambda kind: kind is Any, lambda value: value)
+_structure_work = _converter.get_structure_hook(Work)
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
@@ -38,6 +40,14 @@ def _refuse(constant: str) -> NoReturn:
 
 
 _loads = json.JSONDecoder(parse_constant=_refuse).raw_decode  # faster, for lines with no "$"
+
+
+@_converter.register_structure_hook
+def _work(fields: Json, _: object) -> Work:
+    """Decoded data is plain already, and `Work` would spend as long again on copying it."""
+    work: Work = _structure_work({**fields, "data": None}, Work)
+    object.__setattr__(work, "data", fields.get("data"))
+    return work
 
 
 def as_json(event: Event) -> dict[str, Json]:

@@ -182,7 +182,7 @@ def _request(
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     listed = plain(messages)
-    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+    if type(listed) is not list or not set(map(type, listed)) <= {dict}:
         raise ConfigError("messages must be text, or a list of dicts with a role and content")
     request: Json = {"model": str(plain(model)), "messages": listed}
     if max_tokens is not None:

@@ -8,7 +8,7 @@ fan-out early leaves it at the same place again, with no record of the cut.
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 import trio
@@ -27,7 +27,7 @@ class _FanOut(Generic[R]):
         branch: Callable[[int], Awaitable[R]],
         size: int,
         limit: int,
-        nursery: trio.Nursery,
+        nursery: trio.Nursery | None,
     ) -> None:
         self._attempt, self._key, self._branch = attempt, key, branch
         self._size, self._limit, self._nursery = size, max(1, limit), nursery
@@ -54,6 +54,7 @@ class _FanOut(Generic[R]):
         return index, result
 
     def _start(self) -> trio.MemoryReceiveChannel[Any]:
+        assert self._nursery is not None
         send, receive = trio.open_memory_channel[Any](self._size)
         indices = iter(list(self.undelivered))
         for _ in range(min(self._limit, len(self.undelivered))):
@@ -74,7 +75,7 @@ async def open_fan_out(
     attempt: Attempt, key: str, branch: Callable[[int], Awaitable[R]], size: int, limit: int
 ) -> AsyncIterator[AsyncIterator[tuple[int, R]]]:
     raised: BaseException | None = None
-    async with trio.open_nursery() as nursery:
+    async with trio.open_nursery() if attempt.starts_tasks else nullcontext() as nursery:
         fan_out = _FanOut(attempt, key, branch, size, limit, nursery)
         try:
             yield fan_out
@@ -82,7 +83,8 @@ async def open_fan_out(
             raise
         except BaseException as error:  # raised below, so that it arrives as itself, not a group
             raised = error
-        nursery.cancel_scope.cancel()
+        if nursery:
+            nursery.cancel_scope.cancel()
     await attempt.leave_fan_out(key, branch, list(fan_out.undelivered))
     if raised is not None:
         raise raised

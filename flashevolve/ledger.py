@@ -205,9 +205,12 @@ class Ledger:
             yield self._idle()
 
     def _start(self) -> Events:
-        waiting = [live for live in self.state.live.values() if not live.running]
+        waiting: dict[str, list[Live]] = {}
+        for live in self.state.live.values():
+            if not live.running:
+                waiting.setdefault(live.item.stage, []).append(live)
         for stage in reversed(self.plan.stages.values()):
-            for live in [each for each in waiting if each.item.stage == stage.name]:
+            for live in waiting.get(stage.name, ()):
                 if stage is self.plan.validation and not live.cleared:
                     continue
                 if not self._has_room(stage):

@@ -37,8 +37,15 @@ def as_scores(scores: Scores) -> Scores:
             f"scores are a dict by row number, such as {{0: 1.0}}, got {reprlib.repr(scores)}"
         )
     for row, score in scores.items():
-        if isinstance(score, str) or not hasattr(score, "__float__") or not math.isfinite(score):
-            raise ConfigError(f"the score of row {row} is {score!r}; it must be a finite number")
+        # The bound keeps their sum finite too.
+        if (
+            isinstance(score, str)
+            or not hasattr(score, "__float__")
+            or not abs(float(score)) < 1e300
+        ):
+            raise ConfigError(
+                f"the score of row {row} is {score!r}; it must be a number under 1e300 in size"
+            )
     return FrozenMap((int(row), float(scores[row])) for row in sorted(scores))
 
 

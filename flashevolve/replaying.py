@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 import attrs
+import trio
 
 from flashevolve import events as ev
 from flashevolve.attempt import Attempt
@@ -29,6 +30,8 @@ from flashevolve.values import Json, first_difference, plain
 from flashevolve.workflow import Workflow
 
 C = TypeVar("C", bound=ev.Call)
+
+_RECORDS_PER_CHECKPOINT = 500
 
 
 @attrs.frozen
@@ -68,6 +71,8 @@ async def check(records: Iterable[list[ev.Event]], workflow: Workflow) -> Replay
     ]
     found: list[ReplayDiverged] = []
     for record in records:
+        if not ledger.records % _RECORDS_PER_CHECKPOINT:
+            await trio.lowlevel.checkpoint()  # so that Ctrl-C need not wait for the end
         calls += (is_call := isinstance(record[0], ev.Call))
         if len(record) == 1 and (is_call or isinstance(record[0], ev.Delivered)):
             ledger.restore(record)
@@ -123,6 +128,8 @@ class _OffTheTape(BaseException):
 
 
 class _Rerun(Attempt):
+    starts_tasks = False
+
     def __init__(self, ledger: Ledger, live: Live) -> None:
         super().__init__(ledger, live)
         self._unused = dict(live.tape)

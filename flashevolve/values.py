@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import marshal
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -117,6 +118,11 @@ def _plain_object(value: Any, within: tuple[int, ...]) -> Json:
     if hasattr(type(value), "tolist"):  # numpy and torch
         return plain(value.tolist(), within)
     return f"<{type(value).__name__}>"
+
+
+def copied(value: Json) -> Json:
+    """A deep copy of what is plain already, several times faster than `plain`."""
+    return marshal.loads(marshal.dumps(value))
 
 
 def first_difference(old: Json, new: Json, path: str = "") -> tuple[str, Json, Json] | None:

@@ -205,6 +205,7 @@ def test_a_stage_that_changes_its_data_does_not_change_the_log():
         (lambda: Commit({0: 1}), "no artifact"),
         (lambda: Commit([1.0]), "by row number"),
         (lambda: Commit({0: math.nan}), "row 0 is nan"),
+        (lambda: Commit({0: 1e308, 1: 1e308}), "row 0 is 1e"),
     ],
 )
 def test_a_bad_outcome_is_named_and_leaves_a_log_that_replays(outcome, message):
