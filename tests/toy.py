@@ -3,11 +3,13 @@
 import random
 import re
 import zlib
+from collections import Counter
 
 import attrs
 from hypothesis import settings
 
 from flashevolve import Budget, Commit, Job, Stage, Work, Workflow
+from flashevolve import events as ev
 from flashevolve.adapters.gepa import prepare
 from flashevolve.log import Cursor, Memory
 from flashevolve.policies import Adaptive, EarlyStop, Speculation
@@ -64,6 +66,23 @@ def records_of(log):
 
 def only(kind, simulation):
     return [event for event in simulation.events if isinstance(event, kind)]
+
+
+def most_at_stake(events):
+    """The peak of metric calls spent or reserved, counted apart from the ledger's own books."""
+    peak, closed, paid, reserved = 0, 0, Counter(), {}
+    for event in events:
+        match event:
+            case ev.Started():
+                reserved[event.item] = event.cost
+                peak = max(peak, closed + sum(reserved.values()))
+            case ev.Call():
+                paid[event.item] += event.charge
+            case ev.Ended():
+                used = paid.pop(event.item, 0) + event.abandoned
+                assert used <= reserved.pop(event.item)
+                closed += used
+    return peak
 
 
 # GEPA: each row has a topic, and a line of the prompt with the topic's rule solves it.

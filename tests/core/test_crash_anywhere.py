@@ -11,7 +11,7 @@ import subprocess
 import sys
 
 import pytest
-from toy import gepa_job, records_of
+from toy import gepa_job, most_at_stake, records_of
 
 from flashevolve import events as ev
 from flashevolve.policies import Guarded
@@ -95,6 +95,7 @@ def check_cut(job, whole, records):
     abandoned = sum(event.abandoned for event in events if isinstance(event, ev.Ended))
     spent = sum(role == "task" for role, _ in answered) + abandoned
     assert spent == resumed.result.metric_calls <= job.budget.metric_calls
+    assert most_at_stake(events) <= job.budget.metric_calls
 
     commits = [event for event in events if isinstance(event, ev.Committed)]
     assert len({commit.item for commit in commits}) == len(commits)

@@ -7,7 +7,7 @@ import attrs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from toy import Given, child, echo, job_of, only, records_of, score, seeded
+from toy import Given, child, echo, job_of, most_at_stake, only, records_of, score, seeded
 
 from flashevolve import Accept, Budget, Commit, Discard, Drop, Job, Repair, Stage, Work, Workflow
 from flashevolve import events as ev
@@ -130,6 +130,20 @@ def check_repairs(events):
     assert not groups
 
 
+@pytest.mark.parametrize(("cap", "members"), [(14, 2), (15, 3), (19, 3)])
+def test_many_workers_start_only_the_validations_that_the_budget_covers(cap, members):
+    async def validate(ctx, item):
+        await ctx.map(spend, range(5))
+        return Commit({0: 1.0})
+
+    line = (Stage(child, workers=8), Stage(validate, workers=8, cost=5))
+    job = Job(Given(line=line, last=30), {"model": echo}, budget=Budget(metric_calls=cap))
+    whole = simulate(job)
+    for records in range(0, whole.records, 4):
+        result = simulate(job, resume=whole.cut(records)).result
+        assert (result.metric_calls, len(result.pool.members)) == (5 * members, members)
+
+
 @seeded(60)
 @given(WORKFLOWS, st.integers(3, 70), st.floats(0, 1))
 def test_invariants_hold_at_any_concurrency_and_across_a_crash(workflow, cap, share):
@@ -143,6 +157,7 @@ def test_invariants_hold_at_any_concurrency_and_across_a_crash(workflow, cap, sh
         )
         check_record_by_record(simulation.log, workflow, cap)
         check_repairs(simulation.events)
+        assert most_at_stake(simulation.events) <= cap
         confirmed = simulation.result.pool.confirmed
         assert len({member.artifact for member in confirmed}) == len(confirmed)
         simulation.replay()
