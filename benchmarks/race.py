@@ -147,11 +147,12 @@ def results(options: argparse.Namespace) -> Iterator[tuple[str, list[Figures]]]:
     """Each entrant's runs, in the order asked for. A failure ends the races still running."""
     stop, threads = threading.Event(), ThreadPoolExecutor(options.jobs)
     try:
-        races = [
-            [threads.submit(race, entrant, seed, options, stop) for seed in options.seeds]
-            for entrant in options.entrants
+        # Seed by seed, so that races which share the machine are a mix of entrants.
+        heats = [
+            [threads.submit(race, entrant, seed, options, stop) for entrant in options.entrants]
+            for seed in options.seeds
         ]
-        for entrant, futures in zip(options.entrants, races, strict=True):
+        for entrant, futures in zip(options.entrants, zip(*heats, strict=True), strict=True):
             yield entrant, [future.result() for future in futures]
     finally:
         stop.set()

@@ -9,7 +9,7 @@ import attrs
 
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
-from flashevolve.history import History
+from flashevolve.history import History, state_of
 from flashevolve.job import Inheritance, Job
 from flashevolve.log import LOG_NAME, Folder
 from flashevolve.models import ModelLike
@@ -38,7 +38,7 @@ def fork(
     """
     job = job or Job.load(source, models=models)
     history = History(source)
-    pool = history.pool_at(at)
+    pool = history.result(at).pool
     if not pool.confirmed:
         raise ConfigError(f"at version {pool.version} nothing was fully scored; fork a later one")
     workflow = _changed(
@@ -66,7 +66,7 @@ def _changed(workflow: Workflow, changes: Mapping[str, Any]) -> Workflow:
 
 
 def _inheritance(history: History, pool: Pool, workflow: Workflow) -> Inheritance:
-    state, kept = history.state, {member.serial for member in pool.confirmed}
+    state, kept = state_of(history), {member.serial for member in pool.confirmed}
     roles = scoring_roles(history.events(), workflow.stages()[-1].name, state)
     return Inheritance(
         members=tuple(

@@ -8,7 +8,6 @@ from pathlib import Path
 from flashevolve import events as ev
 from flashevolve.errors import ConfigError
 from flashevolve.log import Cursor, File, Folder
-from flashevolve.pool import Pool
 from flashevolve.result import Result, result_of
 from flashevolve.state import State, begun, fold, fold_all
 
@@ -31,9 +30,7 @@ class History:
         """Whether a process is writing to the run now."""
         return File(self.run_dir).has_writer()
 
-    @property
-    def state(self) -> State:
-        """Internal: the fold, caught up with the log."""
+    def _caught_up(self) -> State:
         cursor, state = self._folded or (Cursor(File(self.run_dir)), None)
         self._folded = None  # a fold that fails half way is of no use
         for record in cursor.records():
@@ -42,17 +39,19 @@ class History:
         self._folded = cursor, state
         return begun(state)
 
-    def pool_at(self, version: int | None) -> Pool:
-        return self._state_at(version).pool
-
     def _state_at(self, version: int | None) -> State:
         if version is None:
-            return self.state
+            return self._caught_up()
         state = fold_all([event] for event in events_until(self.events(), version))
         if state.pool.version != version:
-            last = self.state.pool.version
+            last = self._caught_up().pool.version
             raise ConfigError(f"there is no version {version}; this run has 0 to {last}")
         return state
+
+
+def state_of(history: History) -> State:
+    """The fold, which is not part of the public surface."""
+    return history._caught_up()
 
 
 def events_until(events: Iterator[ev.Event], version: int | None) -> Iterator[ev.Event]:

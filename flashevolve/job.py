@@ -11,7 +11,7 @@ import attrs
 from flashevolve import recipe
 from flashevolve.budget import Budget, given, whole
 from flashevolve.errors import ConfigError
-from flashevolve.history import History
+from flashevolve.history import History, state_of
 from flashevolve.log import Folder
 from flashevolve.models import Model, ModelLike, as_model, rebuild_model
 from flashevolve.pool import Member
@@ -77,7 +77,7 @@ class Job:
         """
         history = History(run_dir)
         job = _recorded_job(history, models or {})
-        for code in recipe.code_in(history.state.began.workflow):
+        for code in recipe.code_in(state_of(history).began.workflow):
             try:
                 code.load()
             except ConfigError as error:
@@ -89,7 +89,7 @@ class Job:
 
 
 def _recorded_job(history: History, models: Mapping[str, ModelLike]) -> Job:
-    state = history.state
+    state = state_of(history)
     recorded = {
         role: rebuild_model(role, described)
         for role, described in state.models.items()

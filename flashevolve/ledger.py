@@ -137,7 +137,7 @@ class Ledger:
         item = live.item
         is_new = work.artifact is not None and work.artifact != item.artifact
         is_new = is_new and all(work.artifact != source.artifact for source in item.sources)
-        proposal = is_new and not item.sources
+        proposal = is_new and not item.sources and not self._has_candidate(item)
         if is_new and work.artifact in self.state.seen:
             yield ev.Repeated(item.id, proposal)
             return
@@ -153,6 +153,12 @@ class Ledger:
             repaired=item.repaired,
         )
         yield ev.Queued(following, item.id if split else None, proposal)
+
+    def _has_candidate(self, item: Item) -> bool:
+        """Whether another artifact would be a revision of the item's own, not a new proposal."""
+        pool = self.state.pool
+        members = (*pool.members, *(pool[parent] for parent in item.parents))
+        return item.artifact not in (None, *(member.artifact for member in members))
 
     def _publish(self, live: Live, partial: Commit) -> Events:
         if live.serial is None and not _twin(live, self.state.pool.members):
@@ -294,12 +300,14 @@ class Ledger:
         validation = self.plan.validation
         if validation.gather == 1:
             return False
-        if not any(x.running and x.item.stage != validation.name for x in self.state.live.values()):
+        upstream = [x for x in self.state.live.values() if x.item.stage != validation.name]
+        if not any(live.running for live in upstream):
             return False
         if not self._affords(2 * validation.cost):
             return True  # the last validation should carry everything that is under way
         waited = self.state.admissions - waiting[0].queued_at
-        return len(waiting) < validation.gather and waited < GATHER_PATIENCE * validation.gather
+        wanted = min(validation.gather, 1 + sum(not live.handed_on for live in upstream))
+        return len(waiting) < wanted and waited < GATHER_PATIENCE * validation.gather
 
     def _review(self) -> Events:
         control, state = self.workflow.control, self.state

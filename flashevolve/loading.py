@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import contextvars
 import functools
@@ -16,6 +17,7 @@ from typing import Any
 from flashevolve.diagnostics import describe_error
 from flashevolve.errors import ConfigError
 
+_DELETING = ("rmtree", "unlink", "rmdir", "os.remove")
 _loading = contextvars.ContextVar("loading a script", default=False)
 
 
@@ -89,16 +91,27 @@ def _search(folder: Path) -> None:
 @functools.cache
 def _script(name: str, file: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"_flashevolve_{len(sys.modules)}", file)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     vars(module)["__loaded_as__"] = name
     _search(Path(file).parent)  # for its own imports
+    tree = ast.parse(Path(file).read_bytes(), file)
+    tree.body = [statement for statement in tree.body if not _deletes_files(statement)]
     with _as_script(file):
         try:
-            spec.loader.exec_module(module)
+            exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
         except* _StartsARun:  # it may come from inside a nursery
             pass
     return module
+
+
+def _deletes_files(node: ast.AST) -> bool:
+    """Scripts often clear their run folder first, which would destroy the log being read."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda):
+        return False
+    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_DELETING):
+        return True
+    return any(map(_deletes_files, ast.iter_child_nodes(node)))
 
 
 @contextlib.contextmanager

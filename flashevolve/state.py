@@ -59,6 +59,7 @@ class State:
         self.since_review: Counter[str] = Counter()
         self.reviewed = 0.0
         self.stopped: ev.Stopped | None = None
+        self.resumed_at = 0
         self.time = 0.0
 
     @property
@@ -107,6 +108,7 @@ class State:
                 self.budget, self.models, self.stopped = event.budget, event.models, None
                 self.max_threads = event.max_threads
                 self.streaks.clear()
+                self.resumed_at = event.record
                 self.fruitless = 0
 
     def _effect(self, effect: ev.Effect) -> None:
@@ -162,7 +164,9 @@ class State:
         spent = self.spend.metric_calls + event.abandoned
         self.spend = attrs.evolve(self.spend, metric_calls=spent)
         if isinstance(event, ev.Failed):
-            self.streaks[event.stage] += 1
+            # A failure on replies from before a resume says nothing of what has been mended since.
+            calls = [effect.record for effect in live.tape.values() if isinstance(effect, ev.Call)]
+            self.streaks[event.stage] += max(calls, default=event.record) > self.resumed_at
             self.errors[event.stage] = event.error
             # A kept item makes its failed calls again, and only those.
             live.tape = {k: e for k, e in live.tape.items() if not getattr(e, "failure", None)}

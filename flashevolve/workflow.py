@@ -26,7 +26,7 @@ class Stage:
     `cost` is the most metric calls that it makes for one item; they are reserved before it starts.
     An item that has handed on early stops counting against `workers`, but not against
     `max_workers`, which also bounds the control policy. The last stage waits until `gather` items
-    are queued for it, as long as more are on their way.
+    are queued for it, or more than are still on their way.
     """
 
     run: Callable[[Context, Item], Awaitable[Outcome]]

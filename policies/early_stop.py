@@ -19,7 +19,7 @@ import attrs
 
 from flashevolve.pool import Scores
 
-_STAKES = (0.15, 0.45)  # under 0.5, so that wealth stays positive
+_TIMID, _BOLD = 0.15, 0.45  # stakes under 0.5, so that wealth stays positive
 
 
 @attrs.frozen
@@ -32,16 +32,18 @@ class EarlyStop:
 
     def hopeless(self, order: Sequence[int], partial: Scores, best: Scores, perfect: float) -> bool:
         """`order` is a random order of every row on which the candidate could gain."""
-        if not all(0 <= score <= perfect for score in (*partial.values(), *best.values())):
+        scores = (*partial.values(), *best.values())
+        if min(scores, default=0) < 0 or max(scores, default=0) > perfect:
             return False  # the test needs bounded scores
-        if math.fsum(partial.get(row, perfect) - best[row] for row in best) < 0:
+        if math.fsum([partial.get(row, perfect) - score for row, score in best.items()]) < 0:
             return True
-        wealth, total = [1.0] * len(_STAKES), 0.0
-        for done, row in enumerate(order):
-            gain = (partial.get(row, perfect) - best[row]) / (perfect or 1)
-            needed = max(-1.0, -total / (len(order) - done))
-            wealth = [w * (1 - s * (gain - needed)) for w, s in zip(wealth, _STAKES, strict=True)]
-            if sum(wealth) * self.error_rate >= len(_STAKES):
+        timid, bold, total = 1.0, 1.0, 0.0
+        unit, goal = perfect or 1, 2 / self.error_rate
+        for left, row in zip(range(len(order), 0, -1), order, strict=True):
+            gain, needed = (partial.get(row, perfect) - best[row]) / unit, -total / left
+            excess = gain - (needed if needed > -1 else -1)
+            timid, bold = timid * (1 - _TIMID * excess), bold * (1 - _BOLD * excess)
+            if timid + bold >= goal:
                 return True
             total += gain
         return False

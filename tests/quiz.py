@@ -32,7 +32,9 @@ def model(messages):
     if not isinstance(messages, str) and is_task(messages):
         topic = messages[-1]["content"][-2:]
         return f"a{topic}" if topic in known else "no idea"
-    known.update([topic for topic in re.findall(r"on topic (\d\d)", text) if topic not in known][:1])
+    known.update(
+        [topic for topic in re.findall(r"on topic (\d\d)", text) if topic not in known][:1]
+    )
     return "\n".join(["```", SEED, *(f"Use rule {topic}." for topic in sorted(known)), "```"])
 
 

@@ -15,7 +15,7 @@ from flashevolve.cli import held_out, summary
 from flashevolve.cli.report import Report
 from flashevolve.cli.terminal import duration, indented
 from flashevolve.errors import ConfigError
-from flashevolve.history import History, events_until
+from flashevolve.history import History, events_until, state_of
 from flashevolve.pool import Member
 from flashevolve.result import Result
 from flashevolve.stories import Story, stories
@@ -35,7 +35,7 @@ def show(options: argparse.Namespace) -> Report:
         return Report("\n".join(_story_lines(story)), _story_json(story))
     status = _status(history, result, options.at)
     listed = [s for s in told.values() if s.proposal or s.sources or s.fate == "failed"]
-    tested = held_out.recorded(history.state.began.notes, result)
+    tested = held_out.recorded(state_of(history).began.notes, result)
     members = [_member_json(member) for member in result.pool.members]
     items = [_story_json(story) for story in listed]
     return Report(

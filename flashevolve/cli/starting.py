@@ -19,7 +19,7 @@ from flashevolve.cli.driving import drive
 from flashevolve.cli.report import Report
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError, ResumeMismatch
-from flashevolve.history import History
+from flashevolve.history import History, state_of
 from flashevolve.job import Job
 from flashevolve.models import Model, is_small
 
@@ -79,7 +79,7 @@ def fork(options: argparse.Namespace) -> Report:
 def _refuse_other_metric(job: Job) -> None:
     """The runtime does not compare code, so that it can be mended, but a name is a setting."""
     try:
-        notes = History(job.run_dir or "").state.began.notes
+        notes = state_of(History(job.run_dir or "")).began.notes
     except ConfigError:
         return  # a new run
     now = job.notes["metric"]
@@ -98,7 +98,7 @@ def _priced(job: Job) -> Job:
 
 
 def _recorded(options: argparse.Namespace) -> Job:
-    was = History(options.folder).state.models
+    was = state_of(History(options.folder)).models
     named = {"task": options.model, "reflection": options.reflection_model}
     if unknown := [role for role, name in named.items() if name and role not in was]:
         raise ConfigError(f"this run has no {unknown[0]} model; its roles are: {', '.join(was)}")

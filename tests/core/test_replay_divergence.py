@@ -209,7 +209,13 @@ job = fe.Job(workflow, {"model": model}, budget=fe.Budget(metric_calls=3), run_d
 
 
 @pytest.mark.parametrize(
-    "ending", ["if __name__ == '__main__': fe.run(job)", "fe.run(job)", "trio.run(embedded)"]
+    "ending",
+    [
+        "if __name__ == '__main__': fe.run(job)",
+        "fe.run(job)",
+        "trio.run(embedded)",
+        "import shutil; shutil.rmtree('run', ignore_errors=True); fe.run(job)",
+    ],
 )
 def test_a_run_from_a_script_replays_without_running_again(tmp_path, monkeypatch, capsys, ending):
     script = tmp_path / "script.py"

@@ -94,7 +94,7 @@ def test_every_reflection_fails(status, cap, tmp_path):
         return quiz.answer(body) if quiz.is_task(body["messages"]) else (status, "not for you")
 
     with serve(refuse) as server:
-        arguments = {"task_lm": served_by(server), "run_dir": tmp_path, "proposers": 4}
+        arguments = {"task_lm": served_by(server), "run_dir": tmp_path}
         with pytest.raises(RunFailed, match="not for you") as failure:
             quiz.optimize(**arguments, max_metric_calls=cap)
         assert failure.value.result.metric_calls < 200
@@ -103,7 +103,6 @@ def test_every_reflection_fails(status, cap, tmp_path):
     fe.replay(tmp_path)
 
 
-@pytest.mark.xfail(reason="failures recorded before a stop count towards the next streak")
 def test_one_resume_is_enough_after_many_reflections_fail_together():
     changes = {"proposers": 32, "max_metric_calls": 2000}
     failed = simulate(quiz.job(reflection_lm=lambda _: "<think>hmm", **changes), spread=0)
