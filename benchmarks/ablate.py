@@ -21,20 +21,11 @@ import trio
 
 from flashevolve import Reply, Request
 from flashevolve.adapters.gepa import prepare
+from flashevolve.adapters.gepa.defaults import PUBLISHED
 from flashevolve.errors import TransientError
 from flashevolve.policies import Adaptive, Full, Guarded, Reflective, Reordering, Speculation
 from flashevolve.testing import simulate
 
-PUBLISHED: dict[str, Any] = {
-    "minibatch": 3,
-    "pareto_share": 1.0,
-    "gather": 1,
-    "trim": False,
-    "revisit": 0.0,
-    "reuse_rollouts": False,
-    "speculation": None,
-    "early_stop": None,
-}
 PAPER = {**PUBLISHED, "proposers": 24, "max_live": 25, "validators": 8, "staleness": Full()}
 
 # Changes to the default workflow's fields.
@@ -51,7 +42,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-pareto": {"pareto_share": 0.0},
     "reordering": {"reordering": Reordering()},
     "adaptive": {"control": Adaptive()},
-    "sync": {**PUBLISHED, "staleness": None, "proposers": 1, "max_live": 1},
+    "sync": PUBLISHED,
     "paper-full": PAPER,
     "paper-guarded": {**PAPER, "staleness": Guarded()},
     "paper-all": {

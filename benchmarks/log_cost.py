@@ -2,45 +2,42 @@
 
     python benchmarks/log_cost.py [--calls 10000] [--rounds 3]
 
-It simulates one GEPA run on the made-up task of world.py, writes its records to a temporary
-folder one by one, and replays that folder. Each figure is the best of the rounds.
+It makes one GEPA run against the race's server, writes its records again one by one, and replays
+them. Those two figures are the best of the rounds.
 """
 
 from __future__ import annotations
 
 import argparse
-import random
+import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
+import race
 import world
 
 import flashevolve
 from flashevolve import events as ev
 from flashevolve.adapters.gepa import prepare
 from flashevolve.log import Cursor, File, Memory, Writer
-from flashevolve.testing import simulate
 
 
-def recorded_run(calls: int) -> bytes:
-    rng = random.Random(0)
-
-    def model(messages: Any) -> str:
-        listed = [{"content": messages}] if isinstance(messages, str) else messages
-        return world.respond(listed, rng).text
-
-    job = prepare(
-        {"system_prompt": world.SEED_PROMPT},
-        world.rows("train", 150),
-        world.rows("val", 300),
-        task_lm=model,
-        reflection_lm=model,
-        max_metric_calls=calls,
-    )
-    return simulate(job).log
+def recorded_run(calls: int) -> tuple[bytes, float]:
+    """The log of a run against the race's server, and the CPU seconds that the run took."""
+    settings = argparse.Namespace(backend="gpu", speed=20, faults=0)
+    with race.serving(dict(os.environ), settings) as url, tempfile.TemporaryDirectory() as folder:
+        job = prepare(
+            {"system_prompt": world.SEED_PROMPT},
+            world.rows("train", 150),
+            world.rows("val", 300),
+            task_lm=flashevolve.Model("openai/sim", options={"base_url": url, "api_key": "unused"}),
+            max_metric_calls=calls,
+            run_dir=folder,
+        )
+        seconds = cpu_seconds(lambda: flashevolve.run(job), rounds=1)
+        return File(folder).path.read_bytes(), seconds
 
 
 def write(records: Sequence[list[ev.Event]], folder: Path) -> None:
@@ -66,7 +63,7 @@ def main() -> None:
     parser.add_argument("--calls", type=int, default=10_000, help="the run's metric calls")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    log = recorded_run(options.calls)
+    log, running = recorded_run(options.calls)
     records = list(Cursor(Memory(log)).records())
     calls = sum(isinstance(record[0], ev.Call) for record in records)
     print(f"{calls:,} calls in {len(records):,} records, {len(log) / calls:,.0f} bytes a call")
@@ -75,6 +72,7 @@ def main() -> None:
         records.clear()  # a replay does not hold them, so its garbage collector need not scan them
         replaying = cpu_seconds(lambda: flashevolve.replay(folder), options.rounds)
     print(f"encode and append  {writing / calls * 1e6:,.0f} microseconds a call")
+    print(f"the whole run      {running / calls * 1e6:,.0f}; the log is {writing / running:.1%}")
     print(f"replay             {calls / replaying:,.0f} calls a second")
 
 

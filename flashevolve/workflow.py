@@ -107,6 +107,11 @@ class Workflow:
         """The state after any event but a call or delivery. `pool` already reflects the event."""
         return state
 
+    def _mode(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
+        """The fields for a fork under another policy or, with None, a synchronous one."""
+        usual = attrs.fields(Workflow).max_live.default if self.max_live == 1 else self.max_live
+        return {"staleness": staleness, "max_live": 1 if staleness is None else usual}
+
 
 class Plan:
     """A workflow's stages, checked and indexed."""

@@ -43,20 +43,18 @@ def fenced(*lines, label=""):
     return "\n".join([f"```{label}", *lines, "```"])
 
 
-def job(**arguments):
-    defaults = {
-        "seed_candidate": {"prompt": SEED},
-        "trainset": rows(24),
-        "valset": rows(16),
-        "task_lm": solver,
-        "reflection_lm": reflector,
-        "max_metric_calls": 400,
-    }
-    return prepare(**defaults | arguments)
+CALL = {
+    "seed_candidate": {"prompt": SEED},
+    "trainset": rows(24),
+    "valset": rows(16),
+    "task_lm": solver,
+    "reflection_lm": reflector,
+    "max_metric_calls": 400,
+}
 
 
 def simulated(schedule=0, **arguments):
-    return simulate(job(**arguments), seed=schedule)
+    return simulate(prepare(**CALL | arguments), seed=schedule)
 
 
 def of_type(simulation, kind):

@@ -20,7 +20,7 @@ from flashevolve.policies import Adaptive, EarlyStop, Reordering, Speculation
 from flashevolve.policy import ControlPolicy, StalenessPolicy
 from flashevolve.pool import Artifact
 
-from .defaults import asynchronous
+from .defaults import PUBLISHED, asynchronous
 from .inputs import make_task
 from .result import GEPAResult, gepa_result
 from .tasks import AdapterTask
@@ -78,7 +78,7 @@ def prepare(
     published = Gepa(
         seed=seed_candidate,
         task=task,
-        max_live=1,
+        **PUBLISHED,
         random_seed=seed,
         all_components=_choose("module_selector", module_selector, round_robin=False, all=True),
         perfect_score=perfect_score,
@@ -90,7 +90,7 @@ def prepare(
     workflow = published
     if staleness != "sync":
         policy = registry.staleness_policy(staleness) if isinstance(staleness, str) else staleness
-        workflow = asynchronous(published, policy, proposers)
+        workflow = attrs.evolve(published, **asynchronous(published, policy, proposers))
     chosen = {
         "minibatch": reflection_minibatch_size,
         "validators": validators,

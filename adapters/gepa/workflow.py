@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
@@ -10,10 +11,11 @@ from flashevolve.budget import whole
 from flashevolve.events import Event
 from flashevolve.items import Work
 from flashevolve.policies import EarlyStop, Reordering, Speculation
+from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Pool
 from flashevolve.workflow import Opening, Stage, Workflow
 
-from . import pareto, search, trim
+from . import defaults, pareto, search, trim
 from .mutation import Propose, Rollout, Screen
 from .repair import Repair
 from .tasks import Task
@@ -69,6 +71,9 @@ class Gepa(Workflow):
     def enough(self, requests: int) -> int:
         """How many of a minibatch's requests must finish before a stage may act on them."""
         return self.speculation.traces_needed(requests) if self.speculation else requests
+
+    def _mode(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
+        return defaults.PUBLISHED if staleness is None else defaults.asynchronous(self, staleness)
 
     def initial_state(self, pool: Pool) -> search.Search:
         return search.Search(survivors=pareto.survivors(pool.confirmed))

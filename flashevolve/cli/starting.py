@@ -63,12 +63,9 @@ def resume(options: argparse.Namespace) -> Report:
 def fork(options: argparse.Namespace) -> Report:
     changes: dict[str, Any] = {} if options.seed is None else {"random_seed": options.seed}
     recorded = _recorded(options)
-    if options.staleness == "sync":
-        changes.update(staleness=None, max_live=1)
-    elif options.staleness:
-        changes["staleness"] = registry.staleness_policy(options.staleness)
-        if recorded.workflow.max_live == 1:
-            note("warning: the run was synchronous, and so is its fork; nothing will go stale.")
+    if name := options.staleness:
+        policy = None if name == "sync" else registry.staleness_policy(name)
+        changes.update(recorded.workflow._mode(policy))
     run_dir = options.run_dir or _new_folder()
     forked = forking.fork(
         options.folder, run_dir, at=options.at, rescore=options.rescore, job=recorded, **changes

@@ -8,6 +8,7 @@ import pytest
 import quiz
 from loopback import completion, serve
 
+import flashevolve as fe
 from flashevolve.cli import main
 
 OPTIMIZE = "optimize quiz.csv --model openai/m --run-dir run"
@@ -192,3 +193,11 @@ def test_escapes_from_models_and_servers_stay_text(text, run, server):
     assert not set("".join(printed)) & set("\x1b\x07\r\x9b\u202e")
     assert r"Hi\x1b[2J" in "".join(printed)
     assert run("show run --at 0")["best"] == f"Hi{nasty}!"
+
+
+def test_a_fork_of_a_synchronous_run_can_overlap_its_stages(run, server):
+    quiz.write(Path("rows.jsonl"), quiz.rows("train", 60))
+    run("optimize rows.jsonl --model openai/m --run-dir old --staleness sync --max-metric-calls 60")
+    run("fork old --staleness full --run-dir full --max-metric-calls 200")
+    first = [event for event in fe.History("full").events() if event.record == 0]
+    assert sum(isinstance(event, fe.events.Started) for event in first) > 1

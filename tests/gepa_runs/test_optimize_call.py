@@ -4,19 +4,10 @@ import inspect
 import json
 
 import pytest
-from lessons import SEED, reflector, rows, solver
+from lessons import CALL, SEED, rows
 
 from flashevolve.adapters.gepa import optimize
 from flashevolve.errors import ConfigError
-
-CALL = {
-    "seed_candidate": {"prompt": SEED},
-    "trainset": rows(24),
-    "valset": rows(16),
-    "task_lm": solver,
-    "reflection_lm": reflector,
-    "max_metric_calls": 400,
-}
 
 
 def test_the_result_has_gepas_names_and_is_consistent():
