@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from flashevolve.cli import terminal
+from flashevolve.cli.answer import Answer, failure
 from flashevolve.cli.arguments import parse
-from flashevolve.cli.report import Report, failure
 from flashevolve.errors import ConfigError, FlashEvolveError
 
 
@@ -21,14 +21,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             if argv is None:  # the process is ours
                 out = terminal.reserve_stdout()
             module, _, name = options.handler.partition(":")
-            report: Report = getattr(importlib.import_module(f"{__name__}.{module}"), name)(options)
+            answer: Answer = getattr(importlib.import_module(f"{__name__}.{module}"), name)(options)
             finishing()
         except terminal.Interrupted as interrupt:
-            report = failure(interrupt.status, None)
+            answer = failure(interrupt.status, None)
         except Exception as error:
             finishing()
-            report = failure(2 if isinstance(error, ConfigError) else 1, _message(error))
-        return report.deliver(out, as_json="--json" in arguments)
+            answer = failure(2 if isinstance(error, ConfigError) else 1, _message(error))
+        return answer.deliver(out, as_json="--json" in arguments)
 
 
 def _message(error: Exception) -> str:

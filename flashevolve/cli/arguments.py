@@ -46,6 +46,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     show.add_argument("--at", type=int, metavar="VERSION", help="as it was at this pool version")
     show.add_argument("--item", type=int, metavar="N", help="one proposal's story and its calls")
     command("replay", "replay:replay", "check offline that the code still agrees with a run")
+    report = command("report", "reporting:report", "write one HTML page about one or more runs")
+    report.add_argument("others", metavar="DIR", nargs="*", help="more runs, to compare")
+    report.add_argument("-o", "--output", metavar="FILE", help="default: report.html in the first")
+    export = command("export", "reporting:export", "write the best artifact, or the history")
+    export.add_argument("--history", action="store_true", help="a table with a row for each item")
+    export.add_argument("-o", "--output", metavar="FILE", help="its ending sets the format")
     return parser.parse_args(argv)
 
 

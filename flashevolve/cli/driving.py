@@ -8,8 +8,8 @@ from collections.abc import Callable
 import attrs
 
 from flashevolve.cli import held_out, summary
+from flashevolve.cli.answer import Answer
 from flashevolve.cli.progress import Progress, diagnostics_as_notes
-from flashevolve.cli.report import Report
 from flashevolve.cli.terminal import Interrupted, note
 from flashevolve.errors import FlashEvolveError, LogWriteFailed
 from flashevolve.history import History
@@ -20,14 +20,14 @@ from flashevolve.result import Result
 _TICK_SECONDS = 0.25
 
 
-def drive(job: Job) -> Report:
+def drive(job: Job) -> Answer:
     """A job that cannot start raises. From then on, every way to stop has a summary."""
     run = None
     try:
         with diagnostics_as_notes(), Host() as host:
             run = host.start(job)
             result, tested = _search_and_test(host, job, run)
-        return _report(result, tested)
+        return _answer(result, tested)
     except (Interrupted, FlashEvolveError) as stop:
         if run is None:
             raise
@@ -63,18 +63,18 @@ def _wait(run: HostedRun, tick: Callable[[], None]) -> Result:
             tick()
 
 
-def _cut_short(result: Result, stop: Interrupted | FlashEvolveError) -> Report:
+def _cut_short(result: Result, stop: Interrupted | FlashEvolveError) -> Answer:
     if isinstance(stop, Interrupted):
         stopped = attrs.evolve(result, stop_reason="cancelled", detail="")
-        return _report(stopped)._replace(status=stop.status)
+        return _answer(stopped)._replace(status=stop.status)
     if isinstance(stop, LogWriteFailed) and result.run_dir:  # memory is ahead of the disk
         with contextlib.suppress(FlashEvolveError):
             result = History(result.run_dir).result()
     failed = attrs.evolve(result, stop_reason="error", detail=str(stop))
     text = summary.as_text(attrs.evolve(failed, detail=""))  # the error follows it, on stderr
-    return _report(failed)._replace(text=text, status=1, problem=f"error: {stop}")
+    return _answer(failed)._replace(text=text, status=1, problem=f"error: {stop}")
 
 
-def _report(result: Result, tested: held_out.HeldOut | None = None) -> Report:
+def _answer(result: Result, tested: held_out.HeldOut | None = None) -> Answer:
     note("")  # takes the place of the progress line
-    return Report(summary.as_text(result, tested), summary.as_json(result, tested))
+    return Answer(summary.as_text(result, tested), summary.as_json(result, tested))

@@ -6,15 +6,15 @@ import argparse
 from pathlib import Path
 
 from flashevolve import replaying
+from flashevolve.cli.answer import Answer
 from flashevolve.cli.held_out import FOLDER
-from flashevolve.cli.report import Report
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ReplayDiverged
 from flashevolve.log import LOG_NAME
 from flashevolve.values import plain
 
 
-def replay(options: argparse.Namespace) -> Report:
+def replay(options: argparse.Namespace) -> Answer:
     run_dir = Path(options.folder).expanduser()
     logs = sorted(run_dir.glob(f"{FOLDER}/*/{LOG_NAME}"))
     # A kill can leave a scoring's log without its first record.
@@ -26,12 +26,12 @@ def replay(options: argparse.Namespace) -> Report:
             replayed = replaying.replay(folder)
         except ReplayDiverged as error:
             fields = {"agrees": False, "run_dir": str(folder), **plain(vars(error))}
-            return Report("", fields, 1, f"{folder} does not replay: {error}")
+            return Answer("", fields, 1, f"{folder} does not replay: {error}")
         records, calls = records + replayed.records, calls + replayed.calls
         unchecked += replayed.unchecked
     for name in unchecked:
         note(f"warning: {name} could not be loaded, so its recorded verdicts were used.")
-    return Report(
+    return Answer(
         f"The code agrees with all {records:,} records, which hold {calls:,} calls.",
         {"agrees": True, "records": records, "calls": calls, "unchecked": unchecked},
     )

@@ -12,7 +12,7 @@ import attrs
 
 from flashevolve import events as ev
 from flashevolve.cli import held_out, summary
-from flashevolve.cli.report import Report
+from flashevolve.cli.answer import Answer
 from flashevolve.cli.terminal import duration, indented
 from flashevolve.errors import ConfigError
 from flashevolve.history import History, events_until, state_of
@@ -24,7 +24,7 @@ from flashevolve.values import Json, plain
 _REASON_WIDTH = 100
 
 
-def show(options: argparse.Namespace) -> Report:
+def show(options: argparse.Namespace) -> Answer:
     history = History(options.folder)
     result = history.result(options.at)
     told = stories(events_until(history.events(), options.at), every_call=options.item)
@@ -32,13 +32,13 @@ def show(options: argparse.Namespace) -> Report:
         if options.item not in told:
             raise ConfigError(f"there is no item {options.item}; `flashevolve show` lists them")
         story = told[options.item]
-        return Report("\n".join(_story_lines(story)), _story_json(story))
+        return Answer("\n".join(_story_lines(story)), _story_json(story))
     status = _status(history, result, options.at)
     listed = [s for s in told.values() if s.proposal or s.sources or s.fate == "failed"]
     tested = held_out.recorded(state_of(history).began.notes, result)
     members = [_member_json(member) for member in result.pool.members]
     items = [_story_json(story) for story in listed]
-    return Report(
+    return Answer(
         "\n".join(_overview(result, tested, status, listed)),
         {**summary.as_json(result, tested), "status": status, "members": members, "items": items},
     )

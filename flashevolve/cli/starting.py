@@ -14,9 +14,9 @@ import attrs
 from flashevolve import data, forking, registry
 from flashevolve.budget import Budget
 from flashevolve.cli.algorithm import Brief, algorithm_named
+from flashevolve.cli.answer import Answer
 from flashevolve.cli.arguments import DEFAULT_MODEL
 from flashevolve.cli.driving import drive
-from flashevolve.cli.report import Report
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError, ResumeMismatch
 from flashevolve.history import History, state_of
@@ -27,7 +27,7 @@ _DEFAULT_VALIDATIONS, _LEAST_DEFAULT_CALLS = 12, 300
 _TOKENS_AROUND_A_LABEL = 8
 
 
-def optimize(options: argparse.Namespace) -> Report:
+def optimize(options: argparse.Namespace) -> Answer:
     algorithm = algorithm_named(options.algorithm)
     files = {"val": options.val, "test": options.test}
     dataset = data.load(
@@ -56,11 +56,11 @@ def optimize(options: argparse.Namespace) -> Report:
     return drive(_priced(built))
 
 
-def resume(options: argparse.Namespace) -> Report:
+def resume(options: argparse.Namespace) -> Answer:
     return drive(_priced(_recorded(options)))
 
 
-def fork(options: argparse.Namespace) -> Report:
+def fork(options: argparse.Namespace) -> Answer:
     changes: dict[str, Any] = {} if options.seed is None else {"random_seed": options.seed}
     recorded = _recorded(options)
     if name := options.staleness:

@@ -11,7 +11,7 @@ _UNKNOWN = ("best", "components", "seed_score", "best_score", "run_dir", "versio
 _UNSPENT = ("proposals", "metric_calls", "model_calls", "tokens", "cost", "seconds")
 
 
-class Report(NamedTuple):
+class Answer(NamedTuple):
     """`text` or `fields` goes to stdout, and `problem` to stderr."""
 
     text: str
@@ -33,8 +33,8 @@ class Report(NamedTuple):
         return self.status
 
 
-def failure(status: int, error: str | None) -> Report:
+def failure(status: int, error: str | None) -> Answer:
     """With the fields of a run's summary, although no run could start. No error is a signal."""
     stop = {"stop_reason": "error" if error else "cancelled", "detail": error or "", "error": error}
     fields = {**dict.fromkeys(_UNKNOWN), **dict.fromkeys(_UNSPENT, 0), **stop}
-    return Report("", fields, status, f"error: {error}" if error else "Interrupted.")
+    return Answer("", fields, status, f"error: {error}" if error else "Interrupted.")
