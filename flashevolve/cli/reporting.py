@@ -1,0 +1,109 @@
+"""`flashevolve report` and `flashevolve export`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import attrs
+
+from flashevolve.cli import held_out
+from flashevolve.cli.answer import Answer
+from flashevolve.cli.terminal import count, note
+from flashevolve.errors import ConfigError
+from flashevolve.report import exports
+from flashevolve.report.page import OPENING, page
+from flashevolve.report.run import HeldOut, Run, read
+from flashevolve.report.saving import save
+from flashevolve.report.words import encodable, visible
+from flashevolve.values import Json
+
+# The byte-order mark tells a spreadsheet that the file is UTF-8.
+_TABLES = {".csv": (exports.as_csv, "utf-8-sig"), ".jsonl": (exports.as_jsonl, "utf-8")}
+_NOT_TEXT = (*_TABLES, ".tsv", ".xlsx", ".parquet")
+
+
+def report(options: argparse.Namespace) -> Answer:
+    given = (Path(folder).expanduser() for folder in (options.folder, *options.others))
+    folders = {folder.resolve(): folder for folder in given}.values()
+    runs = _named([_with_held_out(read(folder)) for folder in folders])
+    path = Path(options.output or runs[0].folder / "report.html").expanduser()
+    fields = {"runs": [str(run.folder) for run in runs]}
+    content, opening = page(runs).encode(), OPENING.encode()
+    return _saved(path, content, lambda old: old.startswith(opening), "the report", fields)
+
+
+def export(options: argparse.Namespace) -> Answer:
+    path = None if options.output in (None, "-") else Path(options.output).expanduser()
+    if options.history and path and path.suffix.lower() not in _TABLES:
+        raise ConfigError(f"cannot tell the format of {path}. End its name in .csv or .jsonl.")
+    if not options.history and path and path.suffix.lower() in _NOT_TEXT:
+        raise ConfigError(
+            f"{path} names a table. Add --history for one as .csv or .jsonl, or write the best "
+            "artifact as .txt or .json."
+        )
+    run = read(options.folder)
+    return _history(run, path) if options.history else _best(run, path, quiet=options.json)
+
+
+def _history(run: Run, path: Path | None) -> Answer:
+    rows = exports.history(run)
+    if path is None:
+        return Answer(exports.as_csv(rows).removesuffix("\n"), {"history": rows})
+    write, encoding = _TABLES[path.suffix.lower()]
+    content, what = write(rows).encode(encoding), count(len(rows), "row")
+    return _saved(path, content, exports.is_history, what, {"rows": len(rows)})
+
+
+def _best(run: Run, path: Path | None, *, quiet: bool) -> Answer:
+    best, text = run.best, exports.as_text(run.best.artifact)
+    fields = {"best": text, "components": dict(best.artifact), "member": best.serial}
+    fields["best_score"] = run.result.best_score
+    by_component = path is not None and path.suffix.lower() == ".json"
+    if best is run.seed:
+        note("This is the seed: nothing has beaten it.")
+    if not by_component and (path or not quiet):
+        _warn_of_losses(run, encodable(text) if path else visible(text))
+    if path is None:
+        return Answer(text, fields)
+    write = exports.as_json if by_component else exports.as_text
+    earlier = {encodable(write(member.artifact)).encode() for member in run.members}
+    content = encodable(write(best.artifact)).encode()
+    return _saved(path, content, earlier.__contains__, f"member {best.serial}", fields)
+
+
+def _warn_of_losses(run: Run, written: str) -> None:
+    if len(run.best.artifact) > 1:
+        note(f"Joining {len(run.best.artifact)} components. -o FILE.json keeps them apart.")
+    if written != exports.as_text(run.best.artifact):
+        note("Some characters are escaped or changed here. -o FILE.json keeps the exact text.")
+
+
+def _saved(
+    path: Path, content: bytes, is_ours: Callable[[bytes], bool], what: str, fields: dict[str, Json]
+) -> Answer:
+    replaced = save(path, content, is_ours)
+    text = f"Wrote {what} to {path}{', in place of an earlier one' * replaced}"
+    return Answer(text, {"path": str(path), "bytes": len(content), "replaced": replaced, **fields})
+
+
+def _with_held_out(run: Run) -> Run:
+    if not (tested := held_out.recorded(run.began.notes, run.result)):
+        return run
+    scorings = {}
+    for folder in sorted(Path(run.folder, held_out.FOLDER).iterdir()):
+        with contextlib.suppress(ConfigError):  # a stray file, or a scoring that never began
+            scoring = read(folder)
+            if scoring.result.best_score is not None:
+                scorings[scoring.seed.artifact] = scoring
+    seed, best = scorings[run.seed.artifact], scorings[run.best.artifact]
+    return attrs.evolve(run, held_out=HeldOut(seed, best, tested.margin))
+
+
+def _named(runs: Sequence[Run]) -> list[Run]:
+    """Runs whose folders have the same name go by their paths as given."""
+    uses = Counter(run.name for run in runs)
+    return [attrs.evolve(r, name=str(r.folder)) if uses[r.name] > 1 else r for r in runs]

@@ -1,0 +1,82 @@
+"""What was spent: by stage, by model, and by what came of it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from flashevolve.report import words
+from flashevolve.report.activity import Bill
+from flashevolve.report.markup import Content, Html, note, table, tag
+from flashevolve.report.run import Run
+from flashevolve.stories import Story
+
+_COLUMNS = ("Calls", "Metric calls", "Tokens in", "Tokens out", "Cost", "Retries", "Failed")
+
+
+def costs(run: Run) -> Iterator[Content]:
+    activity, total = run.activity, run.activity.total
+    stages = [(stage, activity.by_stage[stage]) for stage in activity.stages]
+    yield _bills("Stage", [*stages, (tag("b", "The search"), total), *_held_out(run)], total)
+    models = [(model_name(run, role), bill) for role, bill in activity.by_model.items()]
+    yield _bills("Model", models, total)
+    yield _fates(run)
+    if cancelled := total.metric_calls - sum(bill.metric_calls for _, bill in models):
+        yield note(
+            f"Stages cancelled {words.count(cancelled, 'metric call')}. They count against the "
+            "budget, but the log has no model or tokens for them."
+        )
+    if not total.cost:
+        yield note("No cost was logged. Give the models a price to see one.")
+
+
+def model_name(run: Run, role: str | None) -> str:
+    if role is None:
+        return "your code"
+    source = run.models.get(role, {}).get("source")
+    return f"{role}: {source}" if isinstance(source, str) else role
+
+
+def _held_out(run: Run) -> Iterator[tuple[str, Bill]]:
+    if tested := run.held_out:
+        yield "Held out, seed", tested.seed.activity.total
+        if tested.best is not tested.seed:
+            yield "Held out, winner", tested.best.activity.total
+
+
+def _bills(title: str, bills: Sequence[tuple[str, Bill]], total: Bill) -> Html:
+    rows = (
+        [
+            name,
+            _meter(bill.sent + bill.received, total.sent + total.received),
+            *(f"{n:,}" for n in (bill.calls, bill.metric_calls, bill.sent, bill.received)),
+            words.money(bill.cost),
+            *(f"{n:,}" for n in (bill.retries, bill.failures)),
+        ]
+        for name, bill in bills
+    )
+    return tag("div.card.costs", table((title, "Share of tokens", *_COLUMNS), rows, labels=2))
+
+
+def _fates(run: Run) -> Html:
+    by_fate: defaultdict[str, list[Story]] = defaultdict(list)
+    for story in run.stories.values():
+        by_fate[story.fate].append(story)
+    rows = (
+        [
+            fate,
+            _meter(sum(story.tokens for story in told), run.result.tokens),
+            f"{len(told):,}",
+            f"{sum(story.metric_calls for story in told):,}",
+            f"{sum(story.tokens for story in told):,}",
+            words.money(sum(story.cost for story in told)),
+        ]
+        for fate, told in sorted(by_fate.items())
+    )
+    head = ("Outcome", "Share of tokens", "Items", "Metric calls", "Tokens", "Cost")
+    return tag("div.card.costs", table(head, rows, labels=2))
+
+
+def _meter(part: int, whole: int) -> Content:
+    share = words.share(part, whole)
+    return tag("svg.meter.c0", tag("rect.bar", width=share, height=8), aria_hidden="true"), share

@@ -1,0 +1,145 @@
+"""Reads a run in one pass, so that all parts of a report on a live run show the same moment."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import attrs
+
+from flashevolve import events as ev
+from flashevolve.history import History
+from flashevolve.log import Folder
+from flashevolve.pool import Member
+from flashevolve.report.activity import Activity
+from flashevolve.result import Result, result_of
+from flashevolve.state import State, begun, fold
+from flashevolve.stories import Story, stories
+from flashevolve.values import Json
+
+
+@attrs.frozen
+class HeldOut:
+    """The runs that scored the seed and the best artifact, which may be one and the same.
+
+    `margin` is half the 95% interval of the gain.
+    """
+
+    seed: Run
+    best: Run
+    margin: float
+
+
+@attrs.frozen
+class Point:
+    """A member got its full score."""
+
+    seconds: float
+    tokens: int
+    member: Member
+
+
+@attrs.frozen(kw_only=True)
+class Run:
+    """`validations` has the calls that scored the seed and the best member, by serial."""
+
+    name: str
+    folder: Path
+    status: str
+    began: ev.Began
+    models: Json
+    result: Result
+    stories: dict[int, Story]
+    activity: Activity
+    points: Sequence[Point]
+    verdicts: dict[int, ev.Judged]
+    items: dict[int, int]  # by the serial of the member that they made
+    validations: dict[int, list[ev.Call]]
+    held_out: HeldOut | None = None
+
+    @property
+    def seed(self) -> Member:
+        return self.result.pool.members[0]
+
+    @property
+    def best(self) -> Member:
+        return self.result.pool.best
+
+    @property
+    def members(self) -> list[Member]:
+        """All that ever joined the pool, the retracted ones too."""
+        pool = self.result.pool
+        serials = {each.serial for each in (*pool.members, *(c.member for c in pool.changes))}
+        return [pool[serial] for serial in sorted(serials)]
+
+    @property
+    def rows(self) -> list[Json]:
+        """The validation rows, if the workflow or its task logs them in a field named `val`."""
+        workflow = self.began.workflow if isinstance(self.began.workflow, dict) else {}
+        for holder in (workflow, *workflow.values()):
+            rows = holder.get("val") if isinstance(holder, dict) else None
+            rows = rows.get("@tuple") if isinstance(rows, dict) else rows
+            if isinstance(rows, list):
+                return rows
+        return []
+
+
+def read(folder: Folder) -> Run:
+    history, reader = History(folder), _Reader()
+    live = history.is_live()  # asked first: a run that ends meanwhile has logged its stop
+    told = stories(reader.follow(history.events()))
+    state = begun(reader.state)
+    reader.activity.close(state.time)
+    return Run(
+        name=history.run_dir.resolve().name,
+        folder=history.run_dir,
+        status="stopped" if state.stopped else "running" if live else "killed",
+        began=state.began,
+        models=state.models,
+        result=result_of(state, history.run_dir),
+        stories=told,
+        activity=reader.activity,
+        points=reader.points,
+        verdicts=reader.verdicts,
+        items=reader.items,
+        validations=reader.validations,
+    )
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.state: State | None = None
+        self.activity = Activity()
+        self.points: list[Point] = []
+        self.verdicts: dict[int, ev.Judged] = {}
+        self.items: dict[int, int] = {}
+        self.validations: dict[int, list[ev.Call]] = {}
+        self._calls: list[ev.Call] = []
+
+    def follow(self, events: Iterable[ev.Event]) -> Iterator[ev.Event]:
+        for event in events:
+            self.state = fold(self.state, event)
+            self.activity.see(event, self.state)
+            self._see(event, self.state)
+            yield event
+
+    def _see(self, event: ev.Event, state: State) -> None:
+        match event:
+            case ev.Began():
+                self.points += [Point(0.0, 0, member) for member in state.pool.confirmed]
+            case ev.Judged():
+                self.verdicts[event.item] = event
+            case ev.Finished() if event.commit:
+                tape = state.live[event.item].tape.values()
+                self._calls = [effect for effect in tape if isinstance(effect, ev.Call)]
+            case ev.Published():
+                self.items[event.member.serial] = event.item
+            case ev.Committed():
+                self._committed(event, state)
+
+    def _committed(self, event: ev.Committed, state: State) -> None:
+        self.items[event.member.serial] = event.item
+        self.points.append(Point(event.time, state.spend.tokens, event.member))
+        known = {**self.validations, event.member.serial: self._calls}
+        wanted = state.pool.members[0].serial, state.pool.best.serial
+        self.validations = {serial: known[serial] for serial in wanted if serial in known}

@@ -1,0 +1,127 @@
+"""A lane for each worker of each stage, under the number of calls in flight."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from flashevolve.report import axes, words
+from flashevolve.report.activity import Interval, Span, depths, merged
+from flashevolve.report.markup import Content, Html, note, tag
+from flashevolve.report.run import Run
+
+_BYTES_A_BAR = 400
+_MAX_LANES = 48
+_COLUMNS = 600
+_COLOURS = 6
+
+
+def timeline(run: Run, x: axes.Axis, room: int) -> Iterator[Content]:
+    activity, seconds = run.activity, run.result.seconds
+    if not activity.spans:
+        yield note("No stage has started yet.")
+        return
+    detailed = len(activity.spans) * _BYTES_A_BAR <= room
+    kept = fruitful(run)
+    # Without detail a bar takes about 20 bytes, so this many fit in each lane.
+    columns = max(10, min(_COLUMNS, room // (20 * len(activity.workers) * _MAX_LANES)))
+    rows = [_in_flight(run, x)]
+    for index, stage in enumerate(activity.stages):
+        spans = [s for s in activity.spans if s.stage == stage and s.worker < _MAX_LANES]
+        lanes = min(activity.workers[stage], _MAX_LANES)
+        bars = _bars(run, spans, x, lanes, kept) if detailed else _bands(spans, x, lanes, columns)
+        busy = words.share(sum(end - start for start, end in activity.busy(stage)), seconds)
+        facts = f"{words.count(activity.workers[stage], 'worker')} · busy {busy}"
+        height = max(26, min(6 * lanes, 72 + lanes))
+        rows.append(_row(run, stage, facts, x, height, tag(f"g.c{index % _COLOURS}", bars)))
+    yield tag("figure.card.timeline", rows, tag("div"), axes.ruler(x))
+    yield note(" ".join(_notes(run, detailed)))
+
+
+def fruitful(run: Run) -> set[int]:
+    """The items that became members, and those that they were split or repaired from."""
+    kept: set[int] = set()
+    unvisited = [story.item for story in run.stories.values() if story.fate == "accepted"]
+    while unvisited:
+        if (item := unvisited.pop()) not in kept:
+            kept.add(item)
+            story = run.stories[item]
+            unvisited += story.sources + ([] if story.origin is None else [story.origin])
+    return kept
+
+
+def _notes(run: Run, detailed: bool) -> Iterator[str]:
+    overlap = words.share(run.activity.overlap(), run.result.seconds)
+    yield f"Two or more stages worked at once for {overlap} of the time. Blank space is idle."
+    if detailed:
+        yield "Solid bars led to a member of the pool; pale ones did not."
+    else:
+        total = words.count(len(run.activity.spans), "bar")
+        yield f"Left out: the outcomes of the {total}, and the gaps too thin to see."
+    if max(run.activity.workers.values()) > _MAX_LANES:
+        yield f"Left out: each stage's workers after the first {_MAX_LANES}."
+    if run.activity.resumes:
+        yield "A dashed line marks a resume."
+
+
+def _row(run: Run, name: str, facts: str, x: axes.Axis, height: int, marks: Content) -> Content:
+    places = dict.fromkeys(x.at(time) for time in run.activity.resumes)
+    resumes = (tag("line.resume", x1=at, x2=at, y1=0, y2="100%") for at in places)
+    label = f"{name}: {facts}"
+    return (
+        tag("div.stage", tag("b", name), tag("span", facts)),
+        tag(
+            "svg.lanes",
+            axes.uprights(x),
+            marks,
+            resumes,
+            height=height,
+            role="img",
+            aria_label=label,
+        ),
+    )
+
+
+def _bars(
+    run: Run, spans: Sequence[Span], x: axes.Axis, lanes: int, kept: set[int]
+) -> Iterator[Html]:
+    for span in spans:
+        took = f"{words.duration(span.end - span.start)} from {words.duration(span.start)}"
+        yield tag(
+            "rect.bar" + ".pale" * (span.item not in kept),
+            tag("title", f"item {span.item}, {took}: {run.stories[span.item].fate}"),
+            x=x.at(span.start),
+            width=f"{max(0.12, x.place(span.end - span.start) - 0.1):.2f}%",
+            y=f"{100 * (span.worker + 0.1) / lanes:.2f}%",
+            height=f"{80 / lanes:.2f}%",
+        )
+
+
+def _bands(spans: Sequence[Span], x: axes.Axis, lanes: int, columns: int) -> Html:
+    by_worker: defaultdict[int, list[Interval]] = defaultdict(list)
+    for span in spans:
+        by_worker[span.worker].append((span.start, span.end))
+    strokes = (
+        f"M{x.place(start)} {100 * (worker + 0.5) / lanes:.1f}h{max(0.05, x.place(end - start))}"
+        for worker, intervals in by_worker.items()
+        for start, end in merged(intervals, x.high / columns)
+    )
+    return axes.stretched(tag("path.band", d="".join(strokes), stroke_width=f"{80 / lanes:.2f}"))
+
+
+def _in_flight(run: Run, x: axes.Axis) -> Content:
+    """Each column is the mean over its stretch of time."""
+    width, means, peak = x.high / _COLUMNS, [0.0] * _COLUMNS, 0
+    for start, end, depth in depths(run.activity.calls):
+        # Times are logged rounded, so a call may seem to start just before the last one ended.
+        peak = max(peak, depth * (end - start > 0.002))
+        for column in range(int(start / width), min(int(end / width) + 1, _COLUMNS)):
+            covered = min(end, (column + 1) * width) - max(start, column * width)
+            means[column] += depth * covered / width
+    top = max(means) or 1
+    steps = (
+        f"V{100 - 94 * mean / top:.0f}H{100 * (column + 1) / _COLUMNS:.2f}"
+        for column, mean in enumerate(means)
+    )
+    area = axes.stretched(tag("path.load", d=f"M0 100{''.join(steps)}V100Z"))
+    return _row(run, "calls", f"up to {max(peak, round(max(means))):,} in flight", x, 40, area)
