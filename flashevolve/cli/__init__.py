@@ -15,9 +15,11 @@ from flashevolve.errors import ConfigError, FlashEvolveError
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits 0 on success, 1 on an error, 2 on a mistake in the input, and 128 + N on signal N."""
     arguments, out = sys.argv[1:] if argv is None else argv, sys.stdout
+    as_json = "--json" in arguments  # even if they cannot be parsed
     with terminal.interruptible() as finishing:
         try:
             options = parse(arguments)
+            as_json = options.json
             if argv is None:  # the process is ours
                 out = terminal.reserve_stdout()
             module, _, name = options.handler.partition(":")
@@ -28,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except Exception as error:
             finishing()
             answer = failure(2 if isinstance(error, ConfigError) else 1, _message(error))
-        return answer.deliver(out, as_json="--json" in arguments)
+        return answer.deliver(out, as_json=as_json)
 
 
 def _message(error: Exception) -> str:

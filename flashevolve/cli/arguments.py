@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from flashevolve.cli.flag_values import amount, price, text, whole
 from flashevolve.errors import ConfigError
 
 DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -37,7 +36,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         added.add_argument("--json", action="store_true", help="print one JSON object on stdout")
         return added
 
-    _optimize(command("optimize", "starting:optimize", "evolve a prompt on a file of examples"))
+    optimize = command("optimize", "starting:optimize", "evolve a prompt on a file of examples")
+    _optimize(optimize)
     resume = command("resume", "starting:resume", "carry on a run, perhaps on a larger budget")
     _models(resume)
     _budget(resume)
@@ -45,6 +45,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     show = command("show", "show:show", "inspect a live or finished run")
     show.add_argument("--at", type=int, metavar="VERSION", help="as it was at this pool version")
     show.add_argument("--item", type=int, metavar="N", help="one proposal's story and its calls")
+    command("watch", "watch:watch", "follow a run from another terminal, until it stops")
     command("replay", "replay:replay", "check offline that the code still agrees with a run")
     report = command("report", "reporting:report", "write one HTML page about one or more runs")
     report.add_argument("others", metavar="DIR", nargs="*", help="more runs, to compare")
@@ -52,22 +53,40 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     export = command("export", "reporting:export", "write the best artifact, or the history")
     export.add_argument("--history", action="store_true", help="a table with a row for each item")
     export.add_argument("-o", "--output", metavar="FILE", help="its ending sets the format")
-    return parser.parse_args(argv)
+    options = parser.parse_args(argv)
+    if getattr(options, "config", None) is not None:
+        optimize.set_defaults(**_settings(optimize, options))
+        options = parser.parse_args(argv)
+    if getattr(options, "data", "") is None:
+        optimize.error("name the examples: give DATA, or set `data` in a --config file")
+    return options
+
+
+def _settings(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> dict[str, Any]:
+    from flashevolve.cli.settings import read_settings
+
+    settings = read_settings(flags.config, parser._actions)
+    if flags.input:  # it would be appended to the file's columns
+        settings.pop("input", None)
+    return settings
 
 
 def _optimize(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", metavar="DATA", help="examples as CSV, TSV, JSON, JSONL, xlsx or Parquet")
+    formats = "CSV, TSV, JSON, JSONL, xlsx or Parquet, or hf:OWNER/NAME[:CONFIG][#SPLIT]"
+    add("data", metavar="DATA", nargs="?", help=f"examples as {formats}")
+    add("--config", metavar="FILE", help="settings in TOML, named as these flags; flags win")
+    add("--dry-run", action="store_true", help="show what would be run, and call no model")
     add(
         "--input",
         action="append",
-        type=_text,
+        type=text,
         default=[],
         metavar="COL",
         help="repeat to combine columns",
     )
-    add("--answer", type=_text, metavar="COL", help="the column of right answers")
-    add("--prompt", type=_text, metavar="TEXT", default=_PROMPT, help="the prompt to start from")
+    add("--answer", type=text, metavar="COL", help="the column of right answers")
+    add("--prompt", type=text, metavar="TEXT", default=_PROMPT, help="the prompt to start from")
     add("--val", metavar="FILE", help="validation examples; by default split off DATA")
     add("--test", metavar="FILE", help="held-out examples; split off DATA unless --val is given")
     add("--metric", help="label, exact, contains, number or module:function; by default guessed")
@@ -100,42 +119,15 @@ def _models(parser: argparse.ArgumentParser, default: str = "as recorded") -> No
     add("--reflection-model", metavar="NAME", help="writes the new prompts; default: --model")
     for role in ("", "reflection-"):
         whose = "the reflection model's" if role else "the task model's"
-        add(f"--{role}reply-tokens", type=_above_zero(int), metavar="N", help=f"{whose} limit")
-        add(f"--{role}price", type=_price, metavar="IN,OUT", help=f"{whose}, per million tokens")
-    add("--concurrency", type=_above_zero(int), metavar="N", help="default: found by itself")
-    add("--timeout", type=_above_zero(float), metavar="S", help="for one call; default: 1200")
+        add(f"--{role}reply-tokens", type=whole, metavar="N", help=f"{whose} limit")
+        add(f"--{role}price", type=price, metavar="IN,OUT", help=f"{whose}, per million tokens")
+    add("--concurrency", type=whole, metavar="N", help="default: found by itself")
+    add("--timeout", type=amount, metavar="S", help="for one call; default: 1200")
 
 
 def _budget(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("budget of the search, in total over all resumes").add_argument
-    add("--max-metric-calls", type=_above_zero(int), metavar="N", help="examples run and scored")
-    add("--minutes", type=_above_zero(float), metavar="M", help="of running time")
-    add("--max-tokens", type=_above_zero(int), metavar="N", help="sent and received")
-    add("--max-cost", type=_above_zero(float), metavar="X", help="needs --price")
-
-
-def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        with contextlib.suppress(ValueError):
-            if 0 < (value := kind(text)) < math.inf:
-                return value
-        noun = "a whole number" if kind is int else "a number"
-        raise argparse.ArgumentTypeError(f"must be {noun} above 0, got {text}")
-
-    return number
-
-
-def _text(text: str) -> str:
-    """An ASCII locale hands over UTF-8 as escaped bytes, which would reach the model so."""
-    try:
-        return text.encode("utf-8", "surrogateescape").decode()
-    except UnicodeError:
-        return text
-
-
-def _price(text: str) -> tuple[float, float]:
-    try:
-        sent, received = map(float, text.split(","))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"give two numbers, as in 0.15,0.60, not {text}") from None
-    return sent, received
+    add("--max-metric-calls", type=whole, metavar="N", help="examples run and scored")
+    add("--minutes", type=amount, metavar="M", help="of running time")
+    add("--max-tokens", type=whole, metavar="N", help="sent and received")
+    add("--max-cost", type=amount, metavar="X", help="needs --price")

@@ -9,15 +9,14 @@ import attrs
 
 from flashevolve.cli import held_out, summary
 from flashevolve.cli.answer import Answer
-from flashevolve.cli.progress import Progress, diagnostics_as_notes
+from flashevolve.cli.progress import TICK_SECONDS, Progress, diagnostics_as_notes, shown
 from flashevolve.cli.terminal import Interrupted, note
+from flashevolve.cli.vitals import Monitor
 from flashevolve.errors import FlashEvolveError, LogWriteFailed
 from flashevolve.history import History
 from flashevolve.host import Host, HostedRun
 from flashevolve.job import Job
 from flashevolve.result import Result
-
-_TICK_SECONDS = 0.25
 
 
 def drive(job: Job) -> Answer:
@@ -40,10 +39,26 @@ def _search_and_test(
     names = dict.fromkeys(str(model.source) for model in job.models.values())
     note(f"Run folder: {job.run_dir}. Model: {', '.join(names) or 'none'}.")
     note(f"Budget: {summary.budget_text(job.budget)}{held_out.surcharge(job)}.")
-    progress = Progress(job.budget, run.result())
-    result = _wait(run, lambda: progress.searching(run.result(), run.call_ages()))
+    with shown(run.result().best_score) as progress:
+        result = _search(job, run, progress)
+        return result, _test(host, job, result, progress)
+
+
+def _search(job: Job, run: HostedRun, progress: Progress) -> Result:
+    assert job.run_dir is not None, "a command's run has a folder"
+    monitor = Monitor(job.run_dir)
+
+    def tick() -> None:
+        with contextlib.suppress(FlashEvolveError):  # a run outlives the moving of its folder
+            if vitals := monitor.read(run.call_ages()):
+                progress.searching(vitals)
+
+    return _wait(run, tick)
+
+
+def _test(host: Host, job: Job, result: Result, progress: Progress) -> held_out.HeldOut | None:
     if not (jobs := held_out.scoring_jobs(job, result)):
-        return result, None
+        return None
     note("Scoring on the held-out examples.")
     runs = [host.start(each) for each in jobs]
     total = len(runs) * len(job.notes["test"])
@@ -52,13 +67,13 @@ def _search_and_test(
         ages = [age for each in runs for age in each.call_ages()]
         progress.testing(sum(each.result().metric_calls for each in runs), total, ages)
 
-    return result, held_out.compare([_wait(each, tick) for each in runs])
+    return held_out.compare([_wait(each, tick) for each in runs])
 
 
 def _wait(run: HostedRun, tick: Callable[[], None]) -> Result:
     while True:
         try:
-            return run.wait(_TICK_SECONDS)
+            return run.wait(TICK_SECONDS)
         except TimeoutError:
             tick()
 
@@ -76,5 +91,5 @@ def _cut_short(result: Result, stop: Interrupted | FlashEvolveError) -> Answer:
 
 
 def _answer(result: Result, tested: held_out.HeldOut | None = None) -> Answer:
-    note("")  # takes the place of the progress line
+    note("")
     return Answer(summary.as_text(result, tested), summary.as_json(result, tested))

@@ -1,4 +1,4 @@
-"""Progress on stderr: one line that is redrawn on a terminal, and plain lines elsewhere."""
+"""Progress on stderr: a live view on a terminal, and plain lines elsewhere."""
 
 from __future__ import annotations
 
@@ -6,59 +6,56 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import structlog
 
-from flashevolve.budget import Budget
-from flashevolve.cli.terminal import count, draw, duration, note, score
-from flashevolve.result import Result
+from flashevolve.cli import phrases
+from flashevolve.cli.terminal import duration, note, score
+from flashevolve.cli.vitals import Vitals
 
+TICK_SECONDS = 0.25
 _PLAIN_SECONDS = 10
 _MAX_NOTES = 20
 
 
 class Progress:
-    def __init__(self, budget: Budget, start: Result) -> None:
-        self._budget, self._best = budget, start.best_score
-        self._next_line = time.monotonic() + 1
+    def __init__(self, show: Callable[[Vitals | str], None], best: float | None) -> None:
+        self._show, self._best = show, best
 
-    def searching(self, result: Result, call_ages: Sequence[float]) -> None:
+    def searching(self, vitals: Vitals) -> None:
+        result = vitals.result
         if result.best_score != self._best:
             self._best = result.best_score
             what = "The seed scores" if self._best == result.seed_score else "New best:"
             note(f"{duration(result.seconds)}  {what} {score(self._best)}")
-        if not call_ages and not result.model_calls and not result.metric_calls:
-            self._show("Getting the model ready. A local one is downloaded on first use.")
-            return
-        parts = [count(result.proposals, "proposal"), *self._spent(result), _flights(call_ages)]
-        best = "scoring the seed" if self._best is None else f"best {score(self._best)}"
-        self._show(f"{duration(result.seconds)}  {', '.join([best, *parts])}")
+        self._show(vitals)
 
     def testing(self, done: int, total: int, call_ages: Sequence[float]) -> None:
-        self._show(f"held out: {done}/{total} calls, {_flights(call_ages)}")
-
-    def _spent(self, result: Result) -> Iterator[str]:
-        budget = self._budget
-        cap = f"/{budget.metric_calls}" if budget.metric_calls else ""
-        yield f"{result.metric_calls}{cap} calls"
-        if budget.tokens:
-            yield f"{result.tokens / budget.tokens:.0%} of tokens"
-        if budget.cost:
-            yield f"{result.cost / budget.cost:.0%} of money"
-
-    def _show(self, line: str) -> None:
-        if sys.stderr.isatty():
-            # A terminal whose size was never set reports 0.
-            draw(line[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1])
-        elif time.monotonic() >= self._next_line:
-            self._next_line = time.monotonic() + _PLAIN_SECONDS
-            note(line)
+        self._show(f"held out: {done}/{total} calls, {phrases.flights(call_ages)}")
 
 
-def _flights(call_ages: Sequence[float]) -> str:
-    return f"{len(call_ages)} in flight, oldest {max(call_ages, default=0):.0f} s"
+@contextlib.contextmanager
+def shown(best: float | None) -> Iterator[Progress]:
+    """`best` is the score that is no news."""
+    if sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
+        from flashevolve.cli import live_view
+
+        with live_view.opened() as show:
+            yield Progress(show, best)
+    else:
+        yield Progress(_PlainLines(), best)
+
+
+class _PlainLines:
+    def __init__(self) -> None:
+        self._due = time.monotonic() + 1
+
+    def __call__(self, what: Vitals | str) -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _PLAIN_SECONDS
+            note(what if isinstance(what, str) else phrases.line(what))
 
 
 @contextlib.contextmanager

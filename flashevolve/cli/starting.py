@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import secrets
-import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import attrs
 
 from flashevolve import data, forking, registry
 from flashevolve.budget import Budget
+from flashevolve.cli import dry_run
 from flashevolve.cli.algorithm import Brief, algorithm_named
 from flashevolve.cli.answer import Answer
 from flashevolve.cli.arguments import DEFAULT_MODEL
@@ -28,13 +28,23 @@ _TOKENS_AROUND_A_LABEL = 8
 
 
 def optimize(options: argparse.Namespace) -> Answer:
+    if options.dry_run:
+        with dry_run.no_bytecode():
+            return dry_run.preview(*_planned(options))
+    job, dataset = _planned(options)
+    _describe(dataset, job.notes["metric"])
+    return drive(job)
+
+
+def _planned(options: argparse.Namespace) -> tuple[Job, data.Dataset]:
     algorithm = algorithm_named(options.algorithm)
     files = {"val": options.val, "test": options.test}
     dataset = data.load(
         options.data, inputs=options.input, answer=options.answer, seed=options.seed, **files
     )
     metric_name, metric = data.choose_metric(options.metric, dataset)
-    _describe(dataset, metric_name)
+    for warning in dataset.warnings:
+        note(f"warning: {warning}")
     task = Model(options.model or DEFAULT_MODEL)
     reflection = Model(options.reflection_model or task.source)
     if isinstance(metric, data.Label) and is_small(task):
@@ -53,7 +63,7 @@ def optimize(options: argparse.Namespace) -> Answer:
         notes={"algorithm": options.algorithm, "metric": metric_name, "test": dataset.test},
     )
     _refuse_other_metric(built)
-    return drive(_priced(built))
+    return _priced(built), dataset
 
 
 def resume(options: argparse.Namespace) -> Answer:
@@ -153,9 +163,5 @@ def _new_folder() -> Path:
 
 def _describe(dataset: data.Dataset, metric: str) -> None:
     if dataset.guessed:
-        flags = [part for column in dataset.inputs for part in ("--input", column)]
-        note(f"Guessed the columns: {shlex.join([*flags, '--answer', dataset.answer or ''])}")
-    sizes = f"{len(dataset.train)} training, {len(dataset.val)} validation, {len(dataset.test)}"
-    note(f"Examples: {sizes} held out. Metric: {metric}.")
-    for warning in dataset.warnings:
-        note(f"warning: {warning}")
+        note(f"Guessed the columns: {dry_run.column_flags(dataset)}")
+    note(f"Examples: {dry_run.split_sizes(dataset)}. Metric: {metric}.")

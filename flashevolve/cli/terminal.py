@@ -25,15 +25,9 @@ def reserve_stdout() -> TextIO:
 
 
 def note(text: str) -> None:
-    """Progress or a warning, on stderr."""
-    draw(f"{printable(text, sys.stderr)}\n")
-
-
-def draw(text: str) -> None:
-    """On a terminal this replaces the progress line. A run must outlive a closed stderr."""
-    erase = "\r\x1b[K" if sys.stderr.isatty() else ""
+    """Progress or a warning, on stderr. A run must outlive a closed stderr."""
     try:
-        print(erase + text, end="", file=sys.stderr, flush=True)
+        print(f"{printable(text, sys.stderr)}\n", end="", file=sys.stderr, flush=True)
     except OSError:
         discard(sys.stderr)
 

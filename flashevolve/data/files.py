@@ -9,6 +9,7 @@ import attrs
 from flashevolve.data import limits
 from flashevolve.data.decoding import decode
 from flashevolve.data.read_delimited import read_delimited
+from flashevolve.data.read_hub import HUB_PREFIX, read_hub
 from flashevolve.data.read_json import read_json
 from flashevolve.data.read_parquet import read_parquet
 from flashevolve.data.read_xlsx import read_xlsx
@@ -35,9 +36,11 @@ def read_table(source: str, wanted: Sequence[str] = ()) -> Table:
 
 
 def _read_any(source: str, wanted: Sequence[str]) -> Table:
+    if source.startswith(HUB_PREFIX):
+        return read_hub(source)
     with_sheet = _WITH_SHEET.fullmatch(source)
     name, sheet = with_sheet.groups() if with_sheet else (source, None)
-    content = _read_bytes(name)
+    content = read_bytes(name)
     for signature, problem in _UNREADABLE.items():
         if content.startswith(signature):
             raise ConfigError(f"{source} is {problem}.")
@@ -58,7 +61,7 @@ def _unfence(text: str) -> str:
     return text[fence.end() :].rstrip().removesuffix("```") if fence else text
 
 
-def _read_bytes(name: str) -> bytes:
+def read_bytes(name: str) -> bytes:
     try:
         path = Path(name).expanduser()
         limits.check_bytes(name, path.stat().st_size)

@@ -1,6 +1,7 @@
 """Read Parquet."""
 
 import importlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from flashevolve.data import limits
@@ -8,7 +9,7 @@ from flashevolve.data.table import Record, Table
 from flashevolve.data.values import check_depth
 from flashevolve.errors import ConfigError
 
-_BATCH_ROWS = 256
+BATCH_ROWS = 256
 
 
 def read_parquet(source: str, content: bytes) -> Table:
@@ -33,9 +34,13 @@ def _records(source: str, file: Any) -> list[Record]:
     limits.check_shape(source, metadata.num_rows, len(names))
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     limits.check_bytes(source, sum(group.total_byte_size for group in groups))
+    return arrow_records(source, names, file.iter_batches(BATCH_ROWS, use_threads=False))
+
+
+def arrow_records(source: str, names: Sequence[str], batches: Iterable[Any]) -> list[Record]:
     records: list[Record] = []
     size = 0
-    for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+    for batch in batches:
         # The recorded size counts a repeated value once.
         size += batch.nbytes
         limits.check_bytes(source, size)

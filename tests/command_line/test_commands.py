@@ -1,46 +1,16 @@
 """The commands, called in this process, against a server on loopback."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
 import quiz
-from loopback import completion, serve
+from loopback import completion
 
 import flashevolve as fe
-from flashevolve.cli import main
 
 OPTIMIZE = "optimize quiz.csv --model openai/m --run-dir run"
 SMALL = f"{OPTIMIZE} --max-metric-calls 70"
-
-
-@pytest.fixture(autouse=True)
-def server(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path[:])
-    quiz.write(tmp_path / "quiz.csv", quiz.rows("all", 60))
-    with serve(quiz.answer) as server:
-        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-        monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-        yield server
-
-
-@pytest.fixture
-def text(capsys):
-    def command(line, *more, status=0):
-        code = main([*line.split(), *more])
-        out, err = capsys.readouterr()
-        assert code == status, err
-        assert "PYTHONDEVMODE" not in err
-        return out, err
-
-    return command
-
-
-@pytest.fixture
-def run(text):
-    return lambda line, *more, status=0: json.loads(text(line, *more, "--json", status=status)[0])
 
 
 def test_optimize_reports_to_a_person(text, server):
@@ -103,7 +73,7 @@ def test_mistakes_get_one_line(text, run, server):
     Path("file").touch()
     Path("broken.py").write_text("1 / 0")
     for line, message in [
-        ("", "optimize,resume,fork,show,replay"),
+        ("", "optimize,resume,fork,show,watch,replay"),
         (f"{OPTIMIZE} --frobnicate", "unrecognized"),
         (f"{OPTIMIZE} --input nope", "nope"),
         (f"{OPTIMIZE} --val missing.csv", "missing.csv"),

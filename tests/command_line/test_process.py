@@ -26,6 +26,7 @@ OPTIMIZE = "optimize quiz.csv --model openai/m --run-dir run --max-metric-calls 
 def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONSAFEPATH", "1")  # like the script, which has no "." on its path
+    monkeypatch.setenv("TERM", "xterm")
     quiz.write(tmp_path / "quiz.csv", quiz.rows("all", 60))
     with serve(quiz.answer) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
@@ -163,4 +164,42 @@ def test_a_terminal_shows_the_oldest_calls_age(server):
         quiz.until(shows_the_age)
     os.close(screen)
     os.close(terminal)
-    assert b"\r\x1b[K0:0" in seen
+    assert b"70 of 70 calls left" in seen and b"\x1b[?25h" in seen
+
+
+def test_a_run_outlives_its_terminal(server):
+    server.handler = quiz.answer_slowly
+    screen, terminal = pty.openpty()
+    with started(f"{OPTIMIZE} --concurrency 2", stderr=terminal) as process:
+        os.close(terminal)
+        quiz.until(lambda: server.requests)
+        os.close(screen)
+        assert "Held out" in finished(process)
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGTERM, "stopped"), (signal.SIGKILL, "killed")]
+)
+def test_watch_ends_with_the_run_and_imports_none_of_its_code(server, number, status):
+    Path("marks.py").write_text("open('imported', 'w')\ndef f(*_): return 0")
+    answer_only(server, 10)
+    with started(f"{OPTIMIZE} --metric marks.py:f") as process:
+        quiz.until(lambda: server.hanging and len(recorded()) == 10)
+        Path("imported").unlink()
+        with started("watch run --json") as watcher:
+            line = watcher.stderr.readline()
+            process.send_signal(number)
+            watched = json.loads(finished(watcher))
+    assert "60 of 70 calls left" in line and "10 answered, last record" in line
+    assert (watched["status"], watched["metric_calls"] >= 10) == (status, True)
+    assert not Path("imported").exists()
+
+
+def test_help_and_a_dry_run_import_nothing_heavy():
+    code = "import sys, flashevolve.cli as cli\ntry: cli.main({})\nfinally: print(*sys.modules)"
+    for arguments, heavy in [
+        (["--help"], {"rich", "trio", "httpx"}),
+        (["optimize", "quiz.csv", "--dry-run"], {"torch", "transformers", "datasets"}),
+    ]:
+        out = subprocess.check_output([sys.executable, "-c", code.format(arguments)], text=True)
+        assert not heavy & set(out.splitlines()[-1].split())

@@ -1,0 +1,135 @@
+"""Reads the settings of `optimize` from a TOML file whose keys are the flags' names."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import os
+import reprlib
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from flashevolve.cli import flag_values
+from flashevolve.cli.terminal import note
+from flashevolve.data.decoding import decode
+from flashevolve.data.files import read_bytes
+from flashevolve.data.read_hub import HUB_PREFIX
+from flashevolve.data.table import excerpt
+from flashevolve.errors import ConfigError
+
+_NUMBERS = {int: "7", flag_values.whole: "500", flag_values.amount: "2.5"}
+_PATHS = ("data", "val", "test", "run_dir")
+
+
+def read_settings(source: str, flags: Iterable[argparse.Action]) -> dict[str, Any]:
+    """The file's values, checked as the flags' would be, by the flags' `dest`."""
+    known = {flag.dest: flag for flag in flags if flag.dest not in ("help", "config")}
+    folder = Path(source).parent
+    settings: dict[str, Any] = {}
+    for key, value in _parsed(source).items():
+        name = key.strip().lstrip("-").lower().replace("-", "_")
+        if name not in known or isinstance(value, dict):
+            raise ConfigError(f"{source}: {_unknown(key, name, value, known)}")
+        if name in settings:
+            raise ConfigError(f"{source}: {_spelled(name)} is set twice. Keep one.")
+        try:
+            settings[name] = _located(name, _checked(known[name], value), folder)
+        except argparse.ArgumentTypeError as error:
+            raise ConfigError(f"{source}: {_spelled(name)} {error}.") from None
+    return settings
+
+
+def _parsed(source: str) -> dict[str, Any]:
+    text, warnings = decode(source, read_bytes(source))
+    for warning in warnings:
+        note(f"warning: {warning}")
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"{source} is not valid TOML: {error}. Write each setting once, as in "
+            "minutes = 10 or model = 'openai/NAME', with text in straight quotes."
+        ) from None
+
+
+def _unknown(key: str, name: str, value: object, known: Mapping[str, object]) -> str:
+    if isinstance(value, dict):
+        return f"{excerpt(key)} is a table. Put every setting at the top, with no [heading]."
+    names = [_spelled(each) for each in known]
+    near = difflib.get_close_matches(_spelled(name), names, n=1)
+    hint = f"Did you mean {near[0]!r}?" if near else f"The settings are: {', '.join(names)}."
+    return f"there is no setting {excerpt(key)}. {hint}"
+
+
+def _checked(flag: argparse.Action, value: object) -> object:
+    match value:
+        case bool() if flag.nargs == 0:
+            return value
+        case _ if flag.nargs == 0:
+            expected, example = "true or false", "true"
+        case _ if flag.type in _NUMBERS:
+            return _number(flag, value)
+        case _ if flag.type is flag_values.price:
+            parts = value if isinstance(value, list) else [value]
+            return flag_values.price(",".join(map(str, parts)))
+        case str() if "\0" in value:  # no flag can hold one, and no path may
+            raise argparse.ArgumentTypeError("holds a NUL character")
+        case str():
+            return [value] if flag.dest == "input" else value
+        case list() if flag.dest == "input" and all(isinstance(each, str) for each in value):
+            return value
+        case _ if flag.dest == "input":
+            expected, example = "a column's name in quotes, or a list of them", '["title", "body"]'
+        case _:
+            expected, example = "text in quotes", '"..."'
+    raise _wrong_type(flag, value, expected, example)
+
+
+def _number(flag: argparse.Action, value: object) -> object:
+    assert callable(flag.type)
+    if isinstance(value, float) and value.is_integer():  # 1e6 is a float in TOML
+        value = int(value)
+    fractions = flag.type is flag_values.amount
+    if type(value) is int or (type(value) is float and fractions):
+        return flag.type(str(value))
+    expected = "a number" if fractions else "a whole number"
+    quotes = " without quotes" if isinstance(value, str) else ""
+    raise _wrong_type(flag, value, expected + quotes, _NUMBERS[flag.type])
+
+
+def _wrong_type(flag: argparse.Action, value: object, expected: str, example: str) -> Exception:
+    got = reprlib.repr(value) if isinstance(value, str | list) else str(value).lower()
+    return argparse.ArgumentTypeError(
+        f"must be {expected}, as in {_spelled(flag.dest)} = {example}, got {got}"
+    )
+
+
+def _located(name: str, value: Any, folder: Path) -> Any:
+    """A path in the file starts from the file's folder."""
+    if name in _PATHS and value.startswith(HUB_PREFIX):
+        return _if_folder(HUB_PREFIX, value, folder)
+    if name in _PATHS and value:
+        return _beside(folder, value)
+    if name == "metric" and value.rpartition(":")[0].endswith(".py"):
+        # A run knows its metric by this name, from whichever folder it is resumed.
+        return _beside(folder.expanduser().resolve(), value)
+    if name in ("model", "reflection_model") and value.startswith("local/"):
+        return _if_folder("local/", value, folder)
+    return value
+
+
+def _if_folder(prefix: str, value: str, folder: Path) -> str:
+    """What follows the prefix is a hub id unless it names a folder."""
+    rest = value.removeprefix(prefix)
+    path = _beside(folder, rest.partition("#")[0].partition(":")[0])
+    return prefix + _beside(folder, rest) if os.path.isdir(path) else value  # noqa: PTH112
+
+
+def _beside(folder: Path, path: str) -> str:
+    return path if path.startswith("~") else str(folder / path)
+
+
+def _spelled(name: str) -> str:
+    return name.replace("_", "-")

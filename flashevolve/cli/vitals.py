@@ -1,0 +1,140 @@
+"""How a run is doing, folded from its log. The run's own view and `watch` both show this."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import attrs
+
+from flashevolve import events as ev
+from flashevolve.log import Cursor, File
+from flashevolve.result import Result, result_of
+from flashevolve.state import SEED_ITEM, State, fold
+
+_RATE_SECONDS = 30.0
+
+
+@attrs.frozen
+class Cap:
+    """`name` is a field of `Budget`. Minutes are held in seconds."""
+
+    name: str
+    total: float
+    left: float
+
+
+@attrs.frozen
+class StageLoad:
+    name: str
+    working: int
+    queued: int
+    done: int
+
+
+@attrs.frozen(kw_only=True)
+class Vitals:
+    """`call_ages` is None outside the running process: a call is logged only when it ends.
+
+    `quiet` is the seconds since the last record. `warming` holds until a start or a resume has
+    got as far as a call.
+    """
+
+    result: Result
+    seconds: float
+    caps: tuple[Cap, ...]
+    tokens_per_second: float
+    stages: tuple[StageLoad, ...]
+    stale: Counter[str]
+    retries: int
+    call_ages: Sequence[float] | None
+    quiet: float
+    warming: bool
+
+
+class Monitor:
+    """Follows a run folder's log. It imports none of the run's code."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir, self._file = run_dir, File(run_dir)
+        self._cursor = Cursor(self._file)
+        self.state: State | None = None
+        self._stages: list[str] = []
+        self._stale: Counter[str] = Counter()
+        self._replies: deque[tuple[float, int]] = deque()
+        self._retries = 0
+        self._called = False
+
+    def read(self, call_ages: Sequence[float] | None = None) -> Vitals | None:
+        """Catch up with the log. None until it has a record."""
+        for record in self._cursor.records():
+            for event in record:
+                self._count(event)
+                self.state = fold(self.state, event)
+        return self._vitals(self.state, call_ages) if self.state else None
+
+    def _count(self, event: ev.Event) -> None:
+        match event:
+            case ev.Call() | ev.Resumed():
+                self._called = isinstance(event, ev.Call)
+            case ev.Judged() if event.gap or event.verdict != "accept":
+                self._stale[event.verdict] += 1
+            case ev.Queued() if event.item.stage not in self._stages:
+                self._stages.insert(self._place(event), event.item.stage)
+        if isinstance(event, ev.ModelCalled) and (reply := event.reply):
+            self._retries += event.retries
+            self._replies.append((event.time, reply.prompt_tokens + reply.completion_tokens))
+            while self._replies[0][0] < event.time - _RATE_SECONDS:
+                self._replies.popleft()
+
+    def _place(self, queued: ev.Queued) -> int:
+        """The log does not list the stages, so their order comes from how items move."""
+        item, live = queued.item, self.state.live if self.state else {}
+        if item.sources and item.sources[0].stage in self._stages:
+            return self._stages.index(item.sources[0].stage)
+        if before := live.get(item.id if queued.origin is None else queued.origin):
+            return self._stages.index(before.item.stage) + 1
+        return len(self._stages) if item.id == SEED_ITEM else 0
+
+    def _vitals(self, state: State, call_ages: Sequence[float] | None) -> Vitals:
+        quiet = 0.0 if state.stopped else self._quiet()
+        # The run's clock stands still while a model loads.
+        seconds = state.time + (quiet if self._called else max(call_ages or [0.0]))
+        recent = sum(tokens for at, tokens in self._replies if at >= seconds - _RATE_SECONDS)
+        return Vitals(
+            result=result_of(state, self._run_dir),
+            seconds=seconds,
+            caps=tuple(_caps(state, seconds)),
+            tokens_per_second=recent / min(_RATE_SECONDS, seconds) if seconds else 0.0,
+            stages=tuple(_load(state, name) for name in self._stages),
+            stale=self._stale.copy(),
+            retries=self._retries,
+            call_ages=call_ages,
+            quiet=quiet,
+            warming=not self._called and not call_ages,
+        )
+
+    def _quiet(self) -> float:
+        try:
+            return max(0.0, time.time() - self._file.path.stat().st_mtime)
+        except OSError:
+            return 0.0
+
+
+def _caps(state: State, seconds: float) -> Iterator[Cap]:
+    budget, spend = state.budget, state.spend
+    for name, total, used in (
+        ("metric_calls", budget.metric_calls, spend.metric_calls),
+        ("tokens", budget.tokens, spend.tokens),
+        ("cost", budget.cost, spend.cost),
+        ("minutes", budget.minutes and 60 * budget.minutes, seconds),
+    ):
+        if total:
+            yield Cap(name, total, max(0, total - used))
+
+
+def _load(state: State, stage: str) -> StageLoad:
+    running = [live.running for live in state.live.values() if live.item.stage == stage]
+    return StageLoad(stage, sum(running), running.count(False), state.successes[stage])

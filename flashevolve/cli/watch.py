@@ -1,0 +1,41 @@
+"""`flashevolve watch`."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import time
+from pathlib import Path
+
+from flashevolve.cli import held_out, summary
+from flashevolve.cli.answer import Answer
+from flashevolve.cli.progress import TICK_SECONDS, shown
+from flashevolve.cli.vitals import Monitor
+from flashevolve.log import File
+from flashevolve.result import result_of
+from flashevolve.state import begun
+
+
+def watch(options: argparse.Namespace) -> Answer:
+    run_dir = Path(options.folder).expanduser()
+    monitor = Monitor(run_dir)
+    _follow(monitor, File(run_dir))
+    state = begun(monitor.state)
+    result = result_of(state, run_dir)
+    tested = held_out.recorded(state.began.notes, result)
+    status, text = "stopped", summary.as_text(result, tested)
+    if not result.stop_reason:
+        status, again = "killed", f"flashevolve resume {shlex.quote(str(run_dir))}"
+        text += f"\nStatus       killed; carry on with: {again}"
+    return Answer(text, {**summary.as_json(result, tested), "status": status})
+
+
+def _follow(monitor: Monitor, log: File) -> None:
+    """A writer lets go of the log when its run stops, and the system does so when it dies."""
+    vitals = monitor.read()
+    with shown(vitals.result.best_score if vitals else None) as progress:
+        while log.has_writer():
+            if vitals := monitor.read():
+                progress.searching(vitals)
+            time.sleep(TICK_SECONDS)
+    monitor.read()

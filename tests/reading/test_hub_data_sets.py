@@ -1,0 +1,85 @@
+"""Hugging Face data sets, loaded by the real library from a folder laid out as on the hub."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from flashevolve.data import limits
+from flashevolve.data.files import read_table
+from flashevolve.errors import ConfigError
+
+CARD = """---
+configs:
+- config_name: films
+  data_files:
+  - {split: train, path: films/train.parquet}
+  - {split: test, path: films/test.parquet}
+- config_name: sums
+  data_files:
+  - {split: dev, path: sums/dev.parquet}
+---
+"""
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    label = datasets.ClassLabel(names=["bad", "good"])
+    features = datasets.Features(
+        text=datasets.Value("string"), label=label, tags=datasets.List(label)
+    )
+    for split, labels in {"train": [0, 1, 1], "test": [-1]}.items():
+        rows = [{"text": f"00{i}", "label": n, "tags": [1, 0]} for i, n in enumerate(labels)]
+        datasets.Dataset.from_list(rows, features).to_parquet(f"owner/name/films/{split}.parquet")
+    sums = datasets.Dataset.from_list([{"question": "1+1", "answer": 2}])
+    sums.to_parquet("owner/name/sums/dev.parquet")
+    Path("owner/name/README.md").write_text(CARD)
+
+
+def cells(source):
+    return [record.cells for record in read_table(source).records]
+
+
+def test_class_labels_become_their_names():
+    assert cells("hf:owner/name:films") == [
+        {"text": f"00{i}", "label": label, "tags": ["good", "bad"]}
+        for i, label in enumerate(["bad", "good", "good"])
+    ]
+    assert [row["label"] for row in cells("hf:owner/name:films#test")] == [None]
+
+
+def test_the_only_split_needs_no_name():
+    assert cells("hf:owner/name:sums") == [{"question": "1+1", "answer": 2}]
+
+
+def test_a_split_that_is_too_large_can_be_sliced(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROWS", 2)
+    with pytest.raises(ConfigError, match=r"over 2 rows.*films#train\[:2000\]"):
+        cells("hf:owner/name:films")
+    assert [row["text"] for row in cells("hf:owner/name:films#train[1:]")] == ["001", "002"]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("hf:", "names no data set"),
+        ("hf:owner/name", "films.*sums"),
+        ("hf:owner/name:flims", "films.*sums"),
+        ("hf:owner/name:films#dev", "Its splits are train, test"),
+        ("hf:owner/name:films#train[x]", "Cannot load"),
+    ],
+)
+def test_mistakes_list_the_choices(source, message):
+    with pytest.raises(ConfigError, match=message):
+        cells(source)
+
+
+def test_without_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(ConfigError, match=r"flashevolve\[datasets\]"):
+        cells("hf:owner/name")
