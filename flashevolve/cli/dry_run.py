@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import shlex
 import sys
+import textwrap
 from collections.abc import Iterator
 
 import attrs
@@ -84,16 +85,22 @@ def _request(job: Job, row: Row) -> list[Message]:
 
 def _plan_lines(job: Job, dataset: Dataset, expected: Estimate) -> Iterator[str]:
     task, reflection = (job.models[role].source for role in ("task", "reflection"))
-    proposals = "unknown" if expected.proposals is None else f"about {expected.proposals:,}"
     for label, text in (
         ("Columns", column_flags(dataset) + " (guessed)" * dataset.guessed),
         ("Examples", split_sizes(dataset)),
         ("Metric", job.notes["metric"]),
         ("Model", task if task == reflection else f"{task}, with {reflection} to reflect"),
         ("Budget", summary.budget_text(job.budget) + held_out.surcharge(job)),
-        ("Proposals", f"{proposals}. {expected.basis}"),
+        ("Proposals", _proposals(expected)),
     ):
         yield f"{label:13}{text}"
+    yield textwrap.indent(textwrap.fill(expected.basis, 66), " " * 13)
+
+
+def _proposals(expected: Estimate) -> str:
+    if expected.proposals is None:
+        return "unknown"
+    return f"about {expected.proposals:,} (roughly {expected.low:,} to {expected.high:,})"
 
 
 def _request_lines(request: list[Message], row: Row) -> Iterator[str]:

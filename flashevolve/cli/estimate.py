@@ -20,43 +20,55 @@ _REFLECTION = (1500, 400)  # tokens in and out
 
 @attrs.frozen
 class Estimate:
-    """`proposals` is None where only time limits the run. `basis` says how it was reached."""
+    """`low` holds if every proposal goes on to validation, and `high` if none does.
+
+    The counts are None where only time limits the run. `basis` says how they were reached.
+    """
 
     proposals: int | None
+    low: int | None
+    high: int | None
     basis: str
 
 
 def estimate(job: Job, rows: Sequence[Row]) -> Estimate:
-    plan, budget = Plan(job.workflow), job.budget
-    seed, calls = plan.validation.cost, _calls_per_proposal(plan)
-    call = _call_tokens(job, rows)
+    plan, call = Plan(job.workflow), _call_tokens(job, rows)
+    seed = plan.validation.cost
+    calls = [_calls_per_proposal(plan, passing) for passing in (_PASSING, 1, 0)]
+    likely, low, high = (_affordable(job, seed, each, call) for each in calls)
+    basis = (
+        f"The seed takes {seed:,} metric calls. A proposal takes {calls[2]:,} if it fails its "
+        f"minibatch and about {calls[1]:,} if it passes; one in three is taken to pass."
+    )
+    if job.budget.tokens or job.budget.cost:
+        basis += f" A call is put at {sum(call):,} tokens, and a reflection {sum(_REFLECTION):,}."
+    if job.budget.minutes:
+        basis += " How many fit in the time depends on the model's speed."
+    return Estimate(likely, low, high, basis)
+
+
+def _affordable(job: Job, seed: int, calls: int, call: tuple[int, int]) -> int | None:
     # Each cap, with what one metric call and one reflection take of it.
     caps = [
-        (budget.metric_calls, 1.0, 0.0),
-        (budget.tokens, sum(call), sum(_REFLECTION)),
-        (budget.cost, _cost(job, "task", call), _cost(job, "reflection", _REFLECTION)),
+        (job.budget.metric_calls, 1.0, 0.0),
+        (job.budget.tokens, sum(call), sum(_REFLECTION)),
+        (job.budget.cost, _cost(job, "task", call), _cost(job, "reflection", _REFLECTION)),
     ]
     counts = [
         (cap - seed * each) / (calls * each + reflection)
         for cap, each, reflection in caps
         if cap and each + reflection
     ]
-    basis = f"The seed takes {seed:,} metric calls, and a proposal about {calls:,}"
-    if budget.tokens or budget.cost:
-        basis += f", of {sum(call):,} tokens each, plus {sum(_REFLECTION):,} tokens of reflection"
-    basis += ", if one in three passes its minibatch and goes on to validation."
-    if budget.minutes:
-        basis += " How many fit in the time depends on the model's speed."
-    return Estimate(max(0, round(min(counts))) if counts else None, basis)
+    return max(0, round(min(counts))) if counts else None
 
 
-def _calls_per_proposal(plan: Plan) -> int:
+def _calls_per_proposal(plan: Plan, passing: float) -> int:
     """Every proposal pays for the first two stages that cost anything: parent, then child."""
     costs = [stage.cost for stage in plan.line[:-1] if stage.cost]
     # A stage's cost is its most, and proposals that are gathered share one validation.
     sharing = math.sqrt(plan.validation.gather)
     later = sum(costs[2:]) / 2 + plan.validation.cost / sharing
-    return max(1, round(sum(costs[:2]) + _PASSING * later))
+    return max(1, round(sum(costs[:2]) + passing * later))
 
 
 def _call_tokens(job: Job, rows: Sequence[Row]) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from typing import Any
 from flashevolve.cli import flag_values
 from flashevolve.cli.terminal import note
 from flashevolve.data.decoding import decode
-from flashevolve.data.files import read_bytes
+from flashevolve.data.files import read_bytes, unfence
 from flashevolve.data.read_hub import HUB_PREFIX
 from flashevolve.data.table import excerpt
 from flashevolve.errors import ConfigError
@@ -46,11 +46,12 @@ def _parsed(source: str) -> dict[str, Any]:
     for warning in warnings:
         note(f"warning: {warning}")
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(unfence(text))
     except (ValueError, RecursionError) as error:
+        unseen = " Retype its non-breaking spaces as plain ones." * ("\xa0" in text)
         raise ConfigError(
             f"{source} is not valid TOML: {error}. Write each setting once, as in "
-            "minutes = 10 or model = 'openai/NAME', with text in straight quotes."
+            f"minutes = 10 or model = 'openai/NAME', with text in straight quotes.{unseen}"
         ) from None
 
 

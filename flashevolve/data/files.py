@@ -49,13 +49,13 @@ def _read_any(source: str, wanted: Sequence[str]) -> Table:
     if content.startswith(b"PAR1"):
         return read_parquet(source, content)
     text, warnings = decode(source, content)
-    text = _unfence(text)
+    text = unfence(text)
     is_json = Path(name).suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text)
     read = read_json if is_json else read_delimited
     return attrs.evolve(read(source, text, wanted), warnings=warnings)
 
 
-def _unfence(text: str) -> str:
+def unfence(text: str) -> str:
     """Examples pasted from a chat come in a Markdown code block. Line numbers stay the same."""
     fence = _OPENING_FENCE.match(text)
     return text[fence.end() :].rstrip().removesuffix("```") if fence else text

@@ -55,6 +55,13 @@ def test_the_estimate(run, flags, proposals):
     assert shown["estimate"]["proposals"] == proposals
 
 
+def test_the_low_estimate_is_what_a_run_of_good_proposals_makes(run):
+    flags = "--model openai/m --staleness sync --max-metric-calls 138"
+    expected = run(f"{DRY} {flags}")["estimate"]
+    assert (expected["low"], expected["high"]) == (5, 20)
+    assert run(f"optimize quiz.csv {flags}")["proposals"] == 5
+
+
 def test_a_dry_run_refuses_what_a_real_one_would(run):
     assert "cannot score the seed" in run(f"{DRY} --max-metric-calls 3", status=2)["error"]
     assert "PROVIDER/NAME" in run(f"{DRY} --reflection-model gpt-4o", status=2)["error"]

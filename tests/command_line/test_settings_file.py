@@ -50,6 +50,10 @@ def test_a_file_saved_on_windows(encoding):
     assert parsed(content, encoding=encoding).prompt == "café\nau lait"
 
 
+def test_a_file_pasted_from_a_chat():
+    assert parsed('```toml\ndata = "a.csv"\n```\n').data == "kit/a.csv"
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -66,6 +70,7 @@ def test_a_file_saved_on_windows(encoding):
         ("price = 3", "two numbers"),
         ("run-dir = 'a'\nrun_dir = 'b'", "run-dir is set twice"),
         ("seed = 1\nmodel = openai/m", "line 2"),
+        ("seed =\xa01", "non-breaking spaces"),
         ("seed = " + "[" * 5000, "not valid TOML"),
         ('data = "a\\u0000"', "NUL"),
         ("", "give DATA"),
