@@ -27,6 +27,8 @@ _NOT_TEXT = (*_TABLES, ".tsv", ".xlsx", ".parquet")
 
 
 def report(options: argparse.Namespace) -> Answer:
+    if options.output == "-":
+        raise ConfigError("a report does not go to stdout. Give -o the name of a file.")
     given = (Path(folder).expanduser() for folder in (options.folder, *options.others))
     folders = {folder.resolve(): folder for folder in given}.values()
     runs = _named([_with_held_out(read(folder)) for folder in folders])
@@ -70,7 +72,8 @@ def _best(run: Run, path: Path | None, *, quiet: bool) -> Answer:
     if path is None:
         return Answer(text, fields)
     write = exports.as_json if by_component else exports.as_text
-    earlier = {encodable(write(member.artifact)).encode() for member in run.members}
+    # A file that holds the seed is more likely the user's own than an export.
+    earlier = {encodable(write(member.artifact)).encode() for member in run.members[1:]}
     content = encodable(write(best.artifact)).encode()
     return _saved(path, content, earlier.__contains__, f"member {best.serial}", fields)
 

@@ -118,11 +118,11 @@ class Activity:
         return sum(end - start for start, end, depth in depths(busy) if depth > 1)
 
 
-def merged(intervals: Iterable[Interval], gap: float = 0.0) -> Iterator[Interval]:
-    """Their union, with gaps of up to `gap` filled."""
+def merged(intervals: Iterable[Interval]) -> Iterator[Interval]:
+    """Their union."""
     current: Interval | None = None
     for start, end in sorted(intervals):
-        if current and start > current[1] + gap:
+        if current and start > current[1]:
             yield current
             current = None
         current = (current[0], max(current[1], end)) if current else (start, end)
@@ -138,3 +138,13 @@ def depths(intervals: Iterable[Interval]) -> Iterator[tuple[float, float, int]]:
         if time > before:
             yield before, time, depth
         before, depth = time, depth + step
+
+
+def coverage(intervals: Iterable[Interval], seconds: float, columns: int) -> list[float]:
+    """The mean number of intervals that cover each of so many equal stretches of time."""
+    width, means = seconds / columns, [0.0] * columns
+    for start, end, depth in depths(intervals):
+        for column in range(int(start / width), min(int(end / width) + 1, columns)):
+            covered = min(end, (column + 1) * width) - max(start, column * width)
+            means[column] += depth * covered / width
+    return means

@@ -17,9 +17,11 @@ _COLUMNS = ("Calls", "Metric calls", "Tokens in", "Tokens out", "Cost", "Retries
 def costs(run: Run) -> Iterator[Content]:
     activity, total = run.activity, run.activity.total
     stages = [(stage, activity.by_stage[stage]) for stage in activity.stages]
-    yield _bills("Stage", [*stages, (tag("b", "The search"), total), *_held_out(run)], total)
+    yield _bills("Stage", [*stages, (tag("b", "The search"), total)], total)
     models = [(model_name(run, role), bill) for role, bill in activity.by_model.items()]
     yield _bills("Model", models, total)
+    if tested := list(_held_out(run)):
+        yield _bills("Held out, after the search", tested)
     yield _fates(run)
     if cancelled := total.metric_calls - sum(bill.metric_calls for _, bill in models):
         yield note(
@@ -39,16 +41,18 @@ def model_name(run: Run, role: str | None) -> str:
 
 def _held_out(run: Run) -> Iterator[tuple[str, Bill]]:
     if tested := run.held_out:
-        yield "Held out, seed", tested.seed.activity.total
+        yield "the seed", tested.seed.activity.total
         if tested.best is not tested.seed:
-            yield "Held out, winner", tested.best.activity.total
+            yield "the winner", tested.best.activity.total
 
 
-def _bills(title: str, bills: Sequence[tuple[str, Bill]], total: Bill) -> Html:
+def _bills(title: str, bills: Sequence[tuple[str, Bill]], total: Bill | None = None) -> Html:
+    parts = [total] if total else [bill for _, bill in bills]
+    tokens = sum(part.sent + part.received for part in parts)
     rows = (
         [
             name,
-            _meter(bill.sent + bill.received, total.sent + total.received),
+            _meter(bill.sent + bill.received, tokens),
             *(f"{n:,}" for n in (bill.calls, bill.metric_calls, bill.sent, bill.received)),
             words.money(bill.cost),
             *(f"{n:,}" for n in (bill.retries, bill.failures)),

@@ -63,7 +63,8 @@ def _tree(members: Sequence[Member], anchor: str, line: set[int]) -> Html:
     )
     labelled = len(members) <= _MAX_LABELS
     nodes = (_node(m, places[m.serial], anchor, m.serial in line, labelled) for m in members)
-    keys = [("c0", "the winner's line"), ("other", "other members")]
+    keys = [("c0", "the winner's line")]
+    keys += [("other", "other members")] * any(member.serial not in line for member in members)
     keys += [("other.hollow", "partly scored")] * any(member.provisional for member in members)
     return tag(
         "figure.card.tree",

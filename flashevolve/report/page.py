@@ -46,6 +46,7 @@ def page(runs: Sequence[Run]) -> str:
 def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str, Content]]:
     room = _ROOM // len(runs)
     x = axes.time_axis(max(run.result.seconds for run in runs))
+    stages = list(dict.fromkeys(stage for run in runs for stage in run.activity.stages))
 
     def each(part: Callable[[Run, int], Content]) -> Html:
         return join(
@@ -62,7 +63,7 @@ def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str, Content]]:
     yield (
         "Timeline",
         "A lane for each worker, and a bar for each item.",
-        each(lambda run, _: timeline(run, x, room)),
+        each(lambda run, _: timeline(run, x, stages, room)),
     )
     yield (
         "Lineage",

@@ -54,7 +54,7 @@ def _entry(run: Run, repair: Story, opened: bool) -> Html:
 
 def _before(run: Run, source: Story) -> Content:
     verdict = run.verdicts.get(source.item)
-    gap = f", {words.count(verdict.gap, 'version')} behind" if verdict else ""
+    gap = f", {words.count(verdict.gap, 'version')} behind" if verdict and verdict.gap else ""
     return _change(run, f"Item {source.item}{gap}", source, source.parents)
 
 

@@ -25,8 +25,8 @@ def save(path: Path, content: bytes, is_ours: Callable[[bytes], bool]) -> bool:
             raise ConfigError(f"{path} is where a run keeps its log. Give -o another file.")
         if old and old != content and not is_ours(old):
             raise ConfigError(
-                f"{path} exists, and is not an earlier output of this command, so it was left "
-                "alone. Remove it, or give -o another file."
+                f"{path} exists, and may not be an earlier output of this command, so it was "
+                "left alone. Remove it, or give -o another file."
             )
         _replace(target, content)
     return bool(old)

@@ -1,10 +1,8 @@
-"""Whether the run helped, what it found and what it took."""
+"""What each run found, and what it took."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-
-import attrs
 
 from flashevolve.report import noise, words
 from flashevolve.report.costs import model_name
@@ -12,8 +10,9 @@ from flashevolve.report.diffs import artifact_text
 from flashevolve.report.markup import Content, Html, note, table, tag
 from flashevolve.report.progress import series
 from flashevolve.report.run import Run
+from flashevolve.report.verdict import verdict, verdict_card
+from flashevolve.values import Json
 
-_FEW_ROWS = 30
 _STOPS = {
     "max_metric_calls": "Stopped at its budget of metric calls",
     "max_tokens": "Stopped at its budget of tokens",
@@ -27,52 +26,6 @@ _STOPS = {
 }
 
 
-@attrs.frozen
-class Verdict:
-    tone: str
-    headline: str
-    detail: str
-
-
-def verdict(run: Run) -> Verdict:
-    if run.seed.provisional:
-        return Verdict("plain", "No result yet", "The seed has not been scored.")
-    if run.best is run.seed:
-        return Verdict("plain", "No gain", "Nothing has beaten the seed on the validation rows.")
-    if run.held_out is None:
-        return _on_validation(run)
-    seed, best, margin = run.held_out.seed.best, run.held_out.best.best, run.held_out.margin
-    gain, rows = best.mean - seed.mean, len(best.scores)
-    detail = f"On {words.count(rows, 'held-out row')} {_change(gain, margin)}"
-    rough = " With so few rows the interval is rough." * (rows < _FEW_ROWS)
-    if abs(gain) <= margin:
-        what = "gain" if gain > 0 else "difference"
-        detail += " That includes zero, so the winner may be no better than the seed."
-        return Verdict("unsure", f"The {what} is within noise", detail + rough)
-    if gain < 0:
-        return Verdict("bad", "Worse than the seed on held-out rows", detail + rough)
-    return Verdict("good", "Better than the seed on held-out rows", detail + rough)
-
-
-def _on_validation(run: Run) -> Verdict:
-    gains = noise.gains(run.seed, run.best)
-    if not gains:
-        return Verdict("plain", "No comparison", "The seed and the winner share no scored rows.")
-    gain, margin = sum(gains) / len(gains), noise.margin(gains)
-    detail = (
-        f"On {words.count(len(gains), 'validation row')} {_change(gain, margin)} The winner was "
-        "chosen on these rows, which flatters it, and it has no held-out score."
-    )
-    if abs(gain) <= margin:
-        return Verdict("unsure", "The gain is within noise", detail)
-    return Verdict("plain", "Better on validation, untested on held-out rows", detail)
-
-
-def _change(gain: float, margin: float) -> str:
-    interval = f"{words.gain(gain - margin)} to {words.gain(gain + margin)}"
-    return f"the score changed by {words.gain(gain)}, with a 95% interval of {interval}."
-
-
 def status(run: Run) -> str:
     if (reason := run.result.stop_reason) is None:
         return "Still running" if run.status == "running" else "Killed, and can be resumed"
@@ -82,25 +35,25 @@ def status(run: Run) -> str:
 def setting(run: Run) -> str:
     """The workflow, its staleness policy and its models."""
     workflow = run.began.workflow if isinstance(run.began.workflow, dict) else {}
-    names = [
-        str(each.get("@type", "")).rpartition(":")[2].rpartition(".")[2]
-        for each in (workflow, workflow.get("staleness"))
-        if isinstance(each, dict)
-    ]
+    policy = _class_name(workflow.get("staleness"))
     sources = dict.fromkeys(model_name(run, role).partition(": ")[2] for role in run.models)
-    return " · ".join(filter(None, [" with ".join(names), *sources, status(run)]))
+    facts = [_class_name(workflow), policy and f"staleness: {policy}", *sources, status(run)]
+    return " · ".join(filter(None, facts))
+
+
+def _class_name(described: Json) -> str:
+    name = described.get("@type", "") if isinstance(described, dict) else ""
+    return str(name).rpartition(":")[2].rpartition(".")[2]
 
 
 def summary(run: Run, room: int) -> Iterator[Content]:
-    said = verdict(run)
     if run.result.stop_reason == "error":
         yield tag("p.warning", f"Stopped on an error: {words.clipped(run.result.detail, 2_000)}")
     title = "The seed" if run.best is run.seed else f"Best artifact, member {run.best.serial}"
+    title += f" · {words.count(sum(map(len, run.best.artifact.values())), 'character')}"
     yield tag(
         "div.pair",
-        tag(
-            f"div.card.verdict.{said.tone}", tag("p.headline", said.headline), tag("p", said.detail)
-        ),
+        verdict_card(verdict(run)),
         # A character may take six bytes once it is escaped.
         tag(
             "div.card.winner", tag("p.caption", title), artifact_text(run.best.artifact, room // 6)
@@ -129,7 +82,7 @@ def _tiles(run: Run) -> Iterator[tuple[str, str, str]]:
     yield (
         "Proposals",
         f"{result.proposals:,}",
-        f"{words.count(len(result.pool.confirmed), 'member')} in the pool",
+        words.count(len(result.pool.confirmed), "member"),
     )
     yield (
         "Running time",
@@ -145,8 +98,8 @@ def _tiles(run: Run) -> Iterator[tuple[str, str, str]]:
 
 
 def comparison(runs: Sequence[Run], room: int) -> Iterator[Content]:
-    head = ("Run", "Verdict", "Held out", "Held-out gain", "Validation", "Time", "Tokens", "Cost")
-    yield tag("div.card", table(head, map(_row, runs, range(len(runs))), labels=2))
+    head = ("Run", "Held out", "Held-out gain", "Validation", "Time", "Tokens", "Cost")
+    yield tag("div.card.runs", table(head, map(_row, runs, range(len(runs)))))
     yield tag("div.card.list", (_folded(run, room) for run in runs))
 
 
@@ -161,10 +114,10 @@ def _row(run: Run, index: int) -> list[Content]:
     if tested:
         gain = words.gain(tested.best.best.mean - tested.seed.best.mean)
         held_out = [words.score(tested.best.best.mean), f"{gain} ± {words.score(tested.margin)}"]
+    name = tag(f"i.stroke.{series(index)}"), tag("b", run.name)
     stopped = run.status == "stopped" and result.stop_reason != "error"
     return [
-        (tag(f"i.stroke.{series(index)}"), tag("b", run.name)),
-        (tag(f"span.tone.{said.tone}", said.headline), None if stopped else note(status(run))),
+        (name, tag(f"p.tone.{said.tone}", said.headline), None if stopped else note(status(run))),
         *held_out,
         f"{words.score(result.seed_score)} → {words.score(result.best_score)}",
         words.duration(result.seconds),

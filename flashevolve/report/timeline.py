@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from flashevolve.report import axes, words
-from flashevolve.report.activity import Interval, Span, depths, merged
+from flashevolve.report.activity import Interval, Span, coverage, depths
 from flashevolve.report.markup import Content, Html, note, tag
 from flashevolve.report.run import Run
 
@@ -14,9 +15,11 @@ _BYTES_A_BAR = 400
 _MAX_LANES = 48
 _COLUMNS = 600
 _COLOURS = 6
+_SHADES = 8
 
 
-def timeline(run: Run, x: axes.Axis, room: int) -> Iterator[Content]:
+def timeline(run: Run, x: axes.Axis, stages: Sequence[str], room: int) -> Iterator[Content]:
+    """`x` and `stages` are those of the whole page, so that places and colours compare."""
     activity, seconds = run.activity, run.result.seconds
     if not activity.spans:
         yield note("No stage has started yet.")
@@ -26,14 +29,16 @@ def timeline(run: Run, x: axes.Axis, room: int) -> Iterator[Content]:
     # Without detail a bar takes about 20 bytes, so this many fit in each lane.
     columns = max(10, min(_COLUMNS, room // (20 * len(activity.workers) * _MAX_LANES)))
     rows = [_in_flight(run, x)]
-    for index, stage in enumerate(activity.stages):
+    for stage in activity.stages:
         spans = [s for s in activity.spans if s.stage == stage and s.worker < _MAX_LANES]
         lanes = min(activity.workers[stage], _MAX_LANES)
         bars = _bars(run, spans, x, lanes, kept) if detailed else _bands(spans, x, lanes, columns)
         busy = words.share(sum(end - start for start, end in activity.busy(stage)), seconds)
         facts = f"{words.count(activity.workers[stage], 'worker')} · busy {busy}"
         height = max(26, min(6 * lanes, 72 + lanes))
-        rows.append(_row(run, stage, facts, x, height, tag(f"g.c{index % _COLOURS}", bars)))
+        rows.append(
+            _row(run, stage, facts, x, height, tag(f"g.c{stages.index(stage) % _COLOURS}", bars))
+        )
     yield tag("figure.card.timeline", rows, tag("div"), axes.ruler(x))
     yield note(" ".join(_notes(run, detailed)))
 
@@ -57,7 +62,7 @@ def _notes(run: Run, detailed: bool) -> Iterator[str]:
         yield "Solid bars led to a member of the pool; pale ones did not."
     else:
         total = words.count(len(run.activity.spans), "bar")
-        yield f"Left out: the outcomes of the {total}, and the gaps too thin to see."
+        yield f"Left out: the {total}, too many to draw. A stronger colour is a busier worker."
     if max(run.activity.workers.values()) > _MAX_LANES:
         yield f"Left out: each stage's workers after the first {_MAX_LANES}."
     if run.activity.resumes:
@@ -101,23 +106,31 @@ def _bands(spans: Sequence[Span], x: axes.Axis, lanes: int, columns: int) -> Htm
     by_worker: defaultdict[int, list[Interval]] = defaultdict(list)
     for span in spans:
         by_worker[span.worker].append((span.start, span.end))
-    strokes = (
-        f"M{x.place(start)} {100 * (worker + 0.5) / lanes:.1f}h{max(0.05, x.place(end - start))}"
-        for worker, intervals in by_worker.items()
-        for start, end in merged(intervals, x.high / columns)
+    strokes: defaultdict[int, list[str]] = defaultdict(list)
+    for worker, intervals in by_worker.items():
+        y, done = f"{100 * (worker + 0.5) / lanes:.1f}", 0
+        shades = (_shade(busy) for busy in coverage(intervals, x.high, columns))
+        for shade, stretch in itertools.groupby(shades):
+            start, done = done, done + len(list(stretch))
+            strokes[shade].append(f"M{100 * start / columns:.2f} {y}H{100 * done / columns:.2f}")
+    width = f"{80 / lanes:.2f}"
+    return axes.stretched(
+        tag("path.band", d="".join(path), stroke_width=width, opacity=shade / _SHADES)
+        for shade, path in strokes.items()
+        if shade
     )
-    return axes.stretched(tag("path.band", d="".join(strokes), stroke_width=f"{80 / lanes:.2f}"))
+
+
+def _shade(busy: float) -> int:
+    """Any work at all gets the palest shade, so that blank still means idle."""
+    return max(round(busy * _SHADES), 1) if busy > 0 else 0
 
 
 def _in_flight(run: Run, x: axes.Axis) -> Content:
-    """Each column is the mean over its stretch of time."""
-    width, means, peak = x.high / _COLUMNS, [0.0] * _COLUMNS, 0
-    for start, end, depth in depths(run.activity.calls):
-        # Times are logged rounded, so a call may seem to start just before the last one ended.
-        peak = max(peak, depth * (end - start > 0.002))
-        for column in range(int(start / width), min(int(end / width) + 1, _COLUMNS)):
-            covered = min(end, (column + 1) * width) - max(start, column * width)
-            means[column] += depth * covered / width
+    means = coverage(run.activity.calls, x.high, _COLUMNS)
+    # Times are logged rounded, so a call may seem to start just before the last one ended.
+    lasting = (depth for start, end, depth in depths(run.activity.calls) if end - start > 0.002)
+    peak = max(lasting, default=0)
     top = max(means) or 1
     steps = (
         f"V{100 - 94 * mean / top:.0f}H{100 * (column + 1) / _COLUMNS:.2f}"
