@@ -20,30 +20,29 @@ from flashevolve.report.timeline import timeline
 OPENING = '<!doctype html>\n<html lang="en" data-generator="flashevolve report">\n'
 
 _ROOM = 1_500_000  # bytes, for each of the five sections that grow with the runs
+_ABOUT = {
+    "Score": "The best validation score so far. Each dot is a member.",
+    "Timeline": "A lane for each worker, and a bar for each item.",
+    "Lineage": "What each member changed in its parent.",
+    "Repairs": "Proposals that the pool had moved past, and what was made of them.",
+    "Examples": "Where the winner scores above or below the seed.",
+    "Cost": "By stage, by model and by outcome.",
+}
 
 
 def page(runs: Sequence[Run]) -> str:
     title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs compared"
-    sections = list(_sections(runs))
     header = tag(
         "header",
         tag("div", tag("p.brand", "FlashEvolve report"), tag("h1", title)),
-        tag("nav", (tag("a", name, href=f"#{name.lower()}") for name, _, _ in sections[1:])),
+        tag("nav", (tag("a", name, href=f"#{name.lower()}") for name in _ABOUT)),
         note(summary.setting(runs[0])) if len(runs) == 1 else None,
     )
-    body = (
-        tag(
-            "section",
-            tag("div.title", tag("h2", name), note(about)) if about else None,
-            content,
-            id=name.lower(),
-        )
-        for name, about, content in sections
-    )
+    body = (_section(name, content) for name, content in _sections(runs))
     return f"{OPENING}{_head(title)}\n{tag('body', header, tag('main', body))}\n</html>\n"
 
 
-def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str, Content]]:
+def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, Content]]:
     room = _ROOM // len(runs)
     x = axes.time_axis(max(run.result.seconds for run in runs))
     stages = list(dict.fromkeys(stage for run in runs for stage in run.activity.stages))
@@ -54,33 +53,19 @@ def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str, Content]]:
             for index, run in enumerate(runs)
         )
 
-    yield (
-        "Summary",
-        "",
-        summary.summary(runs[0], room) if len(runs) == 1 else summary.comparison(runs, room),
-    )
-    yield "Score", "The best validation score so far. Each dot is a member.", progress(runs)
-    yield (
-        "Timeline",
-        "A lane for each worker, and a bar for each item.",
-        each(lambda run, _: timeline(run, x, stages, room)),
-    )
-    yield (
-        "Lineage",
-        "What each member changed in its parent.",
-        each(lambda run, index: lineage(run, f"run-{index}", room)),
-    )
-    yield (
-        "Repairs",
-        "Proposals that the pool had moved past, and what was made of them.",
-        each(lambda run, _: repairs(run, room)),
-    )
-    yield (
-        "Examples",
-        "Where the winner scores above or below the seed.",
-        each(lambda run, _: examples(run, room)),
-    )
-    yield "Cost", "By stage, by model and by outcome.", each(lambda run, _: costs(run))
+    alone = len(runs) == 1
+    yield "Summary", summary.summary(runs[0], room) if alone else summary.comparison(runs, room)
+    yield "Score", progress(runs)
+    yield "Timeline", each(lambda run, _: timeline(run, x, stages, room))
+    yield "Lineage", each(lambda run, index: lineage(run, f"run-{index}", room))
+    yield "Repairs", each(lambda run, _: repairs(run, room))
+    yield "Examples", each(lambda run, _: examples(run, room))
+    yield "Cost", each(lambda run, _: costs(run))
+
+
+def _section(name: str, content: Content) -> Html:
+    title = tag("div.title", tag("h2", name), note(_ABOUT[name])) if name in _ABOUT else None
+    return tag("section", title, content, id=name.lower())
 
 
 def _head(title: str) -> Html:
