@@ -173,7 +173,10 @@ class State:
             live.retried_at = event.record
         else:
             self.streaks[event.stage] = 0
-            self.successes[event.stage] += 1
+            if event.item == SEED_ITEM:  # it does not show that any candidate can get through
+                self.errors.pop(event.stage, None)
+            else:
+                self.successes[event.stage] += 1
             self.since_review[event.stage] += 1
 
     def _joined(self, event: ev.Published | ev.Committed) -> None:

@@ -24,6 +24,7 @@ class Stage:
     """An async function from an item to what comes next, and the workers that run it.
 
     `cost` is the most metric calls that it makes for one item; they are reserved before it starts.
+    Earlier stages leave that many free, unless it is `optional`: one that items may be sent past.
     An item that has handed on early stops counting against `workers`, but not against
     `max_workers`, which also bounds the control policy. The last stage waits until `gather` items
     are queued for it, or more than are still on their way.
@@ -32,6 +33,7 @@ class Stage:
     run: Callable[[Context, Item], Awaitable[Outcome]]
     workers: int = attrs.field(default=1, kw_only=True, validator=at_least(1))
     cost: int = attrs.field(default=0, kw_only=True, validator=at_least(0))
+    optional: bool = attrs.field(default=False, kw_only=True)
     gather: int = attrs.field(default=1, kw_only=True, validator=at_least(1))
     max_workers: int = attrs.field(kw_only=True, validator=at_least(1))
     name: str = attrs.field(kw_only=True, converter=str)
@@ -127,7 +129,10 @@ class Plan:
             raise ConfigError("two stages have one name; tell them apart with Stage(name=...)")
         self.validation = self.line[-1]
         self._after = {stage.name: self.line[place:] for place, stage in enumerate(self.line, 1)}
-        self._costs = {s.name: s.cost + sum(x.cost for x in self.after(s.name)) for s in stages}
+        self._costs = {
+            s.name: s.cost + sum(x.cost for x in self.after(s.name) if not x.optional)
+            for s in stages
+        }
 
     def after(self, name: str) -> tuple[Stage, ...]:
         """The stages that an item has still to pass when this one is done."""

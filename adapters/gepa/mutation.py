@@ -50,11 +50,12 @@ class Rollout:
         return self._work(item, traces) if self._teaches(traces) else Drop("every score is perfect")
 
     def _teaches(self, traces: Sequence[Trace]) -> bool:
-        imperfect = any(trace["score"] < self.gepa.perfect_score for trace in traces)
+        # A score above the perfect one shows that the metric has another scale.
+        imperfect = any(trace["score"] != self.gepa.perfect_score for trace in traces)
         return imperfect or not self.gepa.skip_perfect
 
     def _work(self, item: Item, traces: Sequence[Trace]) -> Work:
-        kept = {key: item.data[key] for key in ("parent", "components", "limit")}
+        kept = {key: item.data[key] for key in ("parent", "components", "limit", "trim")}
         return Work(data={**kept, "traces": sorted(traces, key=lambda trace: trace["row"])})
 
 
@@ -71,7 +72,8 @@ class Propose:
         records = {name: _records(traces, name) for name in item.data["components"]}
         if not (records := {name: found for name, found in records.items() if found}):
             return Drop("the adapter gave no records to reflect on")
-        data = {"parent": parent, "scores": [[trace["row"], trace["score"]] for trace in traces]}
+        scores = [[trace["row"], trace["score"]] for trace in traces]
+        data = {"parent": parent, "scores": scores, "trim": item.data["trim"]}
         if isinstance(task, AdapterTask) and task.proposes:
             texts = await ctx.call(task.program.propose, parent, records, list(records))
             if not isinstance(texts, dict) or not texts.keys() <= parent.keys():
@@ -121,10 +123,12 @@ class Screen:
         reason = f"scored {total:g} on {len(after)} training rows, and its parent {bar:g}"
         if total <= bar:
             return Drop(reason)
-        if not (self.gepa.trim and parts_of(parent, item.artifact)):
+        if not (item.data["trim"] and parts_of(parent, item.artifact)):
             return Work(stage="validate", data={"gain": total - bar}, reason=reason)
         fixed = [[row, before[row]] for row in after if after[row] > before[row]]
-        return Work(data={"gain": total - bar, "parent": parent, "fixed": fixed}, reason=reason)
+        misses = sum(score < self.gepa.perfect_score for score in before.values())
+        data = {"gain": total - bar, "parent": parent, "fixed": fixed, "misses": misses}
+        return Work(data=data, reason=reason)
 
     async def _scores(self, ctx: Context, item: Item, before: dict[int, float]) -> dict[int, float]:
         """Under speculation, only until the child is ahead on enough rows or cannot catch up."""
@@ -136,7 +140,8 @@ class Screen:
                 gain = math.fsum(after[row] - before[row] for row in after)
                 within_reach = math.fsum(after.get(r, gepa.perfect_score) - before[r] for r in rows)
                 ahead = gain > 0 and len(after) >= gepa.enough(len(rows))
-                if ahead or (gepa.speculation and gepa.skip_perfect and within_reach <= 0):
+                bounded = max(*before.values(), *after.values()) <= gepa.perfect_score
+                if ahead or (gepa.speculation and bounded and within_reach <= 0):
                     break
         return after
 

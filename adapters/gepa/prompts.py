@@ -59,16 +59,27 @@ def reflection(current: str, records: Sequence[Json], limit: int) -> str:
 
 def repair(current: str, edits: Sequence[tuple[Edit, int]], limit: int) -> str:
     """`edits` pairs each proposal's change with its gap."""
-    changes = [edit.text if edit.is_rewrite else "\n".join(edit.added) for edit, _ in edits]
-    fitted = fit(changes, limit - len(_REPAIR) - len(current) - 100 * len(edits))
-    proposals = []
-    for number, ((edit, gap), text) in enumerate(zip(edits, fitted, strict=True), 1):
-        does = "rewrites the instruction as" if edit.is_rewrite else "adds these lines"
-        proposals.append(f"## Proposal {number}, from {gap} versions ago, {does}\n{_fenced(text)}")
+    shown = [_sections(edit) for edit, _ in edits]
+    texts = [text for sections in shown for text in sections.values()]
+    fitted = iter(fit(texts, limit - len(_REPAIR) - len(current) - 100 * len(texts)))
+    proposals = [
+        f"## Proposal {number}, from {gap} versions ago"
+        + "".join(f"\n{title}\n{_fenced(next(fitted))}" for title in sections)
+        for number, ((_, gap), sections) in enumerate(zip(edits, shown, strict=True), 1)
+    ]
     verdicts = _ONE_VERDICT if len(edits) == 1 else _GROUP_VERDICT
     return _REPAIR.format(
         current=_fenced(current), proposals="\n\n".join(proposals), verdicts=verdicts
     )
+
+
+def _sections(edit: Edit) -> dict[str, str]:
+    if edit.is_rewrite:
+        return {"It rewrites the instruction as:": edit.text}
+    added = "\n".join(line for change in edit.changes for line in change.added)
+    removed = "\n".join(line for change in edit.changes for line in change.removed)
+    sections = {"It adds:": added, "It removes:": removed}
+    return {title: text for title, text in sections.items() if text}
 
 
 def fit(texts: Sequence[str], room: int) -> list[str]:

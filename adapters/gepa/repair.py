@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from flashevolve.pool import Member, Pool
 
 from . import compact_prompts, prompts, replies
 from .asking import ask
-from .edits import Edit, patch
+from .edits import Change, Edit, passages, patch
 
 if TYPE_CHECKING:
     from .workflow import Gepa
@@ -70,23 +71,37 @@ def _edits(pool: Pool, sources: Sequence[Item], name: str) -> list[tuple[Edit, i
         for source in sources
         if source.artifact is not None
     )
-    return [(edit, pool.version - version) for edit, version in changes if edit.added]
+    return [(edit, pool.version - version) for edit, version in changes if edit.changes]
 
 
 def _apply(answer: replies.Repaired, current: str, edits: Sequence[Edit]) -> str:
     """`edits` has the strongest first."""
     match answer:
-        case replies.Keep():
-            # Rewrites cannot be combined without the model; additions can.
-            text = edits[0].text if edits[0].is_rewrite else current
-            return patch(text, (line for e in edits if not e.is_rewrite for line in e.added))
+        case replies.Reject():
+            return current
         case replies.Edits():
-            return patch(current, answer.add, answer.remove)
-        case replies.Rewrite():
-            # Asked for edits, it copied the instruction out. A line that it skipped is a slip.
-            edit = Edit(current, answer.text)
-            return answer.text if edit.is_rewrite else patch(current, edit.added)
-    return current
+            removals = [Change(removed=(line.strip(),)) for line in answer.remove]
+            return patch(current, [*removals, *map(Change, passages(answer.add))])
+        case replies.Rewrite() if not (copy := Edit(current, answer.text)).is_rewrite:
+            # It copied the instruction out. A missing line is a slip, unless a proposal removed it.
+            meant = {line for edit in edits for change in edit.changes for line in change.removed}
+            changes = (
+                attrs.evolve(change, removed=tuple(x for x in change.removed if x in meant))
+                for change in copy.changes
+            )
+            return patch(current, changes)
+        case replies.Rewrite() if _is_an_instruction(answer.text, current, edits):
+            return answer.text
+    # Rewrites cannot be combined without the model; smaller changes can.
+    text = edits[0].text if edits[0].is_rewrite else current
+    return patch(text, (change for e in edits if not e.is_rewrite for change in e.changes))
+
+
+def _is_an_instruction(text: str, current: str, edits: Sequence[Edit]) -> bool:
+    """Not a remark or a fragment: it has most words of a rewrite, or of the current text."""
+    wholes = [current, *(edit.text for edit in edits if edit.is_rewrite)]
+    said, *others = (set(re.findall(r"\w+", each.lower())) for each in (text, *wholes))
+    return any(2 * len(said & words) >= len(words) for words in others)
 
 
 def _ancestry(pool: Pool, member: Member) -> set[int]:

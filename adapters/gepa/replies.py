@@ -35,7 +35,7 @@ class Reject:
 
 @attrs.frozen
 class Edits:
-    """Lines to add and lines to delete, stripped and never blank. Both may be empty."""
+    """Lines to add and lines to delete, never blank. Both may be empty."""
 
     add: tuple[str, ...]
     remove: tuple[str, ...]
@@ -75,7 +75,7 @@ def read_repair(reply: Reply, *, compact: bool = False) -> Repaired:
     A verdict stands even if its explanation is cut off. Edits do not: some may be missing.
     """
     answer = _answer(reply)
-    if any(block.label in ("add", "remove") for block in answer.blocks):
+    if any(map(_edit_label, answer.blocks)):
         _require_whole(reply, answer)
         return Edits(_edit_lines(answer, "add"), _edit_lines(answer, "remove"))
     verdict = _verdict(answer.prose or "\n".join(block.text for block in answer.blocks))
@@ -471,9 +471,21 @@ _VERDICT = re.compile(
 )
 
 
+_EDIT_LEAD_IN = re.compile(r"(?:lines? to )?(add|remove)(?: these lines)?", re.I)
+
+
+def _edit_label(block: _Block) -> str | None:
+    """The fence's label, or else a heading just above it."""
+    if block.label in ("add", "remove"):
+        return block.label
+    heading = block.lead_in[-_GLANCE:].rstrip().rpartition("\n")[2].strip("*#_`: ")
+    named = _EDIT_LEAD_IN.fullmatch(heading)
+    return named[1].lower() if named else None
+
+
 def _edit_lines(answer: _Layout, label: str) -> tuple[str, ...]:
-    texts = (block.text for block in answer.blocks if block.label == label)
-    return tuple(line.strip() for text in texts for line in text.split("\n") if line.strip())
+    texts = (block.text for block in answer.blocks if _edit_label(block) == label)
+    return tuple(line.rstrip() for text in texts for line in text.split("\n") if line.strip())
 
 
 def _verdict(prose: str) -> Keep | Reject | None:

@@ -118,6 +118,7 @@ def admit(gepa: Gepa, search: Search, opening: Opening) -> Work | None:
         "rows": [row for row in rows if row not in known],
         "traces": [known[row] for row in rows if row in known],
         "dealt": dealt,
+        "trim": gepa.trim and _affords_trimming(gepa, opening),
         "limit": search.prompt_limit,
     }
     return Work(parents=[parent], data=data)
@@ -130,6 +131,13 @@ def _width(gepa: Gepa, search: Search, opening: Opening) -> int:
         return width
     # A small budget must not all go to children of one parent.
     return min(width, max(2, opening.calls_left // (_GENERATIONS * 2 * gepa.minibatch)))
+
+
+def _affords_trimming(gepa: Gepa, opening: Opening) -> bool:
+    """Whether a validation is left even if every live item goes on to be trimmed."""
+    each = gepa.minibatch + gepa.trim_cost
+    need = len(gepa.task.val) + gepa.minibatch + each * (len(opening.live) + 1)
+    return opening.calls_left is None or opening.calls_left >= need
 
 
 def _parent(gepa: Gepa, search: Search, opening: Opening) -> int:

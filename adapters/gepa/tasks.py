@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import reprlib
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict
 
@@ -19,6 +21,7 @@ from flashevolve.values import Json
 Split: TypeAlias = Literal["train", "val"]
 
 ANY_COMPONENT = "*"
+_ADAPTER_WAITS = (0.02, 0.05, 0.1, 0.3, 1.0)
 
 
 class Trace(TypedDict):
@@ -104,7 +107,9 @@ class Program:
     def evaluate(self, artifact: Artifact, split: Split, index: int, traced: bool) -> Trace:
         """Trajectories are opaque, so they become records here, in the call that made them."""
         row = getattr(self, split)[index]
-        batch = self.adapter.evaluate([row], dict(artifact), capture_traces=traced)
+        batch = _retried(
+            lambda: self.adapter.evaluate([row], dict(artifact), capture_traces=traced)
+        )
         scores = list(batch.scores)
         score = _checked(scores[0] if len(scores) == 1 else scores, split, index, row)
         records = {}
@@ -145,6 +150,15 @@ def scorer(task: Task, artifact: Artifact, split: Split) -> Scorer:
         return (await task.run(branch, artifact, split, row, traced=False))["score"]
 
     return score
+
+
+def _retried(function: Callable[[], Any]) -> Any:
+    """An adapter calls its model itself, so the gate cannot retry for it."""
+    for wait in _ADAPTER_WAITS:
+        with contextlib.suppress(Exception):
+            return function()
+        time.sleep(wait)
+    return function()
 
 
 def _name(split: Split, index: int) -> str:

@@ -17,7 +17,7 @@ from flashevolve.context import Context
 from flashevolve.items import Drop, Item, Outcome, Work
 from flashevolve.pool import Artifact
 
-from .edits import Edit, patch
+from .edits import Change, Edit, patch
 from .tasks import scorer
 
 if TYPE_CHECKING:
@@ -26,14 +26,17 @@ if TYPE_CHECKING:
 MAX_PARTS, MAX_ROWS = 4, 4
 
 
-def parts_of(parent: Artifact, child: Artifact) -> list[tuple[str, list[str]]]:
-    """The new lines of one edited component, in a few runs. A rewrite has no separable parts."""
+def parts_of(parent: Artifact, child: Artifact) -> list[tuple[str, list[Change]]]:
+    """What one edited component gains, in a few runs. A rewrite has no separable parts.
+
+    A line that is merely missing is taken for a slip, unless no part works without its removal.
+    """
     changed = [name for name in parent if child[name] != parent[name]]
     if len(changed) != 1 or (edit := Edit(parent[changed[0]], child[changed[0]])).is_rewrite:
         return []
-    lines = edit.added
-    size = math.ceil(len(lines) / MAX_PARTS) or 1
-    return [(changed[0], lines[start : start + size]) for start in range(0, len(lines), size)]
+    gains = [change for change in edit.changes if change.added]
+    size = math.ceil(len(gains) / MAX_PARTS) or 1
+    return [(changed[0], gains[start : start + size]) for start in range(0, len(gains), size)]
 
 
 @attrs.frozen
@@ -48,8 +51,8 @@ class Trim:
         fixes: dict[int, set[int]] = {part: set() for part in range(len(parts))}
 
         def with_parts(chosen: Sequence[int]) -> Artifact:
-            name, lines = parts[0][0], (line for part in chosen for line in parts[part][1])
-            return {**parent, name: patch(parent[name], lines)}
+            name, changes = parts[0][0], (change for part in chosen for change in parts[part][1])
+            return {**parent, name: patch(parent[name], changes)}
 
         async def improves(branch: Context, trial: tuple[int, int]) -> bool:
             part, row = trial
@@ -64,13 +67,14 @@ class Trim:
                     fixes[trials[index][0]].add(trials[index][1])
                 if finished >= self.gepa.enough(len(trials)) and any(fixes.values()):
                     break
-        if not (kept := _cover(fixes)):
-            return Drop("none of its new lines fixes an example by itself")
         data = {"gain": item.data["gain"]}
-        if len(kept) == len(parts):
-            return Work(data=data, reason="every new line earns its place")
-        reason = f"{len(kept)} of its {len(parts)} additions do the work"
-        return Work(artifact=with_parts(kept), data=data, reason=reason)
+        if kept := _cover(fixes):
+            reason = f"{len(kept)} of its {len(parts)} additions do the work"
+            return Work(artifact=with_parts(kept), data=data, reason=reason)
+        # One row fixed among several misses, and never again, is most likely luck.
+        if len(before) >= min(2, item.data["misses"]):
+            return Work(data=data, reason="its changes work only together")
+        return Drop("none of its additions fixes an example by itself")
 
 
 def _cover(fixes: Mapping[int, set[int]]) -> list[int]:

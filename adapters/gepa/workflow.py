@@ -15,13 +15,11 @@ from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Pool
 from flashevolve.workflow import Opening, Stage, Workflow
 
-from . import defaults, pareto, search, trim
+from . import defaults, merge, pareto, search, trim
 from .mutation import Propose, Rollout, Screen
 from .repair import Repair
 from .tasks import Task
 from .validation import Validate
-
-_MERGE_ROWS = 5
 
 
 @attrs.frozen(kw_only=True)
@@ -54,19 +52,23 @@ class Gepa(Workflow):
     early_stop: EarlyStop | None = None
 
     def stages(self) -> Sequence[Stage]:
-        screened = max(self.minibatch, _MERGE_ROWS if self.max_merges else 0)
-        trials = trim.MAX_PARTS * min(trim.MAX_ROWS, self.minibatch)
+        screened = max(self.minibatch, merge.TEST_ROWS if self.max_merges else 0)
+        trimming = Stage(trim.Trim(self), workers=self.max_live, cost=self.trim_cost, optional=True)
         rows, workers = len(self.task.val), self.max_live
         return [
             Stage(Rollout(self), workers=self.proposers, cost=self.minibatch),
             Stage(Propose(self), workers=workers),
             Stage(Screen(self), workers=workers, cost=screened),
-            *([Stage(trim.Trim(self), workers=workers, cost=trials)] if self.trim else []),
+            *([trimming] if self.trim else []),
             Stage(Validate(self), workers=self.validators, cost=rows, gather=self.gather),
         ]
 
     def repair_stage(self) -> Stage:
         return Stage(Repair(self), workers=4 * self.validators)
+
+    @property
+    def trim_cost(self) -> int:
+        return trim.MAX_PARTS * min(trim.MAX_ROWS, self.minibatch)
 
     def enough(self, requests: int) -> int:
         """How many of a minibatch's requests must finish before a stage may act on them."""

@@ -227,7 +227,8 @@ def test_a_prompt_that_holds_a_verdict_word_is_a_rewrite(form: str, text: str) -
     [
         (Reply("keep"), Keep()),
         (Reply("KEEP. It still app", "length"), Keep()),
-        (Reply("```add\na\n\n b \n```"), Edits(("a", "b"), ())),
+        (Reply("```add\na\n\n b \n```"), Edits(("a", " b"), ())),
+        (Reply("**Add**\n```\na\n```\nLines to remove:\n```\nc\n```"), Edits(("a",), ("c",))),
         (Reply("```remove\nc\n```"), Edits((), ("c",))),
         (Reply("KEEP, with:\n```ADD\na\n```\nand\n```remove\nc\n```"), Edits(("a",), ("c",))),
         (Reply("```add\na\n```\n```remove\n```\n```add\nb\n```"), Edits(("a", "b"), ())),

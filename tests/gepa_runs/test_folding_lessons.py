@@ -101,14 +101,68 @@ def test_trimming_keeps_filler_out_of_the_winner(trim):
 def test_a_rewrite_is_not_taken_apart():
     assert parts_of({"p": "Be brief."}, {"p": "Think first.\nThen answer."}) == []
     child = {"p": "\n".join(["Be brief.", *"abcdefg"])}
-    parts = [lines for _, lines in parts_of({"p": "Be brief."}, child)]
+    parts = [[c.added[0] for c in changes] for _, changes in parts_of({"p": "Be brief."}, child)]
     assert parts == [["a", "b"], ["c", "d"], ["e", "f"], ["g"]]
 
 
 def test_a_patch_keeps_layout_and_adds_nothing_twice():
     text = "Rules:\n\n  - one\n  - two"
-    assert patch(text, ["- one", "- three", "- three"], ["- two"]) == "Rules:\n\n  - one\n- three"
-    assert Edit(text, f"{text}\n- three").added == ["- three"]
+    changes = Edit(text, "Rules:\n\n  - one\n  - three").changes
+    newer = f"Hello.\n{text}\nBye."
+    assert patch(newer, changes * 2) == "Hello.\nRules:\n\n  - one\n  - three\nBye."
+
+
+def test_a_structured_addition_moves_whole():
+    first = 'Like this:\n```json\n{\n  "sum": 2\n}\n```'
+    second = first.replace("sum", "total")
+    edit = Edit(first, f"{first}\n{second}")
+    assert patch(f"Hello.\n{first}", edit.changes) == f"Hello.\n{first}\n{second}"
+
+
+FRENCH = f"{SEED}\nBe polite and exact.\nUse French."
+
+
+@pytest.mark.parametrize(
+    "better",
+    [
+        FRENCH.replace("French", "English"),
+        FRENCH.removesuffix("\nUse French."),
+        f"{FRENCH}\nFirst this.\nThen that.",
+    ],
+)
+@pytest.mark.parametrize(
+    "repair", ["copy", "KEEP", "Both proposals make the same point.", "```diff\n+ lesson\n```"]
+)
+def test_corrections_deletions_and_joint_lessons_get_through(better, repair):
+    numbers = itertools.count()
+
+    def solver(messages):
+        prompt = messages[0]["content"]
+        works = "French" not in prompt or ("First this." in prompt and "Then that." in prompt)
+        return "right" if works and SEED in prompt else "wrong"
+
+    def reflect(prompt):
+        if is_repair(prompt):
+            return fenced(better) if repair == "copy" else repair
+        return fenced(f"Note {next(numbers)}.", better)
+
+    run = simulated(seed_candidate={"prompt": FRENCH}, task_lm=solver, reflection_lm=reflect)
+    assert run.result.best_score == 1
+
+
+@pytest.mark.parametrize(("low", "high"), [(2, 5), (0, 10), (-1, 0)])
+def test_scores_may_have_any_scale(low, high):
+    run = simulated(evaluator=lambda row, reply: (high if reply == "right" else low, advice(row)))
+    assert run.result.best_score > (low + high) / 2
+
+
+def advice(row):
+    return row["additional_context"]["advice"]
+
+
+@pytest.mark.parametrize(("val", "calls"), [(3, 12), (10, 26), (30, 70)])
+def test_the_least_budget_for_one_candidate_buys_one(val, calls):
+    assert len(simulated(valset=rows(val), max_metric_calls=calls).result.pool.members) == 2
 
 
 def test_proposing_starts_before_the_seed_is_scored():

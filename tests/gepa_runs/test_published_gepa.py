@@ -120,6 +120,21 @@ def test_a_merge_takes_each_component_from_the_side_that_changed_it():
         assert member.artifact not in [pool[parent].artifact for parent in member.parents]
 
 
+def test_an_adapters_passing_failure_is_retried():
+    turns = itertools.count()
+
+    class Flaky(TwoModules):
+        def evaluate(self, *args, **kwargs):
+            if next(turns) % 10 == 0:
+                raise ConnectionError("reset")
+            return super().evaluate(*args, **kwargs)
+
+    seed = {"even": SEED, "odd": SEED}
+    run = simulated(seed_candidate=seed, adapter=Flaky(), task_lm=None, max_metric_calls=120)
+    assert run.result.best_score > 0
+    assert not of_type(run, ev.Failed)
+
+
 def test_an_adapter_may_propose_its_own_texts():
     class Proposing(TwoModules):
         def propose_new_texts(self, candidate, records, components):
