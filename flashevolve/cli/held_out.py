@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
-import statistics
 from pathlib import Path
 
 import attrs
@@ -19,11 +17,11 @@ from flashevolve.errors import ConfigError
 from flashevolve.history import History
 from flashevolve.job import Job
 from flashevolve.pool import Artifact
+from flashevolve.report import noise
 from flashevolve.result import Result
 from flashevolve.values import Json
 
 FOLDER = "held-out"
-_Z_95 = 1.96
 
 
 def surcharge(job: Job) -> str:
@@ -87,13 +85,12 @@ class HeldOut:
 
 def compare(scorings: list[Result]) -> HeldOut:
     seed, best = scorings[0].pool.best, scorings[-1].pool.best
-    gains = [best.scores[row] - score for row, score in seed.scores.items()]
-    spread = statistics.stdev(gains) if len(gains) > 1 else abs(gains[0])
+    gains = noise.gains(seed, best)
     return HeldOut(
         rows=len(gains),
         seed_score=seed.mean,
         best_score=best.mean,
-        margin=_Z_95 * spread / math.sqrt(len(gains)),
+        margin=noise.margin(gains),
         metric_calls=sum(each.metric_calls for each in scorings),
         tokens=sum(each.tokens for each in scorings),
         cost=sum(each.cost for each in scorings),

@@ -1,0 +1,100 @@
+"""Each page's snippets run as written, in order, against a loopback server."""
+
+import ast
+import asyncio
+import importlib
+import inspect
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import loopback
+import pytest
+import trio
+
+import flashevolve
+from flashevolve.testing import simulate, toy_job
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Other tests cover these: they install packages, download a model or data, or take minutes.
+ELSEWHERE = re.compile(r"^(pip|pytest|export|python benchmarks/|WORLD_)|local/|hf:")
+
+
+def blocks(page):
+    return re.findall(r"^```(python|sh|toml)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+def answer(body):
+    """Each longer prompt gets more reviews right, so that the pool has some versions."""
+    first, last = body["messages"][0], body["messages"][-1]["content"]
+    if first["role"] == "system":
+        right = LABELS.get(last, "4") if len(last) % 12 < first["content"].count("!") + 2 else "?"
+        return 200, loopback.completion(right)
+    return 200, loopback.completion(f"```\nBe exact{'!' * (last.count('!') % 12 + 1)}\n```")
+
+
+LABELS = {
+    review.strip('"'): label
+    for line in (ROOT / "examples" / "reviews.csv").read_text("utf-8").splitlines()
+    for review, _, label in [line.rpartition(",")]
+}
+
+
+def run_shell(block):
+    for line in block.replace("\\\n", " ").splitlines():
+        if line.strip() and not ELSEWHERE.search(line):
+            program, *arguments = shlex.split(line, comments=True)
+            start = [sys.executable] if program == "python" else [sys.executable, "-m", program]
+            done = subprocess.run([*start, *arguments], capture_output=True, text=True)
+            assert done.returncode == 0, f"{line}\n{done.stderr}"
+
+
+def run_python(block, names):
+    before = set(names)
+    code = compile(block, "<manual>", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    if inspect.iscoroutine(pending := eval(code, names)):
+
+        async def finish():
+            await pending
+
+        trio.run(finish) if "trio." in block else asyncio.run(finish())
+    for name in set(names) - before:
+        if name.startswith("test_"):
+            names[name]()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
+def test_the_snippets_run(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    simulate(toy_job(None, metric_calls=20)).save("tests/runs/first")
+    module = type(sys)("manual")
+    monkeypatch.setitem(sys.modules, "manual", module)
+    vars(module).update(fe=flashevolve, flashevolve=flashevolve, trio=trio)
+    with loopback.serve(answer) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "unused")
+        for language, block in blocks(page):
+            if language == "sh":
+                run_shell(block)
+            elif language == "python":
+                run_python(block, vars(module))
+            elif named := re.match(r"# (\S+\.toml)", block):
+                Path(named[1]).write_text(block)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("suffix", ["", ".policies", ".testing", ".adapters.gepa"])
+def test_the_reference_has_every_public_name(suffix):
+    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
+    public = importlib.import_module(f"flashevolve{suffix}").__all__
+    assert [name for name in public if not re.search(rf"`{name}\b", reference)] == []
