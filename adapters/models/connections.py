@@ -136,8 +136,10 @@ def _as_model_error(error: Exception) -> ModelError:
         )
     if isinstance(cause, ssl.SSLError) and "WRONG_VERSION_NUMBER" in str(cause):
         return ModelUnavailable("it does not speak TLS. Try http:// in the URL.")
-    what = "cannot connect" if isinstance(error, httpx.ConnectError) else "the exchange broke off"
-    return TransientError(f"{what} ({str(cause) or type(cause).__name__})")
+    why = str(cause) or type(cause).__name__
+    if isinstance(error, httpx.ConnectError):
+        return TransientError(f"cannot connect ({why}); check the base URL, and that it is up")
+    return TransientError(f"the exchange broke off ({why})")
 
 
 def _root_cause(error: BaseException) -> BaseException:

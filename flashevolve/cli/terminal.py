@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-# Control characters but tab and line feed, direction overrides, and lone surrogates.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from flashevolve.report.words import visible
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -33,7 +32,7 @@ def note(text: str) -> None:
 
 
 def printable(text: str, stream: TextIO) -> str:
-    escaped = _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    escaped = visible(text)
     encoding = stream.encoding or "utf-8"
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
 

@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import loopback
@@ -22,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Other tests cover these: they install packages, download a model or data, or take minutes.
 ELSEWHERE = re.compile(r"^(pip|pytest|export|python benchmarks/|WORLD_)|local/|hf:")
+GIVEN = {"log.md": ["tests/runs/first"], "report.md": ["runs/reviews", "runs/guarded"]}
 
 
 def blocks(page):
@@ -71,7 +73,8 @@ def run_python(block, names):
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    simulate(toy_job(None, metric_calls=20)).save("tests/runs/first")
+    for folder in GIVEN.get(page.name, []):
+        simulate(toy_job(None, metric_calls=20)).save(folder)
     module = type(sys)("manual")
     monkeypatch.setitem(sys.modules, "manual", module)
     vars(module).update(fe=flashevolve, flashevolve=flashevolve, trio=trio)
@@ -83,8 +86,8 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
                 run_shell(block)
             elif language == "python":
                 run_python(block, vars(module))
-            elif named := re.match(r"# (\S+\.toml)", block):
-                Path(named[1]).write_text(block)
+            else:
+                assert tomllib.loads(block)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
