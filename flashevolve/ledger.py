@@ -85,7 +85,7 @@ class Ledger:
     def closing(self, reason: str, detail: str = "") -> ev.Stopped:
         """The stop for a budget's end, unless it hides that a stage has never worked."""
         for stage, error in self.state.errors.items():
-            if not self.state.successes[stage] and self.plan.stages.get(stage) in self.plan.line:
+            if stage not in self.state.passable and self.plan.stages.get(stage) in self.plan.line:
                 return ev.Stopped("error", f"every item failed at {stage}: {error}")
         return ev.Stopped(reason, detail)
 

@@ -53,6 +53,7 @@ class State:
         self.next_item = SEED_ITEM + 1
         self.next_serial = began.members[-1].serial + 1
         self.successes: Counter[str] = Counter()
+        self.passable: set[str] = set()  # stages
         self.streaks: Counter[str] = Counter()
         self.errors: dict[str, str] = {}
         self.workers: dict[str, int] = {}
@@ -176,7 +177,8 @@ class State:
             if event.item == SEED_ITEM:  # it does not show that any candidate can get through
                 self.errors.pop(event.stage, None)
             else:
-                self.successes[event.stage] += 1
+                self.passable.add(event.stage)
+            self.successes[event.stage] += 1
             self.since_review[event.stage] += 1
 
     def _joined(self, event: ev.Published | ev.Committed) -> None:

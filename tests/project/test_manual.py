@@ -22,7 +22,8 @@ from flashevolve.testing import simulate, toy_job
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Other tests cover these: they install packages, download a model or data, or take minutes.
-ELSEWHERE = re.compile(r"^(pip|pytest|export|python benchmarks/|WORLD_)|local/|hf:")
+# Chromium has tests of its own.
+ELSEWHERE = re.compile(r"^(pip|pytest|chromium|export|python benchmarks/|WORLD_)|local/|hf:")
 GIVEN = {"log.md": ["tests/runs/first"], "report.md": ["runs/reviews", "runs/guarded"]}
 
 
