@@ -32,19 +32,11 @@ def blocks(page):
 
 
 def answer(body):
-    """Each longer prompt gets more reviews right, so that the pool has some versions."""
-    first, last = body["messages"][0], body["messages"][-1]["content"]
-    if first["role"] == "system":
-        right = LABELS.get(last, "4") if len(last) % 12 < first["content"].count("!") + 2 else "?"
-        return 200, loopback.completion(right)
-    return 200, loopback.completion(f"```\nBe exact{'!' * (last.count('!') % 12 + 1)}\n```")
-
-
-LABELS = {
-    review.strip('"'): label
-    for line in (ROOT / "examples" / "reviews.csv").read_text("utf-8").splitlines()
-    for review, _, label in [line.rpartition(",")]
-}
+    """Any child beats any seed, so that the pool gets a version 1 under every schedule."""
+    first = body["messages"][0]
+    if first["role"] != "system":
+        return 200, loopback.completion("```\nBe exact.\n```")
+    return 200, loopback.completion("positive" if first["content"] == "Be exact." else "?")
 
 
 def run_shell(block):
