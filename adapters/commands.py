@@ -1,6 +1,9 @@
-"""Describes `flashevolve evolve`. Every `flashevolve --help` imports this, so it stays light."""
+"""Describes `flashevolve eval` and `evolve`. Every `--help` imports this, so it stays light."""
 
 from flashevolve.cli.command import Command
+
+# Describes `flashevolve evolve`. Every `flashevolve --help` imports this, so it stays light.
+
 
 _PROGRAM = Command(
     "improve a program, as an evaluator scores it",
@@ -17,4 +20,20 @@ EVOLVE = Command(
     'SKILL.md --run "python agent.py" --tasks tasks.jsonl --reflection-model MODEL',
     ("--run", "--tasks", "--reflection-model", "--score", "--max-cost", "--run-dir"),
     forms={"--evaluator": _PROGRAM},
+)
+
+
+# Describes `flashevolve eval`. Every `flashevolve --help` imports this, so it stays light.
+
+
+_MODULE = "flashevolve.adapters.evaluation.command"
+
+EVAL = Command(
+    "score a prompt, compare two prompts or models, or gate one in CI",
+    f"{_MODULE}:add_arguments",
+    f"{_MODULE}:run",
+    "tickets.csv --prompt-file prompt.md --model PROVIDER/NAME --min-score 0.9",
+    ("--prompt-file", "--model", "--metric", "--rubric-file", "--min-score", "--junit"),
+    error_status=3,
+    summarize=f"{_MODULE}:summarize",
 )

@@ -25,7 +25,7 @@ import hypercorn.trio
 import trio
 
 import flashevolve as fe
-from flashevolve.adapters.evolve.agent.copies import Project
+from flashevolve.adapters.evolve.agent.project import Project
 from flashevolve.adapters.evolve.agent.runner import Runner
 
 _REPLY_SECONDS = 0.2

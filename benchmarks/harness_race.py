@@ -21,7 +21,7 @@ import race
 from flashevolve import Budget, Job, Member
 from flashevolve import events as ev
 from flashevolve.adapters.meta_harness import prepare
-from flashevolve.adapters.meta_harness.scoring import scoring_on
+from flashevolve.adapters.meta_harness.workflow import scoring_on
 from flashevolve.testing import Simulation, simulate
 
 MODES = {"sync": "sync", "default": None, "guarded": "guarded"}

@@ -19,12 +19,10 @@ import trio
 from program_world import SHAPES, World
 
 import flashevolve as fe
-from flashevolve.adapters.evolve.program import population
+from flashevolve.adapters.evolve.program import state
 from flashevolve.adapters.evolve.program.evaluator import Evaluation, Evaluator
-from flashevolve.adapters.evolve.program.records import Failed
-from flashevolve.adapters.evolve.program.stages.combine import RebaseIfOvertaken
-from flashevolve.adapters.evolve.program.state import Memory
-from flashevolve.adapters.evolve.program.workflow import ProgramSearch
+from flashevolve.adapters.evolve.program.state import Failed, Memory
+from flashevolve.adapters.evolve.program.workflow import ProgramSearch, RebaseIfOvertaken
 from flashevolve.policies import Full
 from flashevolve.policy import StalenessPolicy
 from flashevolve.testing import simulate
@@ -60,7 +58,7 @@ class NoMerges(ProgramSearch):
 class HillClimbing(ProgramSearch):
     @staticmethod
     def choose_parent(pool: fe.Pool, failures: Sequence[Failed], rng: random.Random) -> fe.Member:
-        return population.ranked(pool)[0]
+        return state.ranked(pool)[0]
 
 
 @attrs.frozen(kw_only=True)
@@ -69,7 +67,7 @@ class ShinkaParents(ProgramSearch):
 
     @staticmethod
     def choose_parent(pool: fe.Pool, failures: Sequence[Failed], rng: random.Random) -> fe.Member:
-        members = population.ranked(pool)[:40]
+        members = state.ranked(pool)[:40]
         middle = statistics.median(x.mean for x in members)
         spread = max(1e-6, statistics.median(abs(x.mean - middle) for x in members))
         children = Counter(x.parents[0] for x in pool.members if x.parents)

@@ -25,7 +25,7 @@ import trio.testing
 import flashevolve as fe
 from flashevolve.adapters.gepa import prepare
 from flashevolve.adapters.gepa.paper.workflow import Gepa
-from flashevolve.data.scoring.base import PureMetric
+from flashevolve.metrics.base import PureMetric
 
 T = TypeVar("T")
 

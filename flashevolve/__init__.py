@@ -11,7 +11,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flashevolve.algorithm.held_out import HeldOut, score_held_out
     from flashevolve.backend import Backend, Reply, Request
     from flashevolve.budget import Budget
     from flashevolve.context import Context
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from flashevolve.runtime.job import Job
     from flashevolve.runtime.replaying import replay
     from flashevolve.runtime.running import Run, start
+    from flashevolve.scoring.held_out import HeldOut, score_held_out
     from flashevolve.usercode.executor import in_process
     from flashevolve.usercode.handle import ModelHandle
     from flashevolve.workflow import AdmissionContext, Opening, Stage, Workflow
@@ -75,7 +75,7 @@ _HOMES = (
     "backend", "budget", "pool", "items", "policy", "workflow", "result", "history.history",
     "models.model", "usercode.handle", "usercode.executor", "context", "runtime.job",
     "runtime.forking", "runtime.running", "runtime.host", "runtime.replaying",
-    "runtime.collector", "algorithm.held_out",
+    "runtime.collector", "scoring.held_out",
 )  # fmt: skip
 
 

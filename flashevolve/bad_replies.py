@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from flashevolve import events as ev
-from flashevolve._util.clipping import one_line
 from flashevolve._util.diagnostics import logger
 from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.text import one_line
 from flashevolve.values import Json
 
 MAX_DETAIL = 400

@@ -11,13 +11,11 @@ from typing import Any, TypeVar, get_args
 
 from flashevolve import bad_replies
 from flashevolve import events as ev
-from flashevolve._util.clipping import one_line
 from flashevolve._util.diagnostics import redacted
+from flashevolve._util.text import one_line
 from flashevolve.backend import Message, Reply
-from flashevolve.calls import model_request, succeeded
-from flashevolve.effects import Effects
+from flashevolve.effects import Effects, model_request, open_fan_out, succeeded
 from flashevolve.errors import StageFailed
-from flashevolve.fanout import open_fan_out
 from flashevolve.items import Commit, Work
 from flashevolve.pool import Pool, Scores
 from flashevolve.values import Json, plain

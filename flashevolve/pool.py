@@ -13,8 +13,7 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from flashevolve._util.flattening import STORED_AS
-from flashevolve._util.texts import LONG, Recent, Stored, text_of, utf8
+from flashevolve._util.packing import LONG, STORED_AS, Recent, Stored, text_of, utf8
 from flashevolve.errors import ConfigError
 from flashevolve.values import FrozenMap, Json, fields_of, frozen_map, restore_fields
 

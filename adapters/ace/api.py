@@ -4,32 +4,126 @@ from __future__ import annotations
 
 import math
 import os
+import reprlib
 import warnings
 from typing import Any, Literal
 
 import attrs
 
-from flashevolve.adapters.common.preparing import staleness_policy, taking
-from flashevolve.adapters.common.scoring import judge_models
-from flashevolve.adapters.common.tasks import prompt_task
+from flashevolve.adapters.ace.edits import DEFAULT_MODEL, Embed, require
+from flashevolve.adapters.ace.generator import Generator
+from flashevolve.adapters.ace.playbook import Playbook
+from flashevolve.adapters.ace.state import COMPONENT
+from flashevolve.adapters.ace.workflow import Ace
 from flashevolve.budget import Budget
-from flashevolve.data import score_range
 from flashevolve.errors import ConfigError
+from flashevolve.history.result_format import ResultFormat
 from flashevolve.log.files import Folder
+from flashevolve.metrics.scoring import judge_models
+from flashevolve.metrics.selection import score_range
 from flashevolve.models.model import ModelLike, as_model, is_small
 from flashevolve.policies import Full, Reflective
 from flashevolve.policy import StalenessPolicy
+from flashevolve.result import Result
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
+from flashevolve.tasks.guards import KEPT_PASSAGE, count_tokens
+from flashevolve.tasks.preparing import staleness_policy, taking
+from flashevolve.tasks.task import prompt_task
 from flashevolve.usercode.executor import Executor
 
-from .config import COMPONENT
-from .embeddings import DEFAULT_MODEL, Embed, require
-from .generator import Generator
-from .inputs import playbook_budget, starting_playbook
-from .playbook import Playbook
-from .result import ACEResult, format_of
-from .workflow import Ace
+# Checks the user's playbook and its budget, refusing what cannot work.
+
+
+_TOKENS, _COMPACT_TOKENS, _LEAST_TOKENS = 80_000, 400, 100
+
+
+def starting_playbook(given: Playbook | str | os.PathLike[str] | None) -> Playbook:
+    """Read the given playbook. Text with a line break is one, and any other names a file."""
+    playbook = _read(given)
+    if KEPT_PASSAGE.search(playbook.text):
+        raise ConfigError(
+            "ACE may edit or evict any bullet, so <!-- keep --> cannot hold in a playbook. Move "
+            "that text to the instruction (--prompt-file), which never changes."
+        )
+    return playbook
+
+
+def playbook_budget(
+    given: int | None, start: Playbook, *, cap: int | None, instruction: str, tiny: bool
+) -> int:
+    """Return the playbook's budget. The default has room for all of the user's own.
+
+    `cap` bounds the instruction and the playbook together.
+    """
+    own = start.tokens if start.bullets else 0
+    if isinstance(given, int) and own > given:
+        raise ConfigError(
+            f"the playbook has about {own:,} tokens, so its first edit would evict bullets. Raise "
+            f"playbook_tokens from {given:,}, or shorten the playbook."
+        )
+    if given is None:
+        given = max(_COMPACT_TOKENS if tiny else _TOKENS, own + _COMPACT_TOKENS)
+    if cap is None:
+        return given
+    least = count_tokens(instruction) + max(own, _LEAST_TOKENS)
+    if not isinstance(cap, int) or cap < least:
+        raise ConfigError(
+            f"max_prompt_tokens (--max-prompt-tokens) must be a whole number, at least "
+            f"{least:,} to hold the instruction and a playbook; got {cap!r}"
+        )
+    return min(given, cap - count_tokens(instruction))
+
+
+def _read(given: object) -> Playbook:
+    if given is None:
+        return Playbook()
+    if isinstance(given, Playbook):
+        return Playbook.parse(given.text)
+    if isinstance(given, str) and ("\n" in given or "::" in given):
+        return Playbook.parse(given)
+    if isinstance(given, str | os.PathLike):
+        return Playbook.load(given)
+    raise ConfigError(f"playbook must be a Playbook, its text or a path, got {reprlib.repr(given)}")
+
+
+# Reads the playbooks and scores from the result of an ACE run.
+
+
+@attrs.frozen(kw_only=True)
+class ACEResult:
+    """The playbook that a run found, with its score. `run` has the totals and the `stop_reason`.
+
+    Offline, `playbook` is the best on validation, and `score` is its mean there. If the run stopped
+    before any checkpoint, it is the newest, and `score` is None. Online, it is always the newest;
+    `score` is the mean over the rows so far, and `seed_score` over the first window.
+    """
+
+    playbook: Playbook
+    score: float | None
+    seed_score: float | None
+    newest: Playbook
+    run: Result = attrs.field(repr=False)
+
+    @classmethod
+    def of(cls, job: Job, result: Result) -> ACEResult:
+        """Read the result of a job from `prepare`, at any moment of its run."""
+        settled = format_of(job.workflow).settled(result)
+        return cls(
+            playbook=Playbook.parse(settled.best[COMPONENT]),
+            score=settled.best_score,
+            seed_score=settled.seed_score,
+            newest=Playbook.parse(result.pool.newest.artifact[COMPONENT]),
+            run=settled,
+        )
+
+
+def format_of(workflow: object) -> ResultFormat:
+    return ResultFormat(noun="playbook", online=getattr(workflow, "online", False))
+
+
+# Turns ACE's settings into a job, and runs it.
+
 
 _WINDOW = 15
 _CHECKPOINTS, _MOST_UNCHECKED = 4, 100  # in an epoch; examples

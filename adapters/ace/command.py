@@ -9,23 +9,25 @@ from typing import Any
 
 import attrs
 
-from flashevolve.algorithm.contract import Algorithm, Brief, Effort
+from flashevolve.adapters.ace import (
+    frozen as frozen,  # importing it registers the classes that earlier runs name
+)
+from flashevolve.adapters.ace.api import format_of, prepare
+from flashevolve.adapters.ace.playbook import Playbook
+from flashevolve.adapters.ace.state import COMPONENT
+from flashevolve.adapters.ace.workflow import Ace
+from flashevolve.algorithm import Algorithm, Brief, Effort
 from flashevolve.budget import Budget
-from flashevolve.cli.flag_values import amount, given, natural, path, whole
-from flashevolve.data import Dataset, Row, score_range
-from flashevolve.data.scoring.scaled import to_unit
+from flashevolve.cli.flags import amount, given, natural, path, whole
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
+from flashevolve.metrics.base import to_unit
+from flashevolve.metrics.selection import score_range
 from flashevolve.pool import Artifact
+from flashevolve.rows.dataset import Dataset
+from flashevolve.rows.row import Row
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
-
-from . import frozen as frozen  # importing it registers the classes that earlier runs name
-from .api import prepare
-from .config import COMPONENT
-from .playbook import Playbook
-from .result import format_of
-from .workflow import Ace
 
 _NUMBERS = {
     "epochs": (whole, "passes over the training examples, or each window; default: 1"),

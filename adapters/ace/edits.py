@@ -1,15 +1,84 @@
-"""Applies edits and counts to a playbook that may have changed since they were written."""
+"""Applies edits and counts to a playbook that may have changed since they were written.
+
+One changed word can be the whole point of a bullet: another tag, another divisor. So two count as
+the same only if one is the other with a few words left out, and keeping the longer loses nothing.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, TypeAlias, TypedDict
+import importlib
+import importlib.util
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import attrs
 
-from .playbook import BYTES_PER_TOKEN, Bullet, Playbook, arranged, new_id, serial_of, size_of
-from .similarity import duplicates, fuller
+from flashevolve.adapters.ace.playbook import (
+    BYTES_PER_TOKEN,
+    Bullet,
+    Playbook,
+    arranged,
+    new_id,
+    serial_of,
+    size_of,
+)
+from flashevolve.errors import ConfigError
+
+# Decides whether two bullets say the same, by their words alone.
+
+
+_SHARED = 0.75  # of the longer text's words
+_WORD = re.compile(r"\d+(?:[.,]\d+)*|\w+(?:['’]t)?|[+*/^%=<>()×÷−]|(?<!\w)-|-(?![^\W\d])")
+_FILLER = frozenset({"a", "an", "the", "always", "please", "that", "you", "your", "should", "must"})
+_DECISIVE = re.compile(
+    r"[\W\d].*|.*['’]t|no|not|never|cannot|nor|non|without|except|unless|avoid|only|if|when"
+)
+
+
+def fuller(first: str, second: str) -> str | None:
+    """Return the one of two texts that says all that the other does, if there is one."""
+    kept, other = (second, first) if len(_words(second)) > len(_words(first)) else (first, second)
+    long, short = _words(kept), _words(other)
+    if not short or len(short) < _SHARED * len(long):
+        return kept if first == second else None
+    matched = 0
+    for word in long:
+        if matched < len(short) and word == short[matched]:
+            matched += 1
+        elif _DECISIVE.fullmatch(word):
+            return None
+    return kept if matched == len(short) else None
+
+
+def duplicates(text: str, bullets: Iterable[Bullet]) -> list[Bullet]:
+    """List the bullets that say the same as the text."""
+    # A duplicate lacks few of the words, which rules out nearly every bullet at a glance.
+    bits, spare = _bits(text), len(_words(text)) * (1 - _SHARED)
+    near = [bullet for bullet in bullets if (bits & ~_bits(bullet.text)).bit_count() <= spare]
+    return [bullet for bullet in near if fuller(bullet.text, text)]
+
+
+def closest(text: str, bullets: Iterable[Bullet]) -> Bullet | None:
+    """Return the bullet with the largest share of its words in the text, if any has half."""
+    words, own = set(_words(text)), {bullet: set(_words(bullet.text)) for bullet in bullets}
+    shares = {bullet: len(words & each) / (len(each) or 1) for bullet, each in own.items()}
+    return max((b for b in shares if shares[b] >= 0.5), key=shares.__getitem__, default=None)
+
+
+def _words(text: str) -> list[str]:
+    return [word for word in _WORD.findall(text.casefold()) if word not in _FILLER]
+
+
+@functools.lru_cache(maxsize=16_384)
+def _bits(text: str) -> int:
+    """Set one bit for each word. Which one differs between processes, and changes no answer."""
+    return sum({1 << hash(word) % 256 for word in _words(text)})
+
+
+# Applies edits and counts to a playbook that may have changed since they were written.
+
 
 Tag: TypeAlias = tuple[str, Literal["helpful", "harmful"]]
 
@@ -140,3 +209,66 @@ def _joined(first: str, second: str) -> str:
     if second in first:
         return first
     return second if first in second else fuller(first, second) or f"{first} {second}"
+
+
+# Finds the texts that mean nearly the same, by their embeddings. It needs an extra.
+
+
+Embed: TypeAlias = Callable[[list[str]], Any]
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_SIMILAR = 0.9  # cosine
+_BATCH = 32
+
+
+def require(source: str | Embed) -> None:
+    needed = ["numpy", "torch", "transformers"] if isinstance(source, str) else ["numpy"]
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+        raise ConfigError(
+            f"merging by embeddings needs {missing[0]}: pip install 'flashevolve[embeddings]'"
+        )
+
+
+def neighbours(source: str | Embed, known: Sequence[str], new: Sequence[str]) -> list[list[int]]:
+    """List, for each new text, the places of similar ones among the known and earlier new."""
+    vectors = _embedder(source).vectors([*known, *new])
+    alike = vectors[len(known) :] @ vectors.T >= _SIMILAR
+    return [row[:place].nonzero()[0].tolist() for place, row in enumerate(alike, len(known))]
+
+
+class _Embedder:
+    def __init__(self, embed: Embed) -> None:
+        self._embed = embed
+        self._recent: dict[str, Any] = {}
+
+    def vectors(self, texts: Sequence[str]) -> Any:
+        """Return unit vectors, embedding only the texts that the last call lacked."""
+        numpy = importlib.import_module("numpy")
+        found = {text: self._recent.get(text) for text in texts}
+        missing = [text for text, vector in found.items() if vector is None]
+        for start in range(0, len(missing), _BATCH):
+            batch = missing[start : start + _BATCH]
+            for text, vector in zip(batch, numpy.asarray(self._embed(batch), float), strict=True):
+                found[text] = vector / (numpy.linalg.norm(vector) or 1)
+        self._recent = found
+        return numpy.stack([found[text] for text in texts])
+
+
+@functools.lru_cache(maxsize=2)
+def _embedder(source: str | Embed) -> _Embedder:
+    return _Embedder(_from_hub(source) if isinstance(source, str) else source)
+
+
+def _from_hub(name: str) -> Embed:
+    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModel.from_pretrained(name).eval()
+
+    def embed(texts: list[str]) -> Any:
+        whole = [text.encode(errors="replace").decode() for text in texts]
+        batch = tokenizer(whole, padding=True, truncation=True, return_tensors="pt")
+        with torch.inference_mode():
+            states = model(**batch).last_hidden_state
+        return (states * batch["attention_mask"].unsqueeze(-1)).sum(1).float().numpy()
+
+    return embed

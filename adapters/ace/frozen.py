@@ -7,18 +7,17 @@ from typing import Any
 
 import attrs
 
-from flashevolve.adapters.common.frozen import read_object, without_thinking
-from flashevolve.adapters.common.tasks import PromptTask, Split
+from flashevolve.adapters.ace import generator, prompts, replies, workflow
+from flashevolve.adapters.ace.edits import Edit
+from flashevolve.adapters.ace.playbook import Bullet, Playbook
+from flashevolve.adapters.ace.replies import ID, as_list, as_text, bare_id
 from flashevolve.backend import Message, Reply
 from flashevolve.context import Context
 from flashevolve.errors import RequestRefused, StageFailed
 from flashevolve.log.ids import logged_as
+from flashevolve.tasks.frozen import read_object, without_thinking
+from flashevolve.tasks.task import PromptTask, Split
 from flashevolve.values import Json
-
-from . import generator, prompts, replies, workflow
-from .edits import Edit
-from .playbook import Bullet, Playbook
-from .replies import ID, as_list, as_text, bare_id
 
 _GENERATOR = """\
 Above is a playbook: advice gathered from earlier attempts at this task. Follow the bullets that \

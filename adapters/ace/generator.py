@@ -6,17 +6,16 @@ from typing import NotRequired, TypedDict
 
 import attrs
 
-from flashevolve.adapters.common.tasks import PromptTask, Split
+from flashevolve.adapters.ace.edits import closest
+from flashevolve.adapters.ace.playbook import Playbook
+from flashevolve.adapters.ace.prompts import Prompts
+from flashevolve.adapters.ace.replies import ANSWER, Reader
 from flashevolve.backend import Reply
 from flashevolve.context import Context
-from flashevolve.data import JsonFields
 from flashevolve.log.ids import logged_as
+from flashevolve.metrics.structured import JsonFields
+from flashevolve.tasks.task import PromptTask, Split
 from flashevolve.values import Json
-
-from .playbook import Playbook
-from .prompts import Prompts
-from .replies import ANSWER, Reader
-from .similarity import closest
 
 COMPACT_TOKENS = 192
 

@@ -12,15 +12,20 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from flashevolve._util.clipping import clip
-from flashevolve.adapters.common.messages import chat, filled, shown_input
+from flashevolve._util.text import clip
+from flashevolve.adapters.ace.edits import Edit, described
+from flashevolve.adapters.ace.playbook import Bullet, Playbook
 from flashevolve.backend import Message
-from flashevolve.data.rows import images_of, labelled_lines, variable_values
-from flashevolve.data.variables import variables_in
+from flashevolve.rows.row import (
+    chat,
+    filled,
+    images_of,
+    labelled_lines,
+    shown_input,
+    variable_values,
+)
+from flashevolve.rows.variables import variables_in
 from flashevolve.values import Json
-
-from .edits import Edit, described
-from .playbook import Bullet, Playbook
 
 MAX_TEXT = 24_000  # characters, of each text in a prompt
 

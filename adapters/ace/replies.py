@@ -8,13 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from flashevolve._util.reasoning import without_reasoning
-from flashevolve.adapters.common.json_replies import object_schema, read_object
+from flashevolve.adapters.ace.edits import Edit, Tag
+from flashevolve.adapters.ace.playbook import Bullet, Playbook, as_bullet_text, section_called
 from flashevolve.backend import Reply
+from flashevolve.metrics.json_replies import object_schema, read_object
 from flashevolve.values import Json
-
-from .edits import Edit, Tag
-from .playbook import Bullet, Playbook, as_bullet_text
-from .sections import section_called
 
 ID = re.compile(r"\b[A-Za-z]+-\d+\b")
 

@@ -1,4 +1,4 @@
-"""Folds the events into ACE's own state, and declares the data that its items carry.
+"""Holds the settings of an ACE run, and folds its events into ACE's own state.
 
 Ids are given out here, when an amendment commits, so concurrent curators cannot clash. Tags wait
 here for the next amendment instead of travelling with their edits. They are facts about bullets
@@ -7,17 +7,96 @@ and never go stale, so no discard, repair or failed curation loses them.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import TypedDict
 
 import attrs
 
 from flashevolve import events as ev
+from flashevolve.adapters.ace.edits import Edit, Embed, Head, Tag
+from flashevolve.adapters.ace.generator import Attempt, Generator
+from flashevolve.adapters.ace.playbook import Playbook
+from flashevolve.adapters.ace.prompts import Prompts
+from flashevolve.adapters.ace.replies import Reader
+from flashevolve.budget import given, whole
 from flashevolve.pool import Pool
+from flashevolve.rows.row import shown_input
+from flashevolve.tasks.guards import CopyCheck
+from flashevolve.tasks.task import PromptTask
+from flashevolve.values import at_least
+from flashevolve.workflow import Workflow
 
-from .config import COMPONENT, AceConfig
-from .edits import Edit, Head, Tag
-from .generator import Attempt
-from .playbook import Playbook
+# Holds the data and settings of an ACE run.
+
+
+COMPONENT = "playbook"
+_MAX_BULLET = 8_000  # characters
+_WHOLE = [given, whole]
+
+
+@attrs.frozen(kw_only=True)
+class AceConfig(Workflow):
+    """The fields of the workflow, which the stages read.
+
+    Online, the task's training and validation rows are both the stream. `curator` is the role of
+    the model that curates and repairs. A `compact` reflector writes one sentence.
+    """
+
+    task: PromptTask
+    generator: Generator
+    online: bool = False
+    window: int = attrs.field(default=15, validator=_WHOLE)
+    lag: int = attrs.field(default=0, validator=at_least(0))
+    epochs: int = attrs.field(default=1, validator=at_least(0))
+    rounds: int = attrs.field(default=3, validator=_WHOLE)
+    batch: int = attrs.field(default=1, validator=_WHOLE)
+    validate_every: int = attrs.field(default=100, validator=_WHOLE)
+    labels: bool = True
+    playbook_tokens: int = attrs.field(default=80_000, validator=at_least(100))
+    embeddings: str | Embed | None = None
+    curator: str = "reflection"
+    compact: bool = False
+    learners: int = attrs.field(default=1, validator=_WHOLE)
+    hint: str = ""
+
+    reader = Reader()
+
+    @property
+    def prompts(self) -> Prompts:
+        return Prompts(self.generator.instruction, self.hint)
+
+    @property
+    def keeps_replies(self) -> bool:
+        """Say whether a score comes with each row's reply, as in a run that only scores."""
+        return not self.epochs and not self.online
+
+    def objection(self, edit: Edit) -> str | None:
+        """Say why an edit may not enter the playbook, if it may not."""
+        if len(edit["text"]) > _MAX_BULLET:
+            return f"it has {len(edit['text']):,} characters, and the limit is {_MAX_BULLET:,}"
+        return self._copied(edit["text"])
+
+    @functools.cached_property
+    def _copied(self) -> CopyCheck:
+        known = f"{self.generator.instruction}\n{self.seed[COMPONENT]}"
+        return CopyCheck(map(shown_input, self.task.train), known)
+
+    @functools.cached_property
+    def steps(self) -> Sequence[range]:
+        """List each step's training rows, in order. Online, a window's epochs come together."""
+        size = len(self.task.train)
+        stride = self.window if self.online else max(1, size)
+        parts = (range(size)[start : start + stride] for start in range(0, size, stride))
+        return [
+            part[start : start + self.batch]
+            for part in parts
+            for _ in range(self.epochs)
+            for start in range(0, len(part), self.batch)
+        ]
+
+
+# Folds the events into ACE's own state, and declares the data that its items carry.
 
 
 class Lesson(TypedDict):

@@ -1,29 +1,415 @@
-"""Joins ACE's stages, state and schedule into a workflow."""
+"""Defines ACE as a workflow: its stages, and which work starts next."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Unpack
 
 import attrs
 
+from flashevolve._util.text import one_line
+from flashevolve.adapters.ace import edits as embeddings
+from flashevolve.adapters.ace import replies
+from flashevolve.adapters.ace.edits import Edit, Head, Tag, described
+from flashevolve.adapters.ace.generator import Attempt
+from flashevolve.adapters.ace.playbook import Bullet, Playbook, as_bullet_text, section_called
+from flashevolve.adapters.ace.prompts import MAX_TEXT, correction
+from flashevolve.adapters.ace.state import (
+    COMPONENT,
+    AceConfig,
+    ApplyData,
+    CurateData,
+    GenerateData,
+    Lesson,
+    Progress,
+    ReflectData,
+    ValidateData,
+    first_missing,
+    initial,
+    reduce,
+)
+from flashevolve.backend import Message, Reply
+from flashevolve.context import Context
+from flashevolve.errors import CallFailed, RequestRefused, StageFailed
 from flashevolve.events import Event
-from flashevolve.items import Work
+from flashevolve.items import Amend, Commit, Drop, Item, Outcome, Work
+from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.log.ids import logged_as
+from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
+from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Stage
 
-from . import schedule
-from .config import COMPONENT, AceConfig
-from .edits import Head
-from .playbook import Bullet, Playbook
-from .stages.apply import Apply, count
-from .stages.learn import Curate, Generate, Reflect
-from .stages.repair import Repair
-from .stages.validate import Validate
-from .state import Progress, initial, reduce
+# Decides what to start next: a step of learning, a checkpoint, or the scoring of a window.
+
+
+def next_work(config: AceConfig, state: Progress, admission: AdmissionContext) -> Work | None:
+    if any(item.stage == "count" for item in admission.live):
+        return None
+    scoring = (_window if config.online else _checkpoint)(config, state, admission)
+    if state.tags and (scoring or len(state.tags) >= 2 * config.learners - 1):
+        return Work(stage="count", parents=(admission.pool.newest.serial,))
+    return scoring or _step(config, state, admission)
+
+
+def last_work(config: AceConfig, state: Progress, admission: AdmissionContext) -> Work | None:
+    newest = admission.pool.newest
+    if state.tags and not any(item.stage == "count" for item in admission.live):
+        return Work(stage="count", parents=(newest.serial,))
+    if config.online or newest.serial in state.sent:
+        return None
+    return _validation(admission, steps=state.step - len(_under_way(admission.live)))
+
+
+def _step(config: AceConfig, state: Progress, admission: AdmissionContext) -> Work | None:
+    # Steps that wait to be applied cost nothing, and a repair does better with more of them.
+    learning = sum(item.stage in ("generate", "reflect", "curate") for item in admission.live)
+    if state.step == len(config.steps) or learning >= config.learners:
+        return None
+    # No label is read until its window, and every earlier one, has been scored.
+    if config.online and _window_of(config, state.step) >= first_missing(state.scored):
+        return None
+    return Work(parents=(admission.pool.newest.serial,), data=GenerateData(step=state.step))
+
+
+def _checkpoint(config: AceConfig, state: Progress, admission: AdmissionContext) -> Work | None:
+    ended = state.step - len(_under_way(admission.live))
+    if ended < state.checked + config.validate_every:
+        return None
+    if admission.pool.newest.serial in state.sent and not state.tags:
+        return None
+    if any(item.stage == "validate" and item.parents for item in admission.live):
+        return None
+    # Whatever is learned meanwhile needs a validation of its own.
+    needed = 2 * len(config.task.val) + (len(admission.live) + 1) * config.batch * (
+        1 + config.rounds
+    )
+    if admission.calls_left is not None and admission.calls_left < needed:
+        return None
+    return _validation(admission, steps=ended)
+
+
+def _window(config: AceConfig, state: Progress, admission: AdmissionContext) -> Work | None:
+    window = first_missing(state.opened)
+    if not state.scored or window * config.window >= len(config.task.val):
+        return None
+    oldest = min([state.step, *_under_way(admission.live)])
+    if oldest < len(config.steps) and window > _window_of(config, oldest) + config.lag:
+        return None
+    return _validation(admission, window=window)
+
+
+def _validation(admission: AdmissionContext, **data: Unpack[ValidateData]) -> Work:
+    newest = admission.pool.newest
+    return Work(stage="validate", artifact=newest.artifact, parents=(newest.serial,), data=data)
+
+
+def _window_of(config: AceConfig, step: int) -> int:
+    return config.steps[step][0] // config.window
+
+
+def _under_way(live: Iterable[Item]) -> list[int]:
+    """List the steps that have begun and not ended."""
+    items = (each for item in live for each in item.sources or [item])
+    return [item.data["step"] for item in items if item.data and "step" in item.data]
+
+
+# Changes the playbook, by edits or by counts alone.
+
+
+async def count(ctx: Context, item: Item) -> Amend:
+    """Apply the tags that wait in the reducer. Any amendment does, so this one is empty."""
+    return Amend([])
+
+
+@attrs.frozen
+class Apply:
+    """Commits edits. With embeddings, each first merges with whatever means the same."""
+
+    config: AceConfig
+
+    async def __call__(self, ctx: Context, item: Item) -> Amend:
+        edits: list[Edit] = item.data["edits"]
+        written = [edit for edit in edits if edit["text"]]
+        if self.config.embeddings is None or not written:
+            return Amend(edits)
+        groups = await self._groups(ctx, ctx.state().head.playbook, written)
+        deletions = [edit for edit in edits if not edit["text"]]
+        return Amend([*deletions, *await ctx.map(self._merge, groups)])
+
+    async def _groups(
+        self, ctx: Context, playbook: Playbook, edits: Sequence[Edit]
+    ) -> list[list[Edit]]:
+        """Group each edit with those like it. A bullet counts as an edit that changes nothing."""
+        assert self.config.embeddings is not None
+        replaced = {id for edit in edits for id in edit["seen"]}
+        kept = [bullet for bullet in playbook.bullets if bullet.id not in replaced]
+        # The playbook is bound, not passed, or each call would copy it into the log.
+        find = functools.partial(
+            embeddings.neighbours, self.config.embeddings, [b.text for b in kept]
+        )
+        try:
+            found = await ctx.call(in_process(find), [edit["text"] for edit in edits])
+        except CallFailed as error:
+            raise StageFailed(f"the embeddings failed: {error}", fatal=True) from None
+        groups: list[set[int]] = []
+        for place, near in enumerate(found, len(kept)):
+            joined = {place, *near}.union(*(group for group in groups if group & set(near)))
+            groups = [*(group for group in groups if not group & joined), joined]
+        texts = [*(Edit(seen={b.id: b.text}, section=b.section, text=b.text) for b in kept), *edits]
+        return [[texts[place] for place in sorted(group)] for group in groups]
+
+    async def _merge(self, ctx: Context, group: Sequence[Edit]) -> Edit:
+        """Merge a group into one edit. If the model cannot, the first text stands for all."""
+        texts = list(dict.fromkeys(edit["text"] for edit in group))
+        text = texts[0]
+        if len(texts) > 1 and not self.config.compact:
+            try:
+                prompt = self.config.prompts.merger(texts)
+                reply = await ctx.complete(self.config.curator, prompt, schema=replies.MERGE_SCHEMA)
+                text = self.config.reader.merged(reply)
+            except (replies.Unusable, RequestRefused) as error:
+                ctx.report_bad_reply("malformed", f"a merge of bullets: {error}")
+        seen = {id: was for edit in group for id, was in edit["seen"].items()}
+        return Edit(seen=seen, section=group[0]["section"], text=text)
+
+
+# Turns training rows into edits, in three stages: generate, reflect and curate.
+
+
+_COMPACT_LIMIT = 500  # characters, of each text in a prompt
+_COMPACT_TOKENS = 48
+
+
+@attrs.frozen
+class Generate:
+    """Answers the rows of a step. A row that the model refuses holds no lesson."""
+
+    config: AceConfig
+
+    async def __call__(self, ctx: Context, item: Item) -> Outcome:
+        playbook, step = ctx.state().head.playbook, item.data["step"]
+        attempts = await ctx.map(partial(_attempt, self.config, playbook), self.config.steps[step])
+        if not (answered := [each for each in attempts if not each.get("refused")]):
+            return Drop(
+                f"the task model refused: {attempts[0]['feedback']}. If the playbook of about "
+                f"{playbook.tokens:,} tokens is too long for it, lower playbook_tokens."
+            )
+        return Work(data=ReflectData(step=step, attempts=answered))
+
+
+@attrs.frozen
+class Reflect:
+    """Reviews each attempt and, while it is wrong, tries again with the review in hand."""
+
+    config: AceConfig
+
+    async def __call__(self, ctx: Context, item: Item) -> Work:
+        data: ReflectData = item.data
+        lessons = await ctx.map(partial(self._refine, ctx.state().head.playbook), data["attempts"])
+        if all(lesson["failure"] and not lesson["text"] for lesson in lessons):
+            raise StageFailed(f"the reflector's reply is unusable: {lessons[0]['failure']}")
+        return Work(data=CurateData(step=data["step"], lessons=lessons))
+
+    async def _refine(self, playbook: Playbook, ctx: Context, attempt: Attempt) -> Lesson:
+        config = self.config
+        outcome = "The attempt was right." if attempt["right"] else ""
+        lesson = Lesson(row=attempt["row"], text="", outcome=outcome, tags=[], failure="")
+        for left in reversed(range(config.rounds)):
+            try:
+                lesson["text"], tags = await self._review(ctx, playbook, attempt)
+            except (replies.Unusable, RequestRefused) as error:
+                ctx.report_bad_reply(
+                    "malformed", f"the review of training row {lesson['row']}: {error}"
+                )
+                lesson["failure"] = str(error)
+                break
+            lesson["tags"] += tags
+            # Only the curator is told how the last try went, and a tiny model has none.
+            if attempt["right"] is not False or (config.compact and not left):
+                break
+            attempt = await _attempt(config, playbook, ctx, attempt["row"], lesson["text"])
+            if attempt.get("refused"):
+                break
+            result = "right" if attempt["right"] else "still wrong"
+            lesson["outcome"] = f"With this review in hand, the next attempt was {result}."
+            if attempt["right"]:
+                break
+        return lesson
+
+    async def _review(
+        self, ctx: Context, playbook: Playbook, attempt: Attempt
+    ) -> tuple[str, list[Tag]]:
+        config, row = self.config, self.config.task.train[attempt["row"]]
+        cited = list(filter(None, map(playbook.get, attempt["cited"])))
+        if not config.compact:
+            prompt_within = partial(config.prompts.reflector, row, attempt, cited)
+            schema = config.reader.schema(replies.REFLECTION)
+            _, reply = await _ask(ctx, "reflection", prompt_within, schema)
+            return config.reader.reflection(reply, cited)
+        judged = [] if attempt["right"] is None else cited
+        tags: list[Tag] = [(b.id, "helpful" if attempt["right"] else "harmful") for b in judged]
+        if attempt["right"]:
+            return "", tags
+        prompt = config.prompts.compact_reflector(row, attempt, _COMPACT_LIMIT)
+        reply = await ctx.complete("reflection", prompt, max_tokens=_COMPACT_TOKENS)
+        return config.reader.sentence(reply), tags
+
+
+@attrs.frozen
+class Curate:
+    """Turns the lessons into edits of the newest playbook. A tiny model's are just added."""
+
+    config: AceConfig
+
+    async def __call__(self, ctx: Context, item: Item) -> Outcome:
+        newest, playbook = ctx.pool().newest, ctx.state().head.playbook
+        data: CurateData = item.data
+        step, lessons = data["step"], [each for each in data["lessons"] if each["text"]]
+        if self.config.compact:
+            section = section_called("strategies", playbook.sections)
+            texts = filter(None, (as_bullet_text(lesson["text"]) for lesson in lessons))
+            edits = [Edit(seen={}, section=section, text=text) for text in texts]
+        else:
+            edits = await self._curate(ctx, playbook, step, lessons)
+        edits, objections = screened(self.config, edits)
+        if not edits:
+            return Drop("\n".join(objections) or "there is nothing to add")
+        return delta(step, edits, newest.serial, "\n".join(objections))
+
+    async def _curate(
+        self, ctx: Context, playbook: Playbook, step: int, lessons: Sequence[Lesson]
+    ) -> list[Edit]:
+        config, schema = self.config, self.config.reader.schema(replies.CURATION)
+        status = (
+            f"This is step {step + 1} of {len(config.steps)}. "
+            f"The playbook takes about {playbook.tokens} of its {config.playbook_tokens} tokens."
+        )
+        reviewed = [(config.task.train[lesson["row"]], lesson) for lesson in lessons]
+        prompt_within = partial(config.prompts.curator, playbook, status, reviewed)
+        prompt, reply = await _ask(ctx, config.curator, prompt_within, schema)
+        try:
+            edits = config.reader.curation(reply, playbook)
+        except replies.Unusable as error:
+            ctx.report_bad_reply("malformed", f"the curation of step {step}: {error}")
+            raise StageFailed(f"the curator's reply is unusable: {error}") from None
+        if objections := screened(config, edits)[1]:
+            prompt += correction(reply.text, objections)
+            try:
+                reply = await ctx.complete(config.curator, prompt, schema=schema)
+                edits = config.reader.curation(reply, playbook)
+            except (replies.Unusable, RequestRefused) as error:
+                ctx.report_bad_reply("malformed", f"the second curation of step {step}: {error}")
+        return edits
+
+
+def screened(config: AceConfig, edits: Sequence[Edit]) -> tuple[list[Edit], list[str]]:
+    """Return the edits that may enter the playbook, and why each of the others may not."""
+    judged = [(edit, config.objection(edit)) for edit in edits]
+    objections = [f"Refused {one_line(x['text'], 80)!r}: {why}." for x, why in judged if why]
+    return [edit for edit, why in judged if not why], objections
+
+
+def delta(step: int, edits: Sequence[Edit], parent: int, remark: str = "") -> Work:
+    """Return the work of applying edits, whose gap counts from the playbook `parent`."""
+    reason = "\n".join(filter(None, [remark, *map(described, edits)]))
+    return Work(data=ApplyData(step=step, edits=list(edits)), parents=(parent,), reason=reason)
+
+
+async def _attempt(
+    config: AceConfig, playbook: Playbook, ctx: Context, row: int, advice: str = ""
+) -> Attempt:
+    return await config.generator.attempt(
+        ctx, config.task, playbook, ("train", row), advice=advice, scored=config.labels
+    )
+
+
+async def _ask(
+    ctx: Context, role: str, prompt_within: Callable[[int], list[Message]], schema: Json
+) -> tuple[list[Message], Reply]:
+    """Ask a model, and on a refusal ask again with the texts cut, while that shortens them."""
+    limit = MAX_TEXT
+    while True:
+        prompt = prompt_within(limit)
+        try:
+            return prompt, await ctx.complete(role, prompt, schema=schema)
+        except RequestRefused:
+            content = prompt[-1]["content"]
+            limit = min(limit, len(content) if isinstance(content, str) else limit) // 4
+            if limit < _COMPACT_LIMIT // 2 or prompt_within(limit) == prompt:
+                raise
+
+
+# Rewrites stale edits against the playbook as it is now.
+
+
+@attrs.frozen
+class Repair:
+    """Asks the curator to revise stale edits. If it cannot, they go on unchanged."""
+
+    config: AceConfig
+
+    async def __call__(self, ctx: Context, item: Item) -> Outcome:
+        newest, playbook = ctx.pool().newest, ctx.state().head.playbook
+        stale = [edit for source in item.sources for edit in source.data["edits"]]
+        step = min(source.data["step"] for source in item.sources)
+        if self.config.compact:
+            return delta(step, stale, newest.serial, "A tiny model cannot repair edits.")
+        config, schema = self.config, self.config.reader.schema(replies.REPAIR)
+        try:
+            prompt = config.prompts.repairer(playbook, stale)
+            reply = await ctx.complete(config.curator, prompt, schema=schema)
+            edits, objections = screened(config, config.reader.repair(reply, playbook, stale))
+        except (replies.Unusable, RequestRefused) as error:
+            ctx.report_bad_reply("malformed", f"the repair of step {step}: {error}")
+            return delta(step, stale, newest.serial, f"The repair is unusable: {error}.")
+        if objections:
+            return delta(step, stale, newest.serial, f"The repair is unusable. {objections[0]}")
+        return delta(step, edits, newest.serial) if edits else Drop("every edit was withdrawn")
+
+
+# Scores a playbook on the validation rows or, online, on one window of the stream.
+
+
+@attrs.frozen
+class Validate:
+    """Scores the item's own playbook, and so nothing that was learned after its admission."""
+
+    config: AceConfig
+
+    async def __call__(self, ctx: Context, item: Item) -> Commit:
+        assert item.artifact is not None
+        config, task = self.config, self.config.task
+        playbook, rows = Playbook.parse(item.artifact[COMPONENT]), range(len(task.val))
+        if config.online:
+            rows = rows[config.window * (item.data["window"] if item.data else 0) :][
+                : config.window
+            ]
+
+        async def attempt(branch: Context, row: int) -> Attempt:
+            return await config.generator.attempt(branch, task, playbook, ("val", row))
+
+        try:
+            attempts = await ctx.map(attempt, rows)
+        except (StageFailed, CallFailed) as error:
+            if config.online:  # the accuracy would lack this window
+                raise StageFailed(str(error), fatal=True) from error
+            raise
+        scores = {each["row"]: each["score"] for each in attempts}
+        if item.id == SEED_ITEM:
+            warn_of_range(scores.values(), max(1.0, config.generator.perfect_score))
+        if config.keeps_replies:
+            replies = [{"reply": each["answer"], "feedback": each["feedback"]} for each in attempts]
+            return Commit(scores, {"rows": replies})
+        return Commit(scores, extend=config.online)
+
+
+# Joins ACE's stages, state and schedule into a workflow.
+
 
 _LEARNERS, _COMPACT_LEARNERS = 32, 8
 
@@ -62,10 +448,10 @@ class Ace(AceConfig):
         return {COMPONENT: state.head.playbook.text}
 
     def admit(self, state: Progress, admission: AdmissionContext) -> Work | None:
-        return schedule.admit(self, state, admission)
+        return next_work(self, state, admission)
 
     def conclude(self, state: Progress, admission: AdmissionContext) -> Work | None:
-        return schedule.conclude(self, state, admission)
+        return last_work(self, state, admission)
 
     def _mode(
         self, staleness: StalenessPolicy | None, learners: int | None = None

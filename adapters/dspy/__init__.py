@@ -1,7 +1,7 @@
 """Provides `GEPA`, in place of `dspy.GEPA`."""
 
 try:
-    from .optimizer import GEPA
+    from flashevolve.adapters.dspy.optimizer import GEPA
 except ImportError as error:
     if (error.name or "").partition(".")[0] not in ("dspy", "gepa"):
         raise

@@ -6,28 +6,245 @@ failure as the program's. This one runs each row in the calling thread, with its
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
+import logging
 import random
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 import dspy
-from dspy.teleprompt.gepa.gepa_utils import DspyAdapter
+import pydantic
+from dspy.adapters.types.base_type import CUSTOM_TYPE_START_IDENTIFIER, parts_from_text
+from dspy.adapters.utils import serialize_for_json
+from dspy.teleprompt.gepa.gepa_flex_utils import enumerate_flex_submodules, rebind_flex_code
+from dspy.teleprompt.gepa.gepa_utils import DspyAdapter, format_history_for_reflection
 from dspy.teleprompt.gepa.instruction_proposal import InstructionProposer
 from dspy.utils.exceptions import AdapterParseError
 from gepa.core.adapter import EvaluationBatch
 
 from flashevolve._util.diagnostics import describe_error
-from flashevolve.adapters.gepa.compat.searches import recorded_start
+from flashevolve.adapters.dspy import faults
+from flashevolve.adapters.dspy.routing import REFLECTION, Router, Routes
+from flashevolve.adapters.gepa import Image
+from flashevolve.adapters.gepa.plan import recorded_start
 from flashevolve.errors import StageFailed
 from flashevolve.values import Json
 
-from . import faults, records
-from .crashes import Crashes
-from .logs import logger
-from .routing import REFLECTION, Router, Routes
-from .student import Student
+# Finds DSPy's logger for its own GEPA. Unlike ours it prints, and its users look there.
+
+
+logger = logging.getLogger(dspy.GEPA.__module__)
+
+
+# Tells a program or metric that fails on some rows from one that is broken.
+
+
+_ENOUGH = 10
+_GRACE_SECONDS = 1.0  # for the other rows to start
+
+
+class Crashes:
+    """Lets a row that raises take the failure score, as in DSPy, unless no row can be scored.
+
+    A crash is quicker than a success. So until the first success it waits for the rows under way,
+    and no false score is recorded that would outlive the mended code.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self._enough = min(_ENOUGH, rows)
+        self._changed = threading.Condition()
+        self._running = self._crashed = 0
+        self._has_worked = False
+        self._reported: set[str] = set()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self._changed:
+            self._running += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+
+    def worked(self) -> None:
+        self._has_worked = True
+
+    def crashed(self, message: str) -> None:
+        """Report a crash, after `running`. It returns if the row may be scored as a failure."""
+        with self._changed:
+            self._crashed += 1
+            self._changed.notify_all()
+            self._changed.wait_for(self._is_clear, timeout=_GRACE_SECONDS)
+            self._changed.wait_for(lambda: self._has_worked or not self._running)
+            if not self._has_worked and self._crashed >= self._enough:
+                raise StageFailed(
+                    f"no example could be scored. {message}. Mend that, and resume.", fatal=True
+                )
+            if (kind := message.partition(":")[0]) not in self._reported:
+                self._reported.add(kind)
+                logger.warning("An example got the failure score. %s", message)
+
+    def _is_clear(self) -> bool:
+        return self._has_worked or self._crashed >= self._enough
+
+
+# Converts a predictor's inputs and outputs to plain data for reflection, and back.
+
+
+_TAG = "__dspy__"
+
+
+def has_media(program: dspy.Module, *, images: bool) -> bool:
+    """Say whether a predictor is declared to take audio or files or, if they count, images."""
+    return any(
+        kind.extract_custom_type_from_annotation(field.annotation)
+        for predictor in program.predictors()
+        for field in predictor.signature.input_fields.values()
+        for kind in (dspy.Audio, dspy.File, *([dspy.Image] if images else []))
+    )
+
+
+def as_json(fields: Mapping[str, Any]) -> Json:
+    return {name: serialize_for_json(value) for name, value in fields.items()}
+
+
+def for_our_reflection(fields: Mapping[str, Any]) -> Any:
+    """Convert values to plain data, in which images are objects and other media are only named."""
+    return _without_markers(as_json(fields))
+
+
+def _without_markers(value: Json) -> Any:
+    """Replace the base64 text into which DSPy serialises media, at any depth."""
+    if isinstance(value, dict):
+        return {name: _without_markers(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_markers, value))
+    if not isinstance(value, str) or CUSTOM_TYPE_START_IDENTIFIER not in value:
+        return value
+    parts = list(map(_shown_part, parts_from_text(value)))
+    return parts[0] if len(parts) == 1 else parts
+
+
+def _shown_part(part: Any) -> Any:
+    if part.type == "image" and (part.url or part.data):
+        return Image(url=part.url, base64_data=part.data, media_type=part.media_type)
+    return part.text if part.type == "text" else f"[{part.type}, not shown]"
+
+
+def for_dspy_proposer(fields: Mapping[str, Any]) -> Json:
+    """Encode values for DSPy's own proposer, which renders them itself."""
+    return {_name(name, value): _encoded(value) for name, value in fields.items()}
+
+
+def for_user_proposer(fields: Mapping[str, Any]) -> Json:
+    """Encode values as `dspy.GEPA` gives them: as text, but for DSPy's own types."""
+
+    def shown(value: Any) -> Json:
+        if isinstance(value, dspy.History):
+            return format_history_for_reflection(value)
+        return _encoded(value) if isinstance(value, dspy.Type) else str(value)
+
+    return {_name(name, value): shown(value) for name, value in fields.items()}
+
+
+def _name(name: str, value: Any) -> str:
+    return "Context" if isinstance(value, dspy.History) else name
+
+
+def _encoded(value: Any) -> Json:
+    if isinstance(value, list | tuple):
+        return [_encoded(each) for each in value]
+    if isinstance(value, dict):
+        return {str(name): _encoded(each) for name, each in value.items()}
+    if isinstance(value, dspy.Type | dspy.History) and not isinstance(value, dspy.Tool):
+        fields = value.model_dump(mode="json", round_trip=True, fallback=str)
+        return {_TAG: _path(type(value)), "fields": fields}
+    return serialize_for_json(value)
+
+
+def decoded(value: Json) -> Any:
+    """Rebuild encoded values. It builds only DSPy types that are loaded, and imports nothing."""
+    if isinstance(value, list):
+        return [decoded(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() != {_TAG, "fields"}:
+        return {name: decoded(each) for name, each in value.items()}
+    kinds = {_path(kind): kind for root in (dspy.Type, dspy.History) for kind in _family(root)}
+    try:
+        return kinds[value[_TAG]].model_validate(value["fields"])
+    except (KeyError, pydantic.ValidationError):
+        return value["fields"]
+
+
+def _family(kind: type[pydantic.BaseModel]) -> Iterator[type[pydantic.BaseModel]]:
+    yield kind
+    for child in kind.__subclasses__():
+        yield from _family(child)
+
+
+def _path(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+# Copies the user's program with other instructions.
+
+
+_KEPT_PROGRAMS = 128
+
+
+class Student:
+    """Builds copies that share the original's LMs, with their history and connections."""
+
+    def __init__(self, program: dspy.Module) -> None:
+        flexes = enumerate_flex_submodules(program)
+        instructions = {name: p.signature.instructions for name, p in program.named_predictors()}
+        self.program, self.code_components = program, set(flexes)
+        self.seed = {**instructions, **{name: flex.module_src for name, flex in flexes.items()}}
+        self.lms = {
+            (path, name): value
+            for path, module in program.named_sub_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, dspy.BaseLM)
+        }
+        self._template = _with_lms(program.deepcopy(), dict.fromkeys(self.lms))
+        self._kept = functools.lru_cache(_KEPT_PROGRAMS)(lambda texts: self.build(dict(texts)))
+
+    @property
+    def runs_code(self) -> bool:
+        """Say whether each run starts an interpreter, as `Flex` and `RLM` do."""
+        modules = self.program.named_sub_modules()
+        return any(hasattr(module, "_interpreter_factory") for _, module in modules)
+
+    def build(self, candidate: Mapping[str, str]) -> dspy.Module:
+        program = _with_lms(self._template.deepcopy(), self.lms)
+        rebind_flex_code(program, dict(candidate))
+        for name, predictor in program.named_predictors():
+            predictor.signature = predictor.signature.with_instructions(candidate[name])
+        return program
+
+    def shared(self, candidate: Mapping[str, str]) -> dspy.Module:
+        """Return one copy for all of a candidate's rows, as in `dspy.Evaluate`."""
+        return self._kept(tuple(candidate.items()))
+
+
+def _with_lms(
+    program: dspy.Module, lms: Mapping[tuple[str, str], dspy.BaseLM | None]
+) -> dspy.Module:
+    modules = dict(program.named_sub_modules())
+    for (path, name), lm in lms.items():
+        setattr(modules[path], name, lm)
+    return program
+
+
+# Wraps a DSPy program as a gepa adapter.
+
 
 Step: TypeAlias = tuple[dspy.Predict, dict[str, Any], Any]
 Evaluated: TypeAlias = EvaluationBatch[dict[str, Any], Json]
@@ -56,17 +273,17 @@ class ProgramAdapter:
         self._wants_trace = "program_trace" in inspect.signature(options.metric_fn).parameters
         self.build_program = student.build
         self.propose_new_texts: Callable[..., Any] | None = None
-        self._shown = records.for_our_reflection
+        self._shown = for_our_reflection
         proposer = options.custom_instruction_proposer
         # Earlier releases left images to DSPy's proposer too, and their runs go on with it.
         began = recorded_start(options.gepa_kwargs.get("run_dir", options.log_dir))
-        media = records.has_media(
+        media = has_media(
             student.program, images=bool(began and began.workflow.get("task", {}).get("proposes"))
         )
         if proposer or student.code_components or media:
             self.propose_new_texts = self._propose
             built_in = isinstance(proposer, InstructionProposer | None)
-            self._shown = records.for_dspy_proposer if built_in else records.for_user_proposer
+            self._shown = for_dspy_proposer if built_in else for_user_proposer
         self._proposer = DspyAdapter(
             student.program,
             options.metric_fn,
@@ -179,7 +396,7 @@ class ProgramAdapter:
 
     def _propose(self, candidate: dict[str, str], dataset: Json, names: list[str]) -> Any:
         with self._routes.routing(REFLECTION):
-            return self._proposer.propose_new_texts(candidate, records.decoded(dataset), names)
+            return self._proposer.propose_new_texts(candidate, decoded(dataset), names)
 
 
 def _trajectory(run: Run, index: int) -> dict[str, Any]:
@@ -200,4 +417,4 @@ def _field(verdict: Any, name: str) -> Any:
 
 def _output(prediction: Any) -> Json:
     is_record = isinstance(prediction, dspy.Example)
-    return records.as_json(prediction) if is_record else prediction
+    return as_json(prediction) if is_record else prediction

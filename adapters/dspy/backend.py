@@ -1,27 +1,137 @@
-"""Wraps the user's DSPy LMs as a backend: they talk to the provider, and the gate decides when."""
+"""Wraps the user's DSPy LMs as a backend: they talk to the provider, and the gate decides when.
+
+A metric may call an LM that it holds, as in `judge("Is this right?")`. DSPy announces such a call
+to callbacks, but lets none answer it; what answers is the LM's `engine`. So while any such call
+is under way, the LM is an instance of a subclass whose `engine` depends on who is asking.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import copy
 import functools
+import hashlib
+import json
+import re
+import threading
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 import attrs
 import dspy
+from dspy import lm15
 from dspy.adapters.base import Prompt, user_message
+from dspy.clients.call_result import response_from_dict, response_text, response_to_dict
+from dspy.clients.execution import request_to_dict
+from dspy.clients.lm15_boundary import history_messages
 from dspy.clients.requests import build_request
 from dspy.utils import exceptions as errors
 
-from flashevolve.backend import Reply, Request
+from flashevolve.adapters.dspy import faults
+from flashevolve.adapters.models.http.access import Redactor, secrets_in_url
+from flashevolve.backend import Message, Reply, Request
 from flashevolve.errors import ModelError, ModelUnavailable, RequestRefused
-from flashevolve.models.function_model import function_backend
+from flashevolve.models.model import function_backend
 from flashevolve.usercode.threads import in_threads
 
-from . import faults
-from .exchange import Call, address_of, as_reply
+# Converts DSPy's requests and responses to what the log keeps, and back.
+
+
+_SECRET_NAME = re.compile(r"key|token|secret|password|credential|header", re.IGNORECASE)
+_FINISH: dict[str, Literal["length", "refusal"]] = {"length": "length", "content_filter": "refusal"}
+
+
+@attrs.frozen(eq=False)
+class Call:
+    """Holds a request for `lm`, with its connection options and the DSPy settings in force.
+
+    One that is `diverted` is already inside the LM's own `__call__`, which keeps its history.
+    """
+
+    lm: dspy.BaseLM
+    request: lm15.Request
+    options: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    settings: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    diverted: bool = False
+
+    @property
+    def messages(self) -> list[Message]:
+        return list(history_messages(self.request))
+
+    @property
+    def redact(self) -> Redactor:
+        return Redactor(secrets_in([self.lm.kwargs, self.options]))
+
+    def digest(self) -> str:
+        """Hash the request for the log, since its settings may hold credentials."""
+        whole = [address_of(self.lm), request_to_dict(self.request)]
+        text = json.dumps(whole, sort_keys=True, default=str)
+        return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+def address_of(lm: dspy.BaseLM) -> tuple[str, str]:
+    """Return an LM's model and URL, which its copies share."""
+    return str(lm.model), str(lm.kwargs.get("api_base") or lm.kwargs.get("base_url") or "")
+
+
+def secrets_in(settings: Any, *, secret: bool = False) -> Iterator[str]:
+    if isinstance(settings, Mapping):
+        for name, value in settings.items():
+            yield from secrets_in(value, secret=secret or bool(_SECRET_NAME.search(str(name))))
+    elif isinstance(settings, list):
+        for value in settings:
+            yield from secrets_in(value, secret=secret)
+    elif secret and isinstance(settings, str):
+        yield from (settings, settings.removeprefix("Bearer "))
+    elif isinstance(settings, str):
+        yield from secrets_in_url(settings)
+
+
+def as_reply(response: lm15.Response) -> Reply:
+    """Convert a response. One with tool calls, reasoning or logprobs is whole in `note`."""
+    text, usage = response_text(response) or "", response.usage
+    only_text = (
+        text
+        and response.message == lm15.Message.assistant(text)
+        and response.finish_reason in ("stop", "length")
+        and response.logprobs is None
+    )
+    return Reply(
+        text or ("[tool calls]" if response.tool_calls else ""),  # which are no empty reply
+        _FINISH.get(response.finish_reason, "stop"),
+        usage.input_tokens or 0,
+        usage.output_tokens or 0,
+        note="" if only_text else json.dumps(response_to_dict(response)),
+        cached_tokens=usage.cache_read_tokens or 0,
+        reasoning_tokens=usage.reasoning_tokens or 0,
+        cache_write_tokens=usage.cache_write_tokens or 0,
+        filtered=response.finish_reason == "content_filter",
+    )
+
+
+def as_response(reply: Reply, model: str) -> lm15.Response:
+    if reply.note:
+        return response_from_dict(json.loads(reply.note))
+    return lm15.Response(
+        id=None,
+        model=model,
+        message=lm15.Message.assistant(reply.text),
+        finish_reason=reply.finish,
+        usage=lm15.Usage(
+            input_tokens=reply.prompt_tokens,
+            output_tokens=reply.completion_tokens,
+            cache_read_tokens=reply.cached_tokens or None,
+            cache_write_tokens=reply.cache_write_tokens or None,
+            reasoning_tokens=reply.reasoning_tokens or None,
+        ),
+    )
+
+
+# Wraps the user's DSPy LMs as a backend: they talk to the provider, and the gate decides when.
+
 
 _MAX_THREADS = 1024
 
@@ -136,3 +246,52 @@ def _one_attempt(call: Call) -> Iterator[tuple[dspy.BaseLM, dict[str, Any]]]:
         raise (error.__cause__ or error) from None  # an engine's own, told by its HTTP status
     except faults.KNOWN as error:
         raise faults.classified(error) from None
+
+
+# Gives an LM other engines for the length of one call, as only that call sees it.
+
+
+_current = contextvars.ContextVar[tuple[object, dict[str, Any]]]("diverted LM", default=(None, {}))
+_calls = Counter[int]()
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def diverted(lm: dspy.BaseLM, engine: object, async_engine: object) -> Iterator[None]:
+    own_class: Any = getattr(type(lm), "_own_class", type(lm))
+    with _lock:
+        object.__setattr__(lm, "__class__", _divertible(own_class))
+        _calls[id(lm)] += 1
+    replaced = {"engine": engine, "async_engine": async_engine, "_cache_responses": False}
+    token = _current.set((lm, replaced))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        with _lock:
+            _calls[id(lm)] -= 1
+            if not _calls[id(lm)]:
+                del _calls[id(lm)]
+        _restore_if_idle(lm, own_class)
+
+
+def _restore_if_idle(lm: dspy.BaseLM, own_class: type) -> None:
+    with _lock:
+        if id(lm) not in _calls:
+            object.__setattr__(lm, "__class__", own_class)
+
+
+@functools.cache
+def _divertible(own_class: Any) -> Any:
+    def attribute(lm: Any, name: str) -> Any:
+        if id(lm) not in _calls:  # a copy, made while its original was diverted
+            _restore_if_idle(lm, own_class)
+        which, replaced = _current.get()
+        if which is lm and name in replaced:
+            return replaced[name]
+        return own_class.__getattribute__(lm, name)
+
+    namespace = {"__getattribute__": attribute, "_own_class": own_class, "__slots__": ()}
+    # Under the same name, so that a program saved meanwhile names the right class.
+    names = {"__module__": own_class.__module__, "__qualname__": own_class.__qualname__}
+    return type(own_class)(own_class.__name__, (own_class,), {**namespace, **names})

@@ -10,15 +10,12 @@ import dspy
 from dspy.dsp.utils.settings import DEFAULT_CONFIG
 from dspy.teleprompt.gepa.gepa import AUTO_RUN_SETTINGS, DspyGEPAResult
 
+from flashevolve.adapters.dspy.adapter import ProgramAdapter, Student, logger
+from flashevolve.adapters.dspy.routing import Routes
 from flashevolve.adapters.gepa import optimize
-from flashevolve.adapters.gepa.compat.arguments import arguments
-from flashevolve.adapters.gepa.compat.searches import choose_search
+from flashevolve.adapters.gepa.arguments import arguments
+from flashevolve.adapters.gepa.plan import choose_search
 from flashevolve.errors import ConfigError
-
-from .adapter import ProgramAdapter
-from .logs import logger
-from .routing import Routes
-from .student import Student
 
 _THREADS = 512
 _BUDGETS = ("auto", "max_full_evals", "max_metric_calls")

@@ -20,15 +20,19 @@ from dspy.clients.requests import CLIENT_KEYS
 from dspy.utils.callback import BaseCallback
 from dspy.utils.exceptions import LMError
 
-from flashevolve.adapters.models.http.redaction import Redactor
+from flashevolve.adapters.dspy.backend import (
+    Call,
+    LMBackend,
+    address_of,
+    as_response,
+    diverted,
+    secrets_in,
+)
+from flashevolve.adapters.dspy.faults import provider_error
+from flashevolve.adapters.models.http.access import Redactor
 from flashevolve.errors import RequestRefused, StageFailed
 from flashevolve.models.model import Model
 from flashevolve.usercode.handle import ModelHandle
-
-from .backend import LMBackend
-from .diverting import diverted
-from .exchange import Call, address_of, as_response, secrets_in
-from .faults import provider_error
 
 REFLECTION, OTHER = "reflection", "other"
 

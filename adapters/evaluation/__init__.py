@@ -1,10 +1,8 @@
 """Scores a prompt with no search, or compares two prompts or two models row by row."""
 
-from flashevolve.adapters.common.tasks import PromptTask, prompt_task
-
-from .api import evaluate
-from .result import EvalResult, RowScore, VariantScore
-from .workflow import Evaluation
+from flashevolve.adapters.evaluation.api import EvalResult, RowScore, VariantScore, evaluate
+from flashevolve.scoring.evaluation import Evaluation
+from flashevolve.tasks.task import PromptTask, prompt_task
 
 __all__ = [
     "EvalResult",

@@ -4,44 +4,99 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
 
 import attrs
 
 from flashevolve import data
-from flashevolve._util import words
-from flashevolve._util.clipping import one_line
-from flashevolve.adapters.evaluation_command import EVAL
-from flashevolve.budget import Budget
-from flashevolve.cli import (
-    code_flags,
-    data_flags,
-    dry_run,
-    estimate,
-    inputs,
-    model_flags,
-    run_flags,
-    summary,
+from flashevolve._util import text as words
+from flashevolve._util.text import one_line, visible
+from flashevolve.adapters.commands import EVAL
+from flashevolve.adapters.evaluation.api import (
+    EvalResult,
+    RowScore,
+    VariantScore,
+    gate_notes,
+    plan,
+    read,
 )
+from flashevolve.budget import Budget
+from flashevolve.cli import dry_run, flags, inputs, model_flags, summary
+from flashevolve.cli import dry_run as estimate
 from flashevolve.cli.answer import Answer
 from flashevolve.cli.commands import DEFAULT_MODEL
 from flashevolve.cli.driving import drive
-from flashevolve.cli.flag_values import number, price, text
+from flashevolve.cli.flags import number, price, text
 from flashevolve.cli.starting import new_job
 from flashevolve.errors import ConfigError, FlashEvolveError
 from flashevolve.history.history import History
-from flashevolve.log.saving import save
+from flashevolve.log.files import save
 from flashevolve.models.model import Model
 from flashevolve.result import Result
 from flashevolve.runtime.job import Job
+from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.values import Json
 
-from . import junit
-from .api import gate_notes, plan
-from .result import EvalResult, RowScore, VariantScore, read
-from .workflow import Evaluation
+# Writes an evaluation as JUnit XML, the test report that CI services read.
+
+
+_NAME = "flashevolve eval"
+MARK = f'<testsuites name="{_NAME}"'.encode()
+
+
+def as_junit(fields: dict[str, Json]) -> bytes:
+    """Return a case for each condition of the gate and for each row, from an evaluation's JSON.
+
+    A row fails only if it counts against a condition that failed, so that the report is red
+    exactly when the exit code is. An evaluation that did not finish has one case, with an error.
+    """
+    root = Element("testsuites", name=_NAME)
+    gate = SubElement(root, "testsuite", name="gate")
+    if fields.get("passed") is None:
+        case = SubElement(gate, "testcase", classname="gate", name="every row is scored")
+        SubElement(case, "error", message=_text(fields["error"]))
+    else:
+        blamed: set[int] = set()
+        for check in fields["checks"]:
+            case = SubElement(gate, "testcase", classname="gate", name=check["name"])
+            _say(case, check["message"], check["message"], failed=not check["passed"])
+            blamed.update(() if check["passed"] else check["rows"])
+        _add_rows(SubElement(root, "testsuite", name="rows"), fields["candidate"]["rows"], blamed)
+    for element in (root, *root):
+        for name, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
+            element.set(name, str(len(element.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    xml: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
+    return xml + b"\n"
+
+
+def _add_rows(suite: Element, rows: list[Json], blamed: set[int]) -> None:
+    for row in rows:
+        name = _text(f"{row['place']}: {one_line(row['input'], 60)}")
+        case = SubElement(suite, "testcase", classname="rows", name=name)
+        detail = f"Score: {row['score']:g}\nReply: {row['reply']}\nFeedback: {row['feedback']}"
+        _say(case, f"scored {row['score']:g}", detail, failed=row["index"] in blamed)
+
+
+def _say(case: Element, message: str, detail: str, *, failed: bool) -> None:
+    if failed:
+        SubElement(case, "failure", message=_text(message)).text = _text(detail)
+    else:
+        SubElement(case, "system-out").text = _text(detail)
+
+
+def _text(text: str) -> str:
+    """Spell out the characters that XML cannot hold."""
+    return re.sub("[\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], visible(text))
+
+
+# `flashevolve eval`: its flags, its summary and its exit codes.
+
 
 _MOST_ROWS, _WIDTH = 5, 100
 _JSON_MARK = b'{\n  "passed": '
@@ -50,7 +105,7 @@ _UNSCORED = ("passed", "mean", "checks", "score_range", "comparison", "candidate
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    data_flags.add_to(parser, required=True)
+    flags.add_data_flags(parser, required=True)
     twice = "give a second to compare them"
     for flag, metavar, kind, summarized in (
         ("--prompt-file", "FILE", Path, f"the prompt to score; {twice}"),
@@ -63,11 +118,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, metavar="FILE", help="write the JSON to a file")
     add("--dry-run", action="store_true", help="show what would be run, and call no model")
     add("--run-dir", metavar="DIR", help="where to keep the log; the same one resumes")
-    run_flags.add_budget(parser)
+    flags.add_budget(parser)
     model_flags.add_to(parser, DEFAULT_MODEL, roles=("task", "judge"), model_action="append")
     of_two = "of the first of two models; --price is the second's"
     add("--baseline-price", type=price, metavar="IN,OUT", help=of_two)
-    code_flags.add_to(parser)
+    flags.add_code_flags(parser)
     parser.epilog = "exit codes: 0 passed, 1 failed the gate, 2 bad input, 3 could not finish"
 
 
@@ -147,8 +202,8 @@ def _preview(job: Job, dataset: data.Dataset) -> Answer:
 
 def _write(options: argparse.Namespace, fields: dict[str, Json]) -> None:
     if options.junit:
-        content = junit.as_junit(fields)
-        _save(options.junit, "--junit", content, junit.MARK)
+        content = as_junit(fields)
+        _save(options.junit, "--junit", content, MARK)
     if options.output:
         _save(options.output, "-o", f"{json.dumps(fields, indent=2)}\n".encode(), _JSON_MARK)
 

@@ -9,12 +9,24 @@ from typing import Any, get_args
 import attrs
 
 from flashevolve import data
-from flashevolve._util.words import count
-from flashevolve.algorithm.contract import Algorithm
-from flashevolve.cli import code_flags, data_flags, inputs, model_flags, run_flags
+from flashevolve._util.text import count
+from flashevolve.adapters.evolve.agent.api import (
+    FORMAT,
+    ROLLOUTS,
+    RUN_SECONDS,
+    AgentEvaluation,
+    AgentResult,
+    Sets,
+    load_tasks,
+    prepare_agent,
+    with_records,
+)
+from flashevolve.adapters.evolve.agent.runner import Scoring
+from flashevolve.algorithm import Algorithm
+from flashevolve.cli import flags, inputs, model_flags
 from flashevolve.cli.answer import Answer
 from flashevolve.cli.driving import drive
-from flashevolve.cli.flag_values import amount, given, path, price, text, whole
+from flashevolve.cli.flags import amount, given, path, price, text, whole
 from flashevolve.cli.starting import new_job
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
@@ -23,12 +35,6 @@ from flashevolve.pool import Artifact
 from flashevolve.result import Result
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
-
-from .agent.api import FORMAT, ROLLOUTS, RUN_SECONDS, prepare_agent
-from .agent.result import AgentResult
-from .agent.rows import Sets, load_tasks, with_records
-from .agent.verdicts import Scoring
-from .agent.workflow import AgentEvaluation
 
 _SETTINGS = (
     "run", "project", "leave_out", "pass_env", "run_seconds", "hint", "max_prompt_tokens",
@@ -59,13 +65,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--test", metavar="FILE", help="held-out tasks; split off too unless --val is given")
     add("--input", action="append", type=text, default=[], metavar="COL", help="for --metric")
     add("--answer", type=text, metavar="COL", help="for --metric; by default guessed")
-    data_flags.add_scoring(parser)
+    flags.add_scoring(parser)
     add = parser.add_argument_group("the search").add_argument
     add("--hint", type=text, metavar="TEXT", help="advice for the reflection model")
     add("--max-prompt-tokens", type=whole, metavar="N", help="the most in all the files together")
-    run_flags.add_to(parser)
+    flags.add_run_flags(parser)
     model_flags.add_to(parser, "none; the agent chooses its own", roles=("reflection", "judge"))
-    code_flags.add_to(parser)
+    flags.add_code_flags(parser)
     for action in parser._actions:
         if action.dest == "max_threads":
             action.help = f"rollouts at once; default: {ROLLOUTS}"

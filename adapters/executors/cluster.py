@@ -21,10 +21,12 @@ import trio
 
 from flashevolve._util.diagnostics import logger
 from flashevolve.adapters.executors import wire
-from flashevolve.adapters.executors.child import ModuleProcess
-from flashevolve.adapters.executors.link import Link, linked_to
-from flashevolve.adapters.executors.settings import as_variable_names
-from flashevolve.adapters.executors.worker_pool import PoolConfig, open_worker_pool
+from flashevolve.adapters.executors.wire import Link, ModuleProcess, linked_to
+from flashevolve.adapters.executors.worker_pool import (
+    PoolConfig,
+    as_variable_names,
+    open_worker_pool,
+)
 from flashevolve.budget import given, positive, whole
 from flashevolve.errors import ConfigError, FlashEvolveError
 from flashevolve.usercode.executor import Reserve

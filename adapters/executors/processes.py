@@ -8,10 +8,12 @@ from contextlib import AbstractAsyncContextManager
 import attrs
 
 from flashevolve._util.diagnostics import SECRET_NAME
-from flashevolve.adapters.executors.child import WORKER, ModuleProcess
-from flashevolve.adapters.executors.link import Link, linked_to
-from flashevolve.adapters.executors.settings import as_variable_names
-from flashevolve.adapters.executors.worker_pool import PoolConfig, open_worker_pool
+from flashevolve.adapters.executors.wire import WORKER, Link, ModuleProcess, linked_to
+from flashevolve.adapters.executors.worker_pool import (
+    PoolConfig,
+    as_variable_names,
+    open_worker_pool,
+)
 from flashevolve.budget import positive, whole
 from flashevolve.usercode.executor import Reserve
 

@@ -8,8 +8,7 @@ from __future__ import annotations
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from flashevolve.adapters.executors.child import WORKER, ModuleProcess
-from flashevolve.adapters.executors.wire import read_frame
+from flashevolve.adapters.executors.wire import WORKER, ModuleProcess, read_frame
 
 THREADS = 3  # to read, write and stop at once
 

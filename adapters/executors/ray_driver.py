@@ -16,7 +16,8 @@ from typing import Any, NoReturn
 
 from flashevolve._util import processes
 from flashevolve._util.diagnostics import describe_error
-from flashevolve.adapters.executors import child, ray_actor, wire
+from flashevolve.adapters.executors import ray_actor, wire
+from flashevolve.adapters.executors import wire as child
 from flashevolve.adapters.executors.cluster import Ray
 
 ray: Any = importlib.import_module("ray")  # its annotations lack options that it takes

@@ -1,9 +1,10 @@
 """Evolves prompts by reflection, behind the interface of the gepa package."""
 
-from . import optimize_anything
-from .api import optimize, prepare
-from .compat.image import Image
-from .compat.stoppers import (
+from flashevolve.adapters.gepa import optimize_anything
+from flashevolve.adapters.gepa.api import optimize, prepare
+from flashevolve.adapters.gepa.frozen import workflows as _earlier_behaviours  # noqa: F401  (registers them for old logs)
+from flashevolve.adapters.gepa.result import GEPAResult
+from flashevolve.adapters.gepa.stoppers import (
     CompositeStopper,
     FileStopper,
     MaxCandidateProposalsStopper,
@@ -14,9 +15,7 @@ from .compat.stoppers import (
     SignalStopper,
     TimeoutStopCondition,
 )
-from .compat.types import EvaluationBatch, EvaluationResult, GEPAAdapter
-from .frozen import workflows as _earlier_behaviours  # noqa: F401  (registers them for old logs)
-from .result import GEPAResult
+from flashevolve.adapters.gepa.types import EvaluationBatch, EvaluationResult, GEPAAdapter, Image
 
 __all__ = [
     "CompositeStopper", "EvaluationBatch", "EvaluationResult", "FileStopper", "GEPAAdapter",

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from flashevolve.adapters.common.preparing import taking
+from flashevolve.adapters.gepa.arguments import Arguments, arguments
+from flashevolve.adapters.gepa.plan import plan
+from flashevolve.adapters.gepa.result import GEPAResult
+from flashevolve.adapters.gepa.tracking import OPTIONS
+from flashevolve.adapters.gepa.watching import warn_if_only_the_seed, watched
 from flashevolve.errors import ConfigError
 from flashevolve.runtime.job import Job
-
-from .compat.arguments import Arguments, arguments
-from .compat.plan import plan
-from .compat.tracking import OPTIONS
-from .compat.watching import warn_if_only_the_seed, watched
-from .result import GEPAResult
+from flashevolve.tasks.preparing import taking
 
 _NEED_A_CALLER = (
     "stop_callbacks", "callbacks", "logger", "display_progress_bar", "max_reflection_cost",

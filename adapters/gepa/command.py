@@ -8,21 +8,19 @@ from typing import Any
 
 import attrs
 
-from flashevolve.adapters.common.tasks import PromptTask, prompt_task
-from flashevolve.adapters.evaluation.workflow import Evaluation
-from flashevolve.algorithm.contract import Brief, Effort
+from flashevolve.adapters.gepa.api import prepare
+from flashevolve.adapters.gepa.search.pacing import calls_per_reflection
+from flashevolve.adapters.gepa.search.workflow import LessonSearch
+from flashevolve.adapters.gepa.user_adapter import make_task
+from flashevolve.algorithm import Brief, Effort
 from flashevolve.context import Context
 from flashevolve.items import Commit, Item
 from flashevolve.log.ids import logged_as
 from flashevolve.pool import Artifact
+from flashevolve.scoring.evaluation import Evaluation
+from flashevolve.tasks.task import AdapterTask, PromptTask, Task, prompt_task, scorer
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Plan, Stage, Workflow
-
-from .api import prepare
-from .compat.inputs import make_task
-from .search.pacing import calls_per_reflection
-from .search.workflow import LessonSearch
-from .tasks import AdapterTask, Task, scorer
 
 _PASSING = 1 / 3  # of proposals, which get as far as validation
 

@@ -10,10 +10,9 @@ import collections
 import re
 from collections.abc import Sequence
 
+from flashevolve.adapters.gepa.paper.edits import Edit
+from flashevolve.adapters.gepa.prompts import FIT, Fit, as_text
 from flashevolve.values import Json
-
-from .paper.edits import Edit
-from .prompts import FIT, Fit, as_text
 
 _REFLECT = (
     "{feedback}\n\nRewrite this instruction in one sentence, so that it says how to answer:\n",

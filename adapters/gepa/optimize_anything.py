@@ -10,10 +10,7 @@ from typing import Any
 
 import attrs
 
-from flashevolve.errors import ConfigError
-from flashevolve.pool import as_artifact
-
-from .compat.anything_config import (
+from flashevolve.adapters.gepa.anything_config import (
     EngineConfig,
     GEPAConfig,
     MergeConfig,
@@ -22,19 +19,33 @@ from .compat.anything_config import (
     TrackingConfig,
     settings_of,
 )
-from .compat.anything_prompts import TEXT_KEY, aims_of, first_candidate, template
-from .compat.arguments import Arguments, arguments, has_no_effect
-from .compat.evaluator_adapter import EvaluatorAdapter, OptimizationState
-from .compat.evaluator_output import capturing_stdio, get_log_context, log, set_log_context
-from .compat.held_out import held_out_scores
-from .compat.image import Image
-from .compat.plan import plan
-from .compat.prose import is_prose
-from .compat.rows import Rows
-from .compat.searches import choose_search, recorded_start
-from .compat.stoppers import MaxCandidateProposalsStopper, ScoreThresholdStopper, stoppers_of
-from .compat.watching import warn_if_only_the_seed, watched
-from .result import GEPAResult
+from flashevolve.adapters.gepa.anything_task import (
+    TEXT_KEY,
+    EvaluatorAdapter,
+    OptimizationState,
+    aims_of,
+    capturing_stdio,
+    first_candidate,
+    get_log_context,
+    is_prose,
+    log,
+    set_log_context,
+    template,
+)
+from flashevolve.adapters.gepa.arguments import Arguments, arguments, has_no_effect
+from flashevolve.adapters.gepa.held_out import held_out_scores
+from flashevolve.adapters.gepa.plan import choose_search, plan, recorded_start
+from flashevolve.adapters.gepa.result import GEPAResult
+from flashevolve.adapters.gepa.stoppers import (
+    MaxCandidateProposalsStopper,
+    ScoreThresholdStopper,
+    stoppers_of,
+)
+from flashevolve.adapters.gepa.types import Image
+from flashevolve.adapters.gepa.user_adapter import Rows
+from flashevolve.adapters.gepa.watching import warn_if_only_the_seed, watched
+from flashevolve.errors import ConfigError
+from flashevolve.pool import as_artifact
 
 __all__ = [
     "EngineConfig", "GEPAConfig", "Image", "MergeConfig", "OptimizationState",

@@ -8,11 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from flashevolve._util import clipping
-from flashevolve.adapters.common.messages import fenced
+from flashevolve._util import text as clipping
+from flashevolve.adapters.gepa.paper.edits import Edit
+from flashevolve.rows.row import fenced
 from flashevolve.values import Json
-
-from .paper.edits import Edit
 
 _REFLECT = """\
 An assistant follows this instruction:

@@ -10,18 +10,17 @@ from pathlib import Path
 
 import attrs
 
-from flashevolve._util.clipping import one_line
 from flashevolve._util.processes import run_command
-from flashevolve.adapters.common.json_replies import objects_in
+from flashevolve._util.text import one_line
+from flashevolve.adapters.meta_harness.candidates import read_source
+from flashevolve.adapters.meta_harness.guest import interface
 from flashevolve.adapters.sandbox.process import call_closed
 from flashevolve.budget import given, positive
 from flashevolve.errors import ConfigError, StageFailed
 from flashevolve.log.ids import logged_as
-from flashevolve.usercode.channel import CallCancelled
+from flashevolve.metrics.json_replies import objects_in
+from flashevolve.usercode.handle import CallCancelled
 from flashevolve.values import Json
-
-from .candidates import read_source
-from .guest import interface
 
 MANIFEST = "manifest.json"
 _KEPT_OUTPUT = 600

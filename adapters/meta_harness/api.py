@@ -2,38 +2,209 @@
 
 from __future__ import annotations
 
+import json
+import os
+import shlex
+import shutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import attrs
 
-from flashevolve.adapters.common.preparing import staleness_policy, taking
-from flashevolve.adapters.common.rows import listed
-from flashevolve.adapters.common.scoring import judge_models
+from flashevolve.adapters.meta_harness import export
+from flashevolve.adapters.meta_harness.agent import Agent
+from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of, read_source, slug
+from flashevolve.adapters.meta_harness.sandbox import Limits, Sandbox, open_harness
+from flashevolve.adapters.meta_harness.seeds import FRAME, standard_seeds
+from flashevolve.adapters.meta_harness.sessions import Training
+from flashevolve.adapters.meta_harness.state import frontier
+from flashevolve.adapters.meta_harness.task import Task
+from flashevolve.adapters.meta_harness.workflow import MetaHarness
 from flashevolve.adapters.sandbox import GuestFailed, NoSandbox
-from flashevolve.algorithm.held_out import score_held_out
 from flashevolve.budget import Budget
-from flashevolve.data import score_range
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
-from flashevolve.log.files import Folder
+from flashevolve.log.files import Folder, save
+from flashevolve.metrics.scoring import judge_models
+from flashevolve.metrics.selection import score_range
+from flashevolve.metrics.text import Label
 from flashevolve.models.model import ModelLike, as_model, describe_model, is_small
 from flashevolve.policies import Full
 from flashevolve.policy import StalenessPolicy
+from flashevolve.pool import Member
+from flashevolve.result import Result
+from flashevolve.rows.answers import distinct_labels
+from flashevolve.rows.python_rows import listed
+from flashevolve.rows.readers import unfence
+from flashevolve.rows.row import images_of, variable_values
+from flashevolve.rows.variables import variables_in
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
+from flashevolve.scoring.held_out import score_held_out
+from flashevolve.tasks.guards import too_long
+from flashevolve.tasks.preparing import staleness_policy, taking
+from flashevolve.tasks.task import prompt_task
 from flashevolve.usercode.executor import Executor
+from flashevolve.values import Json
 
-from . import inputs
-from .agent import Agent
-from .candidates import SOURCE
-from .remote import open_harness
-from .result import HarnessResult, harness_result
-from .sandbox import Limits, Sandbox
-from .seeds import standard_seeds
-from .sessions import Training
-from .task import Task
-from .workflow import MetaHarness
+# Turns `prepare`'s arguments into a workflow's fields, refusing what cannot work.
+
+
+def make_task(sets: Mapping[str, Any], metric: Any, instruction: str, **settings: Any) -> Task:
+    """Check the rows and the metric. `sets` names the training rows, and then those to score."""
+    if not isinstance(instruction, str):
+        raise ConfigError(f"instruction must be text, got a {type(instruction).__name__}")
+    (first, train), (second, val) = sets.items()
+    made = prompt_task(
+        train, [] if val is None else val, metric, seed=instruction, names=(first, second)
+    )
+    offered = variable_values(made.train[0])
+    task = Task(
+        train=made.train,
+        val=made.val,
+        metric=made.metric,
+        evaluator=made.evaluator,
+        variables=tuple(name for name in variables_in(instruction) if name in offered),
+        **settings,
+    )
+    _check_rows(first, task.train, task)
+    _check_rows(second, task.val, task)
+    return task
+
+
+def _check_rows(name: str, rows: Sequence[Json], task: Task) -> None:
+    key = task.dataset_key
+    trained = {str(row.get(key)) for row in task.train}
+    for index, row in enumerate(rows):
+        if images_of(row):
+            raise ConfigError(
+                f"{name}[{index}] has an image, and a harness handles only text. For images, use "
+                "GEPA or ACE."
+            )
+        if key and not isinstance(row.get(key), str):
+            raise ConfigError(f"{name}[{index}] needs text under {key!r}, the dataset_key")
+        if key and row[key] not in trained:
+            raise ConfigError(f"{name}[{index}] is of a data set with no rows in trainset")
+
+
+def completed(instruction: str, task: Task) -> str:
+    """Add the schema or the labels of an answer. Only the training rows' may enter the sandbox."""
+    if schema := getattr(task.metric, "schema", None):
+        instruction += f"\nReply with JSON that fits this schema: {json.dumps(schema)}"
+    if isinstance(task.metric, Label) and not task.dataset_key:
+        labels = distinct_labels(row["answer"] for row in task.train)
+        if not all(label.casefold() in instruction.casefold() for label in labels):
+            instruction += f"\nReply with just one of: {', '.join(labels)}."
+    if excess := too_long(instruction + FRAME, task.max_prompt_tokens):
+        raise ConfigError(
+            f"the instruction leaves a harness no room: {excess}. Raise max_prompt_tokens "
+            "(--max-prompt-tokens)."
+        )
+    return instruction
+
+
+def checked_seeds(seeds: object) -> dict[str, str]:
+    if not (isinstance(seeds, Mapping) and seeds and {str} == set(map(type, seeds.values()))):
+        raise ConfigError("seeds must be a dict from names to the source of harnesses")
+    named = {slug(name): source for name, source in seeds.items()}
+    if len(set(named.values())) < len(seeds):
+        raise ConfigError("two seeds have the same name or the same source; leave one out")
+    return named
+
+
+def seeds_in_files(files: Sequence[str]) -> dict[str, str]:
+    seeds: dict[str, str] = {}
+    for file in map(Path, files):
+        source = unfence(read_source(file.expanduser()))
+        if not source.strip():
+            raise ConfigError(f"{file} is empty. A harness defines a subclass of Harness.")
+        seeds[f"{file.stem}-{len(seeds)}" if file.stem in seeds else file.stem] = source
+    return seeds
+
+
+def agent_command(agent: str | Sequence[str]) -> list[str]:
+    """Split the command, and make its paths absolute, since the agent starts elsewhere."""
+    try:
+        program, *arguments = shlex.split(agent) if isinstance(agent, str) else map(str, agent)
+    except (ValueError, TypeError):
+        raise ConfigError("the agent must be a command, with its quotes closed") from None
+    if (found := shutil.which(program)) is None:
+        raise ConfigError(f"the agent's program {program!r} was not found, or is not executable")
+    return [str(Path(found).absolute()), *map(_absolute_if_a_file, arguments)]
+
+
+def _absolute_if_a_file(argument: str) -> str:
+    try:
+        is_file = ("." in argument or "/" in argument) and Path(argument).is_file()
+    except OSError:  # too long for a name
+        return argument
+    return str(Path(argument).absolute()) if is_file else argument
+
+
+# Reads the scored harnesses from the result of a run.
+
+
+@attrs.frozen(kw_only=True)
+class ScoredHarness:
+    """A harness with its validation mean, and the characters that its prompts add to an input.
+
+    `test_score` is None without test rows, and for a harness that was not a finalist.
+    """
+
+    serial: int
+    name: str
+    score: float
+    cost: float
+    test_score: float | None
+    hypothesis: str
+    source: str = attrs.field(repr=False)
+
+
+@attrs.frozen(kw_only=True)
+class HarnessResult:
+    """The scored harnesses, in order, and their `frontier`, from best to cheapest.
+
+    `run` has the totals and the reason for the stop.
+    """
+
+    harnesses: list[ScoredHarness] = attrs.field(repr=False)
+    frontier: list[ScoredHarness]
+    run: Result = attrs.field(repr=False)
+    _model: Json = attrs.field(repr=False)
+
+    @property
+    def best(self) -> ScoredHarness:
+        """The harness with the top score, and of those the cheapest."""
+        if not self.frontier:
+            raise ConfigError("the run stopped before it scored a harness. Raise its budget.")
+        return self.frontier[0]
+
+    def export(self, path: str | os.PathLike[str], harness: ScoredHarness | None = None) -> None:
+        """Write the best harness, or another, as a trained program that needs only Python."""
+        member = self.run.pool[(harness or self.best).serial]
+        content = export.program(member, self._model).encode()
+        save(Path(path).expanduser(), content, lambda old: old.startswith(export.MARK.encode()))
+
+
+def harness_result(run: Result, model: Json, test_scores: Mapping[int, float]) -> HarnessResult:
+    def scored(member: Member) -> ScoredHarness:
+        return ScoredHarness(
+            serial=member.serial,
+            name=name_of(member),
+            score=member.mean,
+            cost=member.data["cost"],
+            test_score=test_scores.get(member.serial),
+            hypothesis=member.data["hypothesis"],
+            source=member.artifact[SOURCE],
+        )
+
+    everything, best = map(scored, run.pool.confirmed), map(scored, frontier(run.pool))
+    return HarnessResult(harnesses=list(everything), frontier=list(best), run=run, model=model)
+
+
+# Turns Meta-Harness's settings into a job, and runs it.
+
 
 RESULT_FORMAT = ResultFormat(noun="harness")
 
@@ -85,24 +256,24 @@ def prepare(
     }
 
     def task_for(name: str, rows: Any) -> Task:
-        return inputs.make_task({"trainset": trainset, name: rows}, metric, instruction, **settings)
+        return make_task({"trainset": trainset, name: rows}, metric, instruction, **settings)
 
     trainset = listed("trainset", trainset)
     task = task_for("valset", valset)
     test = [] if testset is None else task_for("testset", testset).val
     models = {"task": as_model(task_lm), "reflection": as_model(reflection_lm or task_lm)}
     models |= judge_models(metric, default=models["reflection"])
-    instruction = inputs.completed(instruction, task)
+    instruction = completed(instruction, task)
     if seeds is None:
         seeds = standard_seeds(instruction, task, compact=is_small(models["task"]))
-    seeds = inputs.checked_seeds(seeds)
+    seeds = checked_seeds(seeds)
     workflow = MetaHarness(
         seed={SOURCE: next(iter(seeds.values()))},
         task=task,
         instruction=instruction,
         seeds=seeds,
         sandbox=_sandbox(limits or Limits(), run_code_without_sandbox, seeds),
-        agent=None if agent is None else Agent(inputs.agent_command(agent), agent_seconds),
+        agent=None if agent is None else Agent(agent_command(agent), agent_seconds),
         compact=is_small(models["reflection"]) if compact is None else compact,
         candidates=candidates,
         proposers=1 if proposers is None else proposers,

@@ -8,14 +8,12 @@ from collections.abc import Iterable, Iterator
 
 import attrs
 
-from flashevolve._util.clipping import one_line
+from flashevolve._util.text import one_line
+from flashevolve.adapters.meta_harness.candidates import SOURCE, Notes, name_of, slug
+from flashevolve.adapters.meta_harness.state import Failure, Search, frontier
+from flashevolve.adapters.meta_harness.task import Task
 from flashevolve.context import Context
 from flashevolve.pool import Member, Pool
-
-from .candidates import SOURCE, Notes, name_of, slug
-from .frontier import frontier
-from .state import Failure, Search
-from .task import Task
 
 
 @attrs.frozen(slots=False)

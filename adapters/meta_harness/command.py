@@ -8,27 +8,25 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from flashevolve.algorithm.contract import Algorithm, Brief, Effort
-from flashevolve.algorithm.winner import unified_diff
+from flashevolve.adapters.meta_harness import export, state
+from flashevolve.adapters.meta_harness import (
+    frozen as frozen,  # importing it registers the classes that earlier runs name
+)
+from flashevolve.adapters.meta_harness.api import RESULT_FORMAT, prepare, seeds_in_files
+from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of
+from flashevolve.adapters.meta_harness.sandbox import Limits
+from flashevolve.adapters.meta_harness.sessions import START_AGAIN
+from flashevolve.adapters.meta_harness.workflow import MetaHarness, scoring_on
+from flashevolve.algorithm import Algorithm, Brief, Effort, unified_diff
 from flashevolve.budget import Budget
-from flashevolve.cli import flag_values
-from flashevolve.cli.flag_values import amount, given, whole
+from flashevolve.cli import flags as flag_values
+from flashevolve.cli.flags import amount, given, whole
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
 from flashevolve.values import Json
 from flashevolve.workflow import Plan, Workflow
-
-from . import export, frontier
-from . import frozen as frozen  # importing it registers the classes that earlier runs name
-from .api import RESULT_FORMAT, prepare
-from .candidates import SOURCE, name_of
-from .inputs import seeds_in_files
-from .sandbox import Limits
-from .scoring import scoring_on
-from .sessions import START_AGAIN
-from .workflow import MetaHarness
 
 _ITERATIONS, _COMPACT_ITERATIONS = 20, 3
 _SETTINGS = (
@@ -112,7 +110,7 @@ class MetaHarnessAlgorithm(Algorithm):
         return START_AGAIN not in result.detail
 
     def finalists(self, result: Result) -> list[Member]:
-        return frontier.finalists(result.pool)
+        return state.finalists(result.pool)
 
     def summary(
         self, result: Result, held_out: Mapping[int, float]
@@ -121,11 +119,11 @@ class MetaHarnessAlgorithm(Algorithm):
             {
                 "member": member.serial,
                 "name": name_of(member),
-                "score": frontier.format_of(member).shown(member.mean),
+                "score": state.format_of(member).shown(member.mean),
                 "cost": member.data["cost"],
-                "held_out": frontier.format_of(member).shown(held_out.get(member.serial)),
+                "held_out": state.format_of(member).shown(held_out.get(member.serial)),
             }
-            for member in frontier.frontier(result.pool)
+            for member in state.frontier(result.pool)
         ]
         title = f"Frontier:  score  context cost{'  held out' * bool(held_out)}"
         lines = [

@@ -8,19 +8,17 @@ from functools import partial
 
 import attrs
 
-from flashevolve._util.clipping import one_line
 from flashevolve._util.diagnostics import logger
+from flashevolve._util.text import one_line
+from flashevolve.adapters.meta_harness import sessions
+from flashevolve.adapters.meta_harness.sandbox import Sandbox, open_harness
+from flashevolve.adapters.meta_harness.sessions import row_trace
+from flashevolve.adapters.meta_harness.task import Task
 from flashevolve.adapters.sandbox import GuestFailed
 from flashevolve.context import Context
-from flashevolve.data import score_range
 from flashevolve.items import Commit
+from flashevolve.metrics.selection import score_range
 from flashevolve.values import Json
-
-from . import sessions
-from .remote import open_harness
-from .sandbox import Sandbox
-from .task import Task
-from .traces import row_trace
 
 ROWS_PER_SANDBOX = 64
 _CHECK_ROWS = 3

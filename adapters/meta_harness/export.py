@@ -9,16 +9,15 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from flashevolve._util import reasoning
-from flashevolve.calls import model_request
-from flashevolve.data import variables
+from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of
+from flashevolve.adapters.meta_harness.guest import interface, standalone
+from flashevolve.adapters.meta_harness.sandbox import TEMPERATURE
+from flashevolve.adapters.meta_harness.state import format_of
+from flashevolve.effects import model_request
 from flashevolve.models.model import http_request, rebuild_model
 from flashevolve.pool import Member
+from flashevolve.rows import variables
 from flashevolve.values import Json, plain
-
-from .candidates import SOURCE, name_of
-from .frontier import format_of
-from .guest import interface, standalone
-from .remote import TEMPERATURE
 
 MARK = "# Exported by FlashEvolve:"
 _PROMPT = "<the harness's prompt>"

@@ -10,20 +10,20 @@ from typing import Any
 
 import attrs
 
-from flashevolve.adapters.common.frozen import read_objects
-from flashevolve.adapters.common.metrics import bad_score, is_score, parts_of
+from flashevolve.adapters.meta_harness import replies, task, workflow
+from flashevolve.adapters.meta_harness import workflow as scoring
+from flashevolve.adapters.meta_harness.candidates import SOURCE
+from flashevolve.adapters.meta_harness.sandbox import Relayed, ask_task_model
+from flashevolve.adapters.meta_harness.tools import Call, Tools
 from flashevolve.backend import Reply
 from flashevolve.context import Context
 from flashevolve.items import Commit, Item, Work
 from flashevolve.log.ids import logged_as
+from flashevolve.metrics.base import bad_score, is_score, parts_of
 from flashevolve.pool import Member
+from flashevolve.tasks.frozen import read_objects
 from flashevolve.usercode.threads import awaited
 from flashevolve.values import Json
-
-from . import replies, scoring, task, workflow
-from .candidates import SOURCE
-from .remote import Relayed, ask_task_model
-from .stages.tools import Call, Tools
 
 
 class _Reader(replies.Reader):

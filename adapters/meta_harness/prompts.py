@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .archive import Archive
-from .candidates import SOURCE, name_of
-from .config import HarnessConfig
+from flashevolve.adapters.meta_harness.archive import Archive
+from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of
+from flashevolve.adapters.meta_harness.state import HarnessConfig
 
 _SHOWN = 12
 

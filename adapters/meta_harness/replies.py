@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Iterator
 
 from flashevolve._util.reasoning import without_reasoning
-from flashevolve.adapters.common.json_replies import objects_in
 from flashevolve.backend import Reply
+from flashevolve.metrics.json_replies import objects_in
 from flashevolve.values import Json
 
 _FENCE = re.compile(r"(\s*)(`{3,})\s*(\w*)\s*")

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from flashevolve.adapters.common.guards import count_tokens
-
-from .task import Task
+from flashevolve.adapters.meta_harness.task import Task
+from flashevolve.tasks.guards import count_tokens
 
 _NO_MEMORY = """\
 INSTRUCTION = {instruction!r}

@@ -1,16 +1,67 @@
-"""Folds the events into what the search knows beyond its pool."""
+"""Holds the settings of a Meta-Harness run, and folds its events into the search's state."""
 
 from __future__ import annotations
 
+import functools
+import shlex
 from collections.abc import Mapping
 from typing import TypedDict, cast
 
 import attrs
 
 from flashevolve import events as ev
+from flashevolve.adapters.meta_harness.agent import Agent
+from flashevolve.adapters.meta_harness.candidates import Copying, Notes
+from flashevolve.adapters.meta_harness.evaluation import Evaluation
+from flashevolve.adapters.meta_harness.replies import Reader
+from flashevolve.adapters.meta_harness.sandbox import Sandbox
+from flashevolve.adapters.meta_harness.task import Task
+from flashevolve.adapters.sandbox import GuestFailed
+from flashevolve.context import Context
+from flashevolve.history.result_format import ResultFormat
 from flashevolve.items import Item
+from flashevolve.pool import Member, Pool
+from flashevolve.values import at_least
+from flashevolve.workflow import Workflow
 
-from .candidates import Notes
+# Holds the data and settings of a Meta-Harness run.
+
+
+@attrs.frozen(kw_only=True)
+class HarnessConfig(Workflow):
+    """The fields of the workflow. `seeds` has the first harnesses by name, `seed` among them."""
+
+    task: Task
+    instruction: str
+    seeds: Mapping[str, str]
+    sandbox: Sandbox = attrs.Factory(Sandbox)
+    agent: Agent | None = None
+    compact: bool = False
+    candidates: int = attrs.field(default=3, validator=at_least(1))
+    proposers: int = attrs.field(default=1, validator=at_least(1))
+    max_turns: int = attrs.field(default=12, validator=at_least(1))
+    max_tries: int = attrs.field(default=3, validator=at_least(0))
+    hint: str = ""
+
+    reader = Reader()
+
+    def unconfined(self) -> list[str]:
+        """Name what a resume would run outside a sandbox."""
+        agent = [f"the command `{shlex.join(self.agent.command)}`"] if self.agent else []
+        return agent + self.sandbox.unconfined()
+
+    async def check(self, ctx: Context, source: str) -> None:
+        """Raise `GuestFailed` if a harness quotes validation rows, or breaks the interface."""
+        if complaint := self._copying.complaint(source):
+            raise GuestFailed(complaint)
+        await Evaluation(self.task, self.sandbox, source).check(ctx, self.instruction)
+
+    @functools.cached_property
+    def _copying(self) -> Copying:
+        return Copying(self.task, [self.instruction, *self.seeds.values()])
+
+
+# Folds the events into what the search knows beyond its pool.
 
 
 class ProposeData(TypedDict):
@@ -69,3 +120,29 @@ def _queued(search: Search, item: Item) -> Search:
 def _without(search: Search, *items: int) -> Search:
     under_way = {number: x for number, x in search.under_way.items() if number not in items}
     return attrs.evolve(search, under_way=under_way)
+
+
+# Picks the harnesses that trade score against context cost.
+
+
+def format_of(member: Member) -> ResultFormat:
+    """Return the format that shows a harness's scores on the user's scale."""
+    return ResultFormat(score_range=member.data.get("score_range"))
+
+
+def frontier(pool: Pool) -> list[Member]:
+    """List, best first, those that are cheaper than all that score as well or better."""
+    kept: list[Member] = []
+    for member in sorted(pool.confirmed, key=lambda each: (-each.mean, each.data["cost"])):
+        if not kept or member.data["cost"] < kept[-1].data["cost"]:
+            kept.append(member)
+    return kept
+
+
+def finalists(pool: Pool) -> list[Member]:
+    """List those worth a held-out score: the frontier, the seeds and each data set's winner."""
+    members = sorted(pool.confirmed, key=lambda each: each.data["cost"])
+    chosen = [*frontier(pool), *(each for each in members if each.data["kind"] == "seed")]
+    for name in members[0].data["datasets"] if members else ():
+        chosen.append(max(members, key=lambda each: each.data["datasets"][name]))
+    return list({member.serial: member for member in chosen}.values())

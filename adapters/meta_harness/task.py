@@ -7,16 +7,15 @@ from typing import Any
 
 import attrs
 
-from flashevolve.adapters.common import scoring
-from flashevolve.adapters.common.guards import KEPT_PASSAGE
+from flashevolve.adapters.meta_harness.sandbox import Relayed, ask_task_model
+from flashevolve.adapters.meta_harness.sessions import Training
 from flashevolve.context import Context
-from flashevolve.data.rows import labelled_lines, shown_input, variable_values
 from flashevolve.log.ids import logged_as
 from flashevolve.log.serialization import USER_CODE
+from flashevolve.metrics import scoring
+from flashevolve.rows.row import labelled_lines, shown_input, variable_values
+from flashevolve.tasks.guards import KEPT_PASSAGE
 from flashevolve.values import Json, at_least
-
-from .remote import Relayed, ask_task_model
-from .sessions import Training
 
 
 @logged_as("flashevolve.adapters.meta_harness.task:Task", behaviour=2)

@@ -3,27 +3,132 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import attrs
 
+from flashevolve._util.text import one_line
+from flashevolve.adapters.meta_harness import prompts
+from flashevolve.adapters.meta_harness.archive import Archive, scored_line
+from flashevolve.adapters.meta_harness.candidates import MAX_SOURCE, SOURCE, candidate, seed_notes
+from flashevolve.adapters.meta_harness.evaluation import Evaluation
+from flashevolve.adapters.meta_harness.proposers import (
+    Conversation,
+    Propose,
+    ProposeByAgent,
+    ProposeCompactly,
+    changed,
+)
+from flashevolve.adapters.meta_harness.sandbox import Sandbox
+from flashevolve.adapters.meta_harness.state import HarnessConfig, ProposeData, Search, reduce
+from flashevolve.adapters.meta_harness.task import Task
+from flashevolve.adapters.meta_harness.tools import Tools, trial_calls
+from flashevolve.adapters.sandbox import GuestFailed
+from flashevolve.context import Context
+from flashevolve.errors import RequestRefused, StageFailed
 from flashevolve.events import Event
-from flashevolve.items import Work
+from flashevolve.items import Commit, Drop, Item, Outcome, Work
+from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.log.ids import logged_as
+from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.policy import StalenessPolicy
-from flashevolve.pool import Pool
-from flashevolve.workflow import AdmissionContext, Stage
+from flashevolve.pool import Artifact, Pool
+from flashevolve.values import Json
+from flashevolve.workflow import AdmissionContext, Stage, Workflow
 
-from .candidates import SOURCE, seed_notes
-from .config import HarnessConfig
-from .stages.propose import Propose
-from .stages.propose_by_agent import ProposeByAgent
-from .stages.propose_compactly import ProposeCompactly
-from .stages.repair import Repair
-from .stages.tools import Tools, trial_calls
-from .stages.validate import Check, Validate
-from .state import ProposeData, Search, reduce
+# Keeps a stale harness, discards it, or carries its idea over to the best.
+
+
+@attrs.frozen
+class Repair:
+    """Repairs stale harnesses one by one, since each tests its own hypothesis."""
+
+    config: HarnessConfig
+
+    async def __call__(self, ctx: Context, item: Item) -> Outcome:
+        archive = Archive.now(ctx, self.config.task)
+        repaired = await ctx.map(partial(self._repair, archive), item.sources)
+        return [work for work in repaired if work] or Drop("newer results cover it")
+
+    async def _repair(self, archive: Archive, ctx: Context, stale: Item) -> Work | None:
+        assert stale.artifact is not None
+        notes, pool = stale.data, archive.pool
+        kept = Work(artifact=stale.artifact, data=notes, parents=stale.parents, reason="kept")
+        news = [change.member for change in pool.changes[stale.version :]]
+        if not news or notes["kind"] == "seed":
+            return kept
+        if "change" in notes:
+            rebased = changed(self.config, archive, notes["hypothesis"], notes["change"])
+            return kept if rebased and rebased.artifact == stale.artifact else rebased
+        lines = "\n".join(map(scored_line, news))
+        brief = prompts.repair_brief(archive, lines, notes["hypothesis"], stale.artifact[SOURCE])
+        try:
+            reply = await Conversation(prompts.repair_rules(self.config), brief).ask(ctx)
+        except RequestRefused:
+            return kept
+        if (source := self.config.reader.harness(reply)) and len(source) <= MAX_SOURCE:
+            return candidate(source, notes, pool.best)
+        decisions = re.findall(r"\b(?:KEEP|DISCARD)\b", self.config.reader.spoken(reply))
+        return None if decisions[-1:] == ["DISCARD"] else kept
+
+
+# Checks a harness's interface cheaply, then trains and scores it.
+
+
+MAX_STREAK = 20  # failed harnesses in a row, after which they count towards stopping the run
+
+
+@attrs.frozen
+class Check:
+    config: HarnessConfig
+
+    async def __call__(self, ctx: Context, item: Item) -> Outcome:
+        try:
+            await self.config.check(ctx, _source(item))
+        except GuestFailed as failure:
+            return _failed(ctx, item, f"in the check, {failure}")
+        return Work(data=item.data)
+
+
+@attrs.frozen
+class Validate:
+    """Trains and scores a harness. Any that works joins the pool, however poor its score."""
+
+    config: HarnessConfig
+
+    async def __call__(self, ctx: Context, item: Item) -> Outcome:
+        config, source = self.config, _source(item)
+        first = item.id == SEED_ITEM
+        evaluation = Evaluation(config.task, config.sandbox, source, first=first)
+        try:
+            scored = await evaluation.run(ctx)
+        except GuestFailed as failure:
+            return _failed(ctx, item, f"in training or validation, {failure}")
+        if first:
+            warn_of_range(scored.scores.values(), 1.0)
+        names = {text: name for name, text in config.seeds.items()}
+        notes = item.data or seed_notes(names.get(source, "seed"))
+        return attrs.evolve(scored, data={**notes, **scored.data})
+
+
+def _source(item: Item) -> str:
+    assert item.artifact is not None
+    return item.artifact[SOURCE]
+
+
+def _failed(ctx: Context, item: Item, error: str) -> Drop:
+    """Archive a failure. A long streak stops the run, since failing may cost no budget."""
+    if ctx.state().streak >= MAX_STREAK:
+        raise StageFailed(f"none of the last {MAX_STREAK} harnesses worked, nor this one: {error}")
+    failure = {**item.data, "source": _source(item), "error": error}
+    return Drop(f"{item.data['name']} failed {one_line(error, 300)}", failure)
+
+
+# Joins Meta-Harness's stages and state into a workflow.
+
 
 _PROPOSERS, _AGENTS, _COMPACT_PROPOSERS = 8, 4, 2
 
@@ -102,3 +207,39 @@ class MetaHarness(HarnessConfig):
         proposers = proposers or (usual if self.max_live == 1 else self.proposers)
         max_live = proposers * (1 + self.candidates)
         return {"staleness": staleness, "proposers": proposers, "max_live": max_live}
+
+
+# Scores one harness on held-out rows, in a run of its own that no proposer reads.
+
+
+@logged_as("flashevolve.adapters.meta_harness.scoring:Scoring", behaviour=2)
+@attrs.frozen(kw_only=True)
+class Scoring(Workflow):
+    """Scores its seed and ends. Without `states`, the harness is trained first."""
+
+    task: Task
+    sandbox: Sandbox
+    states: Mapping[str, str] | None = None
+
+    def stages(self) -> Sequence[Stage]:
+        return [Stage(self.score, name="score", cost=self.task.metric_calls)]
+
+    def unconfined(self) -> list[str]:
+        return self.sandbox.unconfined()
+
+    def admit(self, state: None, admission: AdmissionContext) -> None:
+        return None
+
+    async def score(self, ctx: Context, item: Item) -> Commit:
+        trial = Evaluation(self.task, self.sandbox, self.seed[SOURCE], held_out=True)
+        scored = await (trial.run(ctx) if self.states is None else trial.score(ctx, self.states))
+        return Commit(scored.scores, {"rows": scored.data["rows"]})
+
+
+def scoring_on(
+    rows: Sequence[Json], search: Workflow, artifact: Artifact, states: Mapping[str, str] | None
+) -> Scoring:
+    assert isinstance(search, MetaHarness)
+    train = search.task.train if states is None else []
+    task = attrs.evolve(search.task, train=train, val=list(rows))
+    return Scoring(seed=artifact, task=task, sandbox=search.sandbox, states=states)

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from flashevolve.errors import ConfigError
-from flashevolve.models.bodies import merged, secrets_in
-from flashevolve.models.model import Model
+from flashevolve.models.model import Model, merged, secrets_in
 
 _OPTIONS = {
     "api_key": "api_key",

@@ -16,12 +16,17 @@ from typing import NamedTuple, NoReturn
 import attrs
 
 from flashevolve._util.processes import CHUNK, POLL_SECONDS, Child, Tail, awake_since
+from flashevolve.adapters.sandbox.bubblewrap import (
+    LIBRARIES,
+    PYTHON,
+    GuestFailed,
+    NoSandbox,
+    bubblewrap,
+    standard_library,
+)
 from flashevolve.budget import given, positive, whole
-from flashevolve.usercode.channel import CallCancelled, current_channel
+from flashevolve.usercode.handle import CallCancelled, current_channel
 from flashevolve.values import Json
-
-from .bubblewrap import LIBRARIES, PYTHON, bubblewrap, standard_library
-from .errors import GuestFailed, NoSandbox
 
 MAX_MESSAGE = 8 << 20
 ENVIRONMENT = {

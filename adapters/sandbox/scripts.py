@@ -14,11 +14,10 @@ from pathlib import Path
 
 from flashevolve._util.diagnostics import SECRET_NAME
 from flashevolve._util.processes import Finished, describe_exit, run_command
-from flashevolve.usercode.channel import CallCancelled
-
-from . import supervisor
-from .bubblewrap import bubblewrap
-from .process import call_closed
+from flashevolve.adapters.sandbox import supervisor
+from flashevolve.adapters.sandbox.bubblewrap import bubblewrap
+from flashevolve.adapters.sandbox.process import call_closed
+from flashevolve.usercode.handle import CallCancelled
 
 _SCRATCH = "/sandbox"
 _SYSTEM = (

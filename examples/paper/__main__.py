@@ -9,7 +9,7 @@ from pathlib import Path
 
 from flashevolve.cli import model_flags, terminal
 from flashevolve.cli.answer import Answer
-from flashevolve.cli.flag_values import amount, whole
+from flashevolve.cli.flags import amount, whole
 from flashevolve.errors import ConfigError, FlashEvolveError
 
 from .comparison import compare

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from flashevolve.cli.terminal import note
-from flashevolve.data import limits
 from flashevolve.errors import ConfigError
+from flashevolve.rows import table
 
 from . import sources
 from .sources import Row, needed
@@ -26,7 +26,7 @@ _ABSTRACTS = (
     "dspy/cache/resolve/ef6a5e72a98b47cef31574a400fea8fe149559a3/wiki.abstracts.2017.tar.gz"
 )
 _K1, _B = 0.9, 0.4
-_SMALL_FILE = limits.MAX_BYTES // 10
+_SMALL_FILE = table.MAX_BYTES // 10
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 import httpx
 
 from flashevolve.cli.terminal import note
-from flashevolve.data.files import read_table
-from flashevolve.data.values import as_plain
 from flashevolve.errors import ConfigError
+from flashevolve.rows.cells import as_plain
+from flashevolve.rows.readers import read_table
 
 Row: TypeAlias = dict[str, Any]
 

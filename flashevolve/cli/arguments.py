@@ -105,8 +105,8 @@ def _add_algorithm(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None
     found = early.parse_known_args(argv)[0]
     if not any(vars(found).values()):
         return
-    from flashevolve.algorithm.contract import algorithm_named
-    from flashevolve.cli.earlier_run import EarlierRun
+    from flashevolve.algorithm import algorithm_named
+    from flashevolve.cli.optimize import EarlierRun
     from flashevolve.cli.settings import algorithm_in
 
     name = found.algorithm or (found.config and algorithm_in(found.config))

@@ -16,9 +16,9 @@ from flashevolve.cli.answer import Answer
 from flashevolve.cli.progress import diagnostics_as_notes
 from flashevolve.errors import ConfigError, ModelError, TransientError
 from flashevolve.models import prices
-from flashevolve.models.adjustments import UNUSED_SETTINGS, descriptions
+from flashevolve.models.failures import UNUSED_SETTINGS, descriptions
 from flashevolve.models.model import Model, connect, request_for
-from flashevolve.models.replies import checked_reply
+from flashevolve.models.usage import checked_reply
 
 # The limit leaves a model room to reason, and only the tokens that it uses are billed.
 _ASKED = {"messages": [{"role": "user", "content": "Reply with OK."}], "max_tokens": 1024}

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from argparse import ArgumentParser
 
-from flashevolve.cli import code_flags, data_flags, model_flags, run_flags
+from flashevolve.cli import flags as code_flags
+from flashevolve.cli import flags as data_flags
+from flashevolve.cli import flags as run_flags
+from flashevolve.cli import model_flags
 from flashevolve.cli.command import Command
-from flashevolve.cli.flag_values import member, path, text, whole
+from flashevolve.cli.flags import member, path, text, whole
 
 DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -62,7 +65,7 @@ COMMANDS = {
 
 
 def optimize(parser: ArgumentParser) -> None:
-    data_flags.add_to(parser, required=False)
+    data_flags.add_data_flags(parser, required=False)
     add = parser.add_argument_group("the prompt").add_argument
     add("--prompt-file", type=path, metavar="FILE", help="the prompt to start from")
     add("--prompt", type=text, metavar="TEXT", help="the same, as text")
@@ -80,10 +83,10 @@ def optimize(parser: ArgumentParser) -> None:
         choices=["lessons", "paper"],
         help="GEPA's search; default: lessons, or paper with --staleness sync",
     )
-    run_flags.add_to(parser)
+    run_flags.add_run_flags(parser)
     parser.set_defaults(seed=None)  # so that --from can tell whether it was given
     model_flags.add_to(parser, DEFAULT_MODEL)
-    code_flags.add_to(parser)
+    code_flags.add_code_flags(parser)
 
 
 def folder(parser: ArgumentParser) -> None:
@@ -96,7 +99,7 @@ def resume(parser: ArgumentParser) -> None:
     parser.add_argument("--trust", action="store_true", help=trust)
     run_flags.add_budget(parser)
     model_flags.add_to(parser)
-    code_flags.add_to(parser)
+    code_flags.add_code_flags(parser)
 
 
 def fork(parser: ArgumentParser) -> None:

@@ -7,9 +7,8 @@ from collections.abc import Callable
 
 import attrs
 
-from flashevolve.algorithm import held_out
 from flashevolve.budget import Budget
-from flashevolve.cli import estimate, summary, winner_files
+from flashevolve.cli import dry_run, summary, winner_files
 from flashevolve.cli.answer import Answer
 from flashevolve.cli.progress import TICK_SECONDS, Progress, diagnostics_as_notes, shown
 from flashevolve.cli.status import Monitor
@@ -19,6 +18,7 @@ from flashevolve.history.history import History
 from flashevolve.result import Result
 from flashevolve.runtime.host import Host, HostedRun
 from flashevolve.runtime.job import Job
+from flashevolve.scoring import held_out
 from flashevolve.values import Json
 
 
@@ -47,7 +47,7 @@ def _announce(job: Job, searching: bool) -> None:
     )
     note(f"Run folder: {job.run_dir}. Model: {', '.join(names) or 'none'}.")
     if searching or job.budget != Budget():
-        note(f"Budget: {summary.budget_text(job.budget)}{estimate.held_out_cost(job)}.")
+        note(f"Budget: {summary.budget_text(job.budget)}{dry_run.held_out_cost(job)}.")
 
 
 def _search_and_test(

@@ -13,11 +13,11 @@ from typing import Any
 import attrs
 
 from flashevolve import data
-from flashevolve.algorithm.winner import PromptFile
+from flashevolve.algorithm import PromptFile
 from flashevolve.cli.terminal import note
-from flashevolve.data import files
 from flashevolve.errors import ConfigError
 from flashevolve.models.model import Model, is_small
+from flashevolve.rows import readers
 from flashevolve.values import Json
 
 _TOKENS_AROUND_A_LABEL = 8
@@ -49,10 +49,10 @@ def read_prompt(name: str) -> tuple[str, PromptFile]:
 
 
 def _read(name: str, what: str) -> tuple[bytes, str]:
-    content = files.read_bytes(name)
+    content = readers.read_bytes(name)
     if content.startswith((b"PK\x03\x04", b"%PDF-", b"{\\rtf")):
         raise ConfigError(f"{name} is not plain text. Save the {what} as .txt or .md.")
-    text, warnings = files.to_text(name, content)
+    text, warnings = readers.to_text(name, content)
     for warning in warnings:
         note(f"warning: {warning}")
     if not text.strip():

@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from flashevolve.cli import status_text
+from flashevolve.cli import status as status_text
 from flashevolve.cli.status import Cap, RunStatus
 from flashevolve.cli.terminal import discard, duration, printable
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from flashevolve.cli.flag_values import amount, bounded, given, price, text, whole
+from flashevolve.cli.flags import amount, bounded, given, price, text, whole
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 

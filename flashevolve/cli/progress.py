@@ -1,19 +1,29 @@
-"""Progress on stderr: a live view on a terminal, and plain lines elsewhere."""
+"""Shows how a run is doing, for the command that runs it and for `flashevolve watch`."""
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import structlog
 
-from flashevolve.cli import status_text
-from flashevolve.cli.status import RunStatus
+from flashevolve.cli import status as status_text
+from flashevolve.cli import summary
+from flashevolve.cli.answer import Answer
+from flashevolve.cli.status import Monitor, RunStatus
 from flashevolve.cli.terminal import duration, note, score
+from flashevolve.ledger.state import begun, result_of
+from flashevolve.log.files import File
+
+# Progress on stderr: a live view on a terminal, and plain lines elsewhere.
+
 
 TICK_SECONDS = 0.25
 _PLAIN_SECONDS = 10
@@ -82,3 +92,32 @@ def diagnostics_as_notes() -> Iterator[None]:
         yield
     finally:
         structlog.reset_defaults()
+
+
+# `flashevolve watch`: follows a run from another process.
+
+
+@diagnostics_as_notes()
+def watch(options: argparse.Namespace) -> Answer:
+    run_dir = Path(options.folder).expanduser()
+    monitor = Monitor(run_dir)
+    _follow(monitor, File(run_dir))
+    state = begun(monitor.state)
+    result = result_of(state, run_dir)
+    answer = summary.of_recorded(result, state.began.notes)
+    status, text = "stopped", answer.text
+    if not result.stop_reason:
+        status, again = "killed", f"flashevolve resume {shlex.quote(str(run_dir))}"
+        text += f"\nStatus       killed; carry on with: {again}"
+    return Answer(text, {**answer.fields, "status": status})
+
+
+def _follow(monitor: Monitor, log: File) -> None:
+    """Show progress until the log has no writer: the run has stopped, or its process has died."""
+    status = monitor.read()
+    with shown(status.result.best_score if status else None) as progress:
+        while log.has_writer():
+            if status := monitor.read():
+                progress.searching(status)
+            time.sleep(TICK_SECONDS)
+    monitor.read()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from flashevolve.algorithm.held_out import FOLDER
 from flashevolve.cli.answer import Answer
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ReplayDiverged
 from flashevolve.log.files import LOG_NAME
 from flashevolve.runtime import replaying
+from flashevolve.scoring.held_out import FOLDER
 from flashevolve.values import plain
 
 

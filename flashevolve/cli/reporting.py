@@ -9,20 +9,19 @@ from pathlib import Path
 
 import attrs
 
-from flashevolve._util.words import count, encodable, visible
-from flashevolve.algorithm import held_out
-from flashevolve.algorithm.contract import algorithm_of
-from flashevolve.algorithm.winner import PromptFile
+from flashevolve._util.text import count, encodable, visible
+from flashevolve.algorithm import PromptFile, algorithm_of
 from flashevolve.cli.answer import Answer
 from flashevolve.cli.progress import diagnostics_as_notes
 from flashevolve.cli.summary import additions, require_search
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
-from flashevolve.log.saving import save
+from flashevolve.log.files import save
 from flashevolve.pool import Artifact
 from flashevolve.report import exports
 from flashevolve.report.page import HEADER, page
 from flashevolve.report.run import Run, read
+from flashevolve.scoring import held_out
 from flashevolve.values import Json
 
 # The byte-order mark tells a spreadsheet that the file is UTF-8.

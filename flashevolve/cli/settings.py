@@ -12,12 +12,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from flashevolve.cli import flag_values, model_flags
+from flashevolve.cli import flags as flag_values
+from flashevolve.cli import model_flags
 from flashevolve.cli.terminal import note
-from flashevolve.data.files import read_text, unfence
-from flashevolve.data.read_hub import HUB_PREFIX
-from flashevolve.data.table import excerpt
 from flashevolve.errors import ConfigError
+from flashevolve.rows.readers import HUB_PREFIX, read_text, unfence
+from flashevolve.rows.table import excerpt
 
 _FRACTIONS: dict[object, str] = {float: "0.5", flag_values.number: "0.5", flag_values.amount: "2.5"}
 _NUMBERS = _FRACTIONS | {int: "7", flag_values.whole: "500", flag_values.natural: "1"}

@@ -11,15 +11,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import attrs
 
 from flashevolve import events as ev
-from flashevolve._util.clipping import one_line
-from flashevolve._util.words import count
+from flashevolve._util.text import count, one_line
 from flashevolve.cli import summary
 from flashevolve.cli.answer import Answer
 from flashevolve.cli.progress import diagnostics_as_notes
 from flashevolve.cli.terminal import content_text, duration, indented
 from flashevolve.errors import ConfigError
 from flashevolve.history.history import History, entries_of, events_until, state_of, story_of
-from flashevolve.history.listing import Entry, is_listed
+from flashevolve.history.index import Entry, is_listed
 from flashevolve.history.result_format import ResultFormat, is_passing, is_unscored
 from flashevolve.history.stories import Story, stories
 from flashevolve.pool import Member, Pool

@@ -13,15 +13,12 @@ from typing import Any
 import attrs
 
 from flashevolve._util import registry
-from flashevolve.algorithm.contract import (
-    RunsCommands,
-    algorithm_of,
-)
+from flashevolve.algorithm import RunsCommands, algorithm_of
 from flashevolve.budget import Budget
-from flashevolve.cli import code_flags, model_flags
+from flashevolve.cli import flags, model_flags
 from flashevolve.cli.answer import Answer
 from flashevolve.cli.driving import drive
-from flashevolve.cli.flag_values import given
+from flashevolve.cli.flags import given
 from flashevolve.cli.summary import command_of, require_search
 from flashevolve.cli.terminal import indented, note
 from flashevolve.errors import ConfigError, ResumeMismatch
@@ -49,7 +46,7 @@ def new_job(
     run_dir = options.run_dir or _new_folder()
     built = Job(workflow, models, budget=budget, run_dir=run_dir, notes=notes)
     _refuse_other_metric(built)
-    return _priced(code_flags.applied(built, options) if "executor" in options else built)
+    return _priced(flags.applied(built, options) if "executor" in options else built)
 
 
 def resume(options: argparse.Namespace) -> Answer:
@@ -119,7 +116,7 @@ def _replaced_models(was: Json, options: argparse.Namespace) -> dict[str, Model]
 def _recorded(options: argparse.Namespace) -> Job:
     history = History(options.folder)
     replaced = _replaced_models(state_of(history).models, options)
-    loaded = code_flags.applied(Job.load(history, models=replaced), options)
+    loaded = flags.applied(Job.load(history, models=replaced), options)
     _confirm_commands(loaded.workflow, options)
     models = model_flags.applied(dict(loaded.models), options)
     return attrs.evolve(loaded, models=models, budget=_budget(loaded.budget, options))

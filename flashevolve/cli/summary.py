@@ -11,24 +11,24 @@ from pathlib import Path
 
 import attrs
 
-from flashevolve._util import registry, words
-from flashevolve._util.clipping import clip_end, one_line
-from flashevolve._util.words import count
-from flashevolve.algorithm import decision, held_out
-from flashevolve.algorithm.contract import algorithm_of
-from flashevolve.algorithm.held_out import HeldOut
+from flashevolve._util import registry
+from flashevolve._util import text as words
+from flashevolve._util.text import clip_end, count, one_line
+from flashevolve.algorithm import algorithm_of
 from flashevolve.bad_replies import CUT_OFF_EFFECT
 from flashevolve.budget import Budget
 from flashevolve.cli import winner_files
 from flashevolve.cli.answer import Answer
 from flashevolve.cli.command import Command
 from flashevolve.cli.terminal import duration, indented, score
-from flashevolve.data.rows import shown_input
 from flashevolve.errors import ConfigError
 from flashevolve.history.history import History, entries_of
 from flashevolve.history.result_format import ResultFormat, is_unscored, online_scores, why_stopped
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
+from flashevolve.rows.row import shown_input
+from flashevolve.scoring import decision, held_out
+from flashevolve.scoring.held_out import HeldOut
 from flashevolve.values import Json, plain
 
 Line = tuple[str, str]

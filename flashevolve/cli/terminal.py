@@ -15,7 +15,7 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any, TextIO
 
-from flashevolve._util.words import visible
+from flashevolve._util.text import visible
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

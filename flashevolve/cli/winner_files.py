@@ -6,12 +6,12 @@ import contextlib
 import hashlib
 from pathlib import Path
 
-from flashevolve._util.words import encodable
-from flashevolve.algorithm.contract import algorithm_of
+from flashevolve._util.text import encodable
+from flashevolve.algorithm import algorithm_of
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
-from flashevolve.log.saving import save
+from flashevolve.log.files import save
 from flashevolve.result import Result
 from flashevolve.values import Json
 

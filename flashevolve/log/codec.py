@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import cattrs
 
 from flashevolve import events
-from flashevolve._util.texts import LONG, Part, Recent, Stored, patched, text_of, utf8
+from flashevolve._util.packing import LONG, Part, Recent, Stored, patched, text_of, utf8
 from flashevolve.errors import LogDamaged, LogTooNew
 from flashevolve.events import Event, stamp
 from flashevolve.items import Work

@@ -1,19 +1,24 @@
-"""Keeps a log's bytes in a locked file in the run folder, or in memory."""
+"""Keeps a log's bytes in a locked file or in memory, and writes other files safely beside it."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import os
+import secrets
+import shutil
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
 from flashevolve.errors import ConfigError, LogDamaged, LogError, LogLocked, LogWriteFailed
 from flashevolve.events import Event
 from flashevolve.log.codec import FORMAT, HEADER, Decoder, Encoder, Place
+
+# Keeps a log's bytes in a locked file in the run folder, or in memory.
+
 
 Folder: TypeAlias = str | os.PathLike[str]
 
@@ -243,3 +248,59 @@ class Writer:
         if self._format != FORMAT:  # each format reads the records of those before it
             storage.overwrite(storage.read(0).index(b"%d" % (self._format or 0)), b"%d" % FORMAT)
         return b"" if storage.read(self._size - 1) == b"\n" else b"\n"
+
+
+# Writes a file whole or not at all, and never over a log or someone else's work.
+
+
+_ENOUGH = 1 << 24  # bytes, to recognise a file by
+_LOG_MARK = HEADER.partition(b",")[0]
+
+
+def save(path: Path, content: bytes, is_ours: Callable[[bytes], bool]) -> bool:
+    """Write a file, and return whether it replaced an earlier one that `is_ours` recognises."""
+    with _explained(path):
+        target = path.resolve()
+        old = _existing(path, target)
+        if target.name.lower() == LOG_NAME or _LOG_MARK in old[:64]:
+            raise ConfigError(f"{path} is where a run keeps its log. Give -o another file.")
+        if old and old != content and not is_ours(old):
+            raise ConfigError(
+                f"{path} exists, and may not be an earlier output of this command, so it was "
+                "left alone. Remove it, or give -o another file."
+            )
+        _replace(target, content)
+    return bool(old)
+
+
+def _existing(path: Path, target: Path) -> bytes:
+    if not target.exists():
+        return b""
+    if not target.is_file():
+        what = "a folder" if target.is_dir() else "not a plain file"
+        raise ConfigError(f"{path} is {what}. Give -o the name of a file.")
+    with target.open("rb") as file:
+        return file.read(_ENOUGH)
+
+
+def _replace(target: Path, content: bytes) -> None:
+    if not target.parent.exists():
+        target.parent.mkdir(parents=True)
+    draft = target.with_name(f".flashevolve-{secrets.token_hex(4)}")
+    file = draft.open("xb")
+    try:
+        with file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(content)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}. Give -o another file.") from None

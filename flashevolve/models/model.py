@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -11,13 +12,143 @@ from typing import Any, TypeAlias
 import attrs
 
 from flashevolve._util import registry
-from flashevolve._util.diagnostics import redacted
-from flashevolve.backend import Backend, HttpRequest, Request, is_backend
+from flashevolve._util.diagnostics import redacted, without_secrets
+from flashevolve.backend import Backend, HttpRequest, Reply, Request, is_backend
 from flashevolve.budget import given, positive, whole
-from flashevolve.errors import ConfigError
-from flashevolve.models.bodies import body_fields, merged, reply_limit, secrets_in
-from flashevolve.models.function_model import function_backend
+from flashevolve.errors import ConfigError, ModelError, ModelUnavailable
+from flashevolve.models.failures import Failure, classify
+from flashevolve.usercode.threads import RunCode, in_threads
 from flashevolve.values import Json
+
+# Checks and merges the extra fields that users and stages put in the bodies of requests.
+
+
+_NOT_EXTRA = ("model", "messages", "stream")
+_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "num_predict")
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_CREDENTIAL = re.compile(
+    r"(api|access|secret|private|subscription).?key|^ ?key$|secret|password|authorization|headers"
+    r"|(\b|(api|auth|access|_ad|hf|bearer|session|refresh).?)token$|credential",
+    re.IGNORECASE,
+)
+
+
+def body_fields(fields: Mapping[str, Any] | None, name: str) -> dict[str, Json]:
+    """Return a checked copy of fields for the bodies of requests. Errors call them `name`."""
+    try:
+        copy: dict[str, Json] = json.loads(json.dumps({**(fields or {})}, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{name} must be a mapping of JSON values: {error}") from None
+    if reserved := [key for key in _NOT_EXTRA if copy.get(key)]:
+        raise ConfigError(f"{name} cannot set {' or '.join(reserved)}; remove it")
+    return copy
+
+
+def secrets_in(name: str, value: Json) -> list[str]:
+    """Return the texts in a body field, at any depth, that are named or shaped like credentials."""
+    return _secrets(value, named=bool(_CREDENTIAL.search(name)), path=name)
+
+
+def _secrets(value: Json, *, named: bool, path: str | None) -> list[str]:
+    """`path` is None inside a JSON Schema, where a name describes the reply and is no secret."""
+    if isinstance(value, list):
+        return [text for each in value for text in _secrets(each, named=named, path=path)]
+    if not isinstance(value, dict):
+        return [value] if isinstance(value, str) and (named or redacted(value) != value) else []
+    found = []
+    for key, each in value.items():
+        in_schema = path is None or (key in _SCHEMA_MAPS and _maps_to_schemas(each))
+        below = None if in_schema else f"{path} {key}"
+        found += _secrets(each, named=bool(below and _CREDENTIAL.search(below)), path=below)
+    return found
+
+
+def _maps_to_schemas(value: Json) -> bool:
+    return isinstance(value, dict) and all(isinstance(each, dict | bool) for each in value.values())
+
+
+def reply_limit(fields: Mapping[str, Json]) -> int | None:
+    """Return the limit on a reply that the fields set, under any provider's name for it."""
+    limits = (each.get(name) for each in (fields, _options(fields)) for name in _LIMITS)
+    return next((limit for limit in limits if type(limit) is int and limit > 0), None)
+
+
+def limited_to(limit: int | None, fields: Mapping[str, Json]) -> dict[str, Json]:
+    """Return the fields with no limit on a reply above this one. Ollama takes -1 for none."""
+    lowered = dict(fields)
+    if limit is not None:
+        for name in _LIMITS:
+            if type(own := fields.get(name)) is int and not 0 <= own <= limit:
+                lowered[name] = limit
+        if options := _options(fields):
+            lowered["options"] = limited_to(limit, options)
+    return lowered
+
+
+def _options(fields: Mapping[str, Json]) -> Mapping[str, Json]:
+    options = fields.get("options")  # Ollama's own place for them
+    return options if isinstance(options, dict) else {}
+
+
+def merged(*layers: Mapping[str, Json]) -> dict[str, Json]:
+    """Merge the layers field by field, at every depth. Later ones win."""
+    fields: dict[str, Json] = {}
+    for layer in layers:
+        for name, value in layer.items():
+            both = isinstance(value, dict) and isinstance(fields.get(name), dict)
+            fields[name] = merged(fields[name], value) if both else value
+    return fields
+
+
+# Serves requests with the user's own function, and reads its exceptions as model errors.
+
+
+_MAX_THREADS = 256
+
+
+def function_backend(function: Callable[..., Any], run_code: RunCode | None = None) -> Backend:
+    return _Function(function, run_code or in_threads(_MAX_THREADS))
+
+
+class _Function:
+    ignores_max_tokens = True
+
+    def __init__(self, function: Callable[..., Any], run_code: RunCode) -> None:
+        self._function, self._run_code = function, run_code
+        original = getattr(function, "__wrapped__", function)
+        self.endpoint = f"function {id(original):x}"
+
+    async def open(self) -> None:
+        pass
+
+    async def aclose(self) -> None:
+        pass
+
+    async def complete(self, request: Request) -> Reply:
+        messages = [dict(message) for message in request.messages]
+        try:
+            returned = await self._run_code(self._function, messages)
+        except ModelError:
+            raise
+        except Exception as error:
+            failure = Failure.of(error)
+            raise classify(failure, failure.message) from without_secrets(error)
+        return _as_reply(returned)
+
+
+def _as_reply(returned: object) -> Reply:
+    if isinstance(returned, Reply):
+        return returned
+    # DSPy's LMs return a dict when the model has reasoned.
+    text = returned["text"] if isinstance(returned, Mapping) and "text" in returned else returned
+    if not isinstance(text, str | None):
+        raise ModelUnavailable(
+            f"it returned a {type(text).__name__}; it must return text, or a dict with `text`"
+        )
+    return Reply(text or "", note="" if text else f"the model function returned {text!r}")
+
+
+# Holds a model as the user names it, and finds the backend behind it.
 
 
 def _check_source(_: object, __: object, source: Any) -> None:

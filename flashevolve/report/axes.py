@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
 
-from flashevolve._util import words
+from flashevolve._util import text as words
 from flashevolve.report.markup import Content, Html, tag
 
 _TICKS = 5

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from flashevolve._util import words
+from flashevolve._util import text
 from flashevolve.bad_replies import CUT_OFF_EFFECT
 from flashevolve.history.stories import Story
 from flashevolve.report.activity import Usage
@@ -26,13 +26,13 @@ def costs(run: Run) -> Iterator[Content]:
     yield _fates(run)
     if cancelled := total.metric_calls - sum(usage.metric_calls for _, usage in models):
         yield note(
-            f"Stages cancelled {words.count(cancelled, 'metric call')}. They count against the "
+            f"Stages cancelled {text.count(cancelled, 'metric call')}. They count against the "
             "budget, but the log has no model or tokens for them."
         )
     if cached := run.result.cached_tokens:
         saving = run.result.cache_saving
-        effect = f", which {'saved' if saving > 0 else 'cost'} ${words.money(abs(saving))}"
-        yield note(f"{words.count(cached, 'token')} came from the cache{effect * bool(saving)}.")
+        effect = f", which {'saved' if saving > 0 else 'cost'} ${text.money(abs(saving))}"
+        yield note(f"{text.count(cached, 'token')} came from the cache{effect * bool(saving)}.")
     for cause, number in run.result.bad_replies.items():
         example = run.result.bad_reply_examples.get(cause, "")
         effect = f"{CUT_OFF_EFFECT} " * (cause == "cut_off")
@@ -64,7 +64,7 @@ def _usages(title: str, usages: Sequence[tuple[str, Usage]], total: Usage | None
             name,
             _meter(usage.sent + usage.received, tokens),
             *(f"{n:,}" for n in (usage.calls, usage.metric_calls, usage.sent, usage.received)),
-            words.money(usage.cost),
+            text.money(usage.cost),
             *(f"{n:,}" for n in (usage.retries, usage.failures)),
         ]
         for name, usage in usages
@@ -83,7 +83,7 @@ def _fates(run: Run) -> Html:
             f"{len(by_item):,}",
             f"{sum(story.metric_calls for story in by_item):,}",
             f"{sum(story.tokens for story in by_item):,}",
-            words.money(sum(story.cost for story in by_item)),
+            text.money(sum(story.cost for story in by_item)),
         ]
         for fate, by_item in sorted(by_fate.items())
     )
@@ -92,5 +92,5 @@ def _fates(run: Run) -> Html:
 
 
 def _meter(part: int, whole: int) -> Content:
-    share = words.share(part, whole)
+    share = text.share(part, whole)
     return tag("svg.meter.c0", tag("rect.bar", width=share, height=8), aria_hidden="true"), share

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from flashevolve._util import words
-from flashevolve._util.clipping import clip
-from flashevolve.algorithm.decision import Decision, Lesson, lessons_of, price_of_winning
+from flashevolve._util import text as words
+from flashevolve._util.text import clip
 from flashevolve.history.result_format import why_stopped
 from flashevolve.report.axes import Axis
 from flashevolve.report.diffs import diff
 from flashevolve.report.examples import worse_rows
 from flashevolve.report.markup import Content, Html, fitting, note, table, tag
 from flashevolve.report.run import Run
+from flashevolve.scoring.decision import Decision, Lesson, lessons_of, price_of_winning
 
 _MAX_LESSONS, _MAX_LESSON, _MAX_DETAIL = 100, 600, 600
 

@@ -6,8 +6,8 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 
-from flashevolve._util import words
-from flashevolve._util.clipping import clip
+from flashevolve._util import text as words
+from flashevolve._util.text import clip
 from flashevolve.pool import Artifact
 from flashevolve.report.markup import Content, Html, join, note, tag, text_block
 

@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from flashevolve import events as ev
-from flashevolve._util import words
-from flashevolve._util.clipping import clip
-from flashevolve.algorithm.held_out import reply_to
-from flashevolve.data.rows import shown_input
-from flashevolve.history import noise
+from flashevolve._util import text as words
+from flashevolve._util.text import clip
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.pool import Member
 from flashevolve.report.markup import Content, Html, fitting, note, tag, text_block
 from flashevolve.report.run import Run
+from flashevolve.rows.row import shown_input
+from flashevolve.scoring import statistics
+from flashevolve.scoring.held_out import reply_to
 from flashevolve.values import Json
 
 _MAX_ROWS, _MAX_IN_SUMMARY = 100, 3  # in each list
@@ -88,7 +88,7 @@ def _side(run: Run, member: Member) -> _Side:
 
 
 def _comparison(title: str, pair: _Pair, room: int) -> Html:
-    found = noise.compare(pair.seed.member.scores, pair.best.member.scores)
+    found = statistics.compare(pair.seed.member.scores, pair.best.member.scores)
     same = found.rows - len(found.fixed) - len(found.broken)
     counts = f"{len(found.fixed):,} fixed, {len(found.broken):,} broken, {same:,} unchanged"
     lists = (

@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from flashevolve._util.words import encodable, visible
+from flashevolve._util.text import encodable, visible
 from flashevolve.history.stories import Story
 from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.pool import Artifact

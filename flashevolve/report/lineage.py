@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from flashevolve._util import words
+from flashevolve._util import text
 from flashevolve.history.result_format import ResultFormat, is_passing, is_unscored
 from flashevolve.pool import Member
 from flashevolve.report import axes
@@ -110,7 +110,7 @@ def _node(
     x, y = (f"{value}%" for value in place)
     return tag(
         f"a.node.{'c0' if winning else 'other'}" + ".hollow" * member.provisional,
-        tag("title", f"member {member.serial}: {words.score(form.shown(member.mean))}"),
+        tag("title", f"member {member.serial}: {text.score(form.shown(member.mean))}"),
         tag("circle", cx=x, cy=y, r=10 if labelled else 4),
         tag("text", str(member.serial), x=x, y=y) if labelled else None,
         href=f"#{anchor}-member-{member.serial}",
@@ -145,13 +145,13 @@ def _origin(run: Run, member: Member, parents: Sequence[Member]) -> str:
     if parents:
         facts.append(f"from {' and '.join(str(parent.serial) for parent in parents)}")
     if member.parents != run.result.pool[member.serial].parents:
-        facts.append(words.count(member.serial - member.parents[0], "amendment"))
+        facts.append(text.count(member.serial - member.parents[0], "amendment"))
     if is_unscored(member):
         facts.append("not scored")
     elif member.provisional or run.result_format.online:
-        facts.append(f"scored on {words.count(len(member.scores), 'row')}")
+        facts.append(f"scored on {text.count(len(member.scores), 'row')}")
     elif full := [parent.mean for parent in parents if not parent.provisional]:
-        facts.append(words.gain(run.result_format.shown_change(member.mean - max(full))))
+        facts.append(text.gain(run.result_format.shown_change(member.mean - max(full))))
     if member.serial in run.items:
         facts.append(f"item {run.items[member.serial]}")
     return " · ".join(facts)

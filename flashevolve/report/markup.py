@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from flashevolve._util.words import visible
+from flashevolve._util.text import visible
 
 
 class Html(str):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from flashevolve._util import words
+from flashevolve._util import text
 from flashevolve.report import axes
 from flashevolve.report.markup import Content, Html, note, tag
 from flashevolve.report.run import Point, Run
@@ -92,6 +92,6 @@ def _lines(
 
 
 def _tip(run: Run, point: Point) -> str:
-    when = f"{words.duration(point.seconds)} and {words.count(point.tokens, 'token')}"
+    when = f"{text.duration(point.seconds)} and {text.count(point.tokens, 'token')}"
     member = f"member {point.member.serial}: {run.shown(point.member.mean)}"
     return f"{run.name}, {member} after {when}"

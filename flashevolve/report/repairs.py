@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from flashevolve import events as ev
-from flashevolve._util import words
-from flashevolve._util.clipping import clip
+from flashevolve._util import text
+from flashevolve._util.text import clip
 from flashevolve.history.stories import Story
 from flashevolve.report.diffs import artifact_text, diff
 from flashevolve.report.lineage import ancestry, member_of
@@ -43,7 +43,7 @@ def _entry(run: Run, repair: Story, opened: bool) -> Html:
         tag("b", f"Item {repair.item}"),
         tag(
             "span.aside",
-            f"{words.count(len(sources), 'proposal')} → ",
+            f"{text.count(len(sources), 'proposal')} → ",
             clip(repair.reason, 200),
         ),
         tag(f"span.badge.{repair.fate}", repair.fate),
@@ -55,7 +55,7 @@ def _entry(run: Run, repair: Story, opened: bool) -> Html:
 
 def _before(run: Run, source: Story) -> Content:
     verdict = run.verdicts.get(source.item)
-    gap = f", {words.count(verdict.gap, 'version')} behind" if verdict and verdict.gap else ""
+    gap = f", {text.count(verdict.gap, 'version')} behind" if verdict and verdict.gap else ""
     return _change(run, f"Item {source.item}{gap}", source, source.parents)
 
 

@@ -8,19 +8,18 @@ from pathlib import Path
 import attrs
 
 from flashevolve import events as ev
-from flashevolve._util import words
-from flashevolve.algorithm.decision import Decision, decide
-from flashevolve.algorithm.held_out import HeldOut
+from flashevolve._util import text
 from flashevolve.errors import ConfigError
 from flashevolve.history.history import History
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.history.stories import Story, stories
-from flashevolve.ledger.state import State, begun, fold
-from flashevolve.ledger.totals import result_of
+from flashevolve.ledger.state import State, begun, fold, result_of
 from flashevolve.log.files import Folder
 from flashevolve.pool import Member
 from flashevolve.report.activity import Activity
 from flashevolve.result import Result
+from flashevolve.scoring.decision import Decision, decide
+from flashevolve.scoring.held_out import HeldOut
 from flashevolve.values import Json
 
 
@@ -68,7 +67,7 @@ class Run:
 
     def shown(self, score: float | None) -> str:
         """Format one of the run's scores on the user's scale."""
-        return words.score(self.result_format.shown(score))
+        return text.score(self.result_format.shown(score))
 
     def choosing(self, member: int | str | None) -> Run:
         """Return the run with this member, or the newest, in the winner's place."""

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from flashevolve._util import words
-from flashevolve._util.clipping import clip
-from flashevolve.history import noise
+from flashevolve._util import text
+from flashevolve._util.text import clip
 from flashevolve.history.result_format import why_stopped
 from flashevolve.report.costs import model_name
 from flashevolve.report.decision import decision_card, evidence, tone
@@ -14,6 +13,7 @@ from flashevolve.report.diffs import artifact_text
 from flashevolve.report.markup import Content, Html, note, table, tag
 from flashevolve.report.progress import series
 from flashevolve.report.run import Run
+from flashevolve.scoring import statistics
 from flashevolve.values import Json
 
 _MAX_RECORDS, _MAX_CELL = 100, 200
@@ -44,7 +44,7 @@ def summary(run: Run, room: int) -> Iterator[Content]:
         yield tag("p.warning", f"Stopped on an error: {clip(run.result.detail, 2_000)}")
     which = "Newest" if run.result_format.online or run.best.provisional else "Best"
     title = "The seed" if run.best is run.seed else f"{which} artifact, member {run.best.serial}"
-    title += f" · {words.count(sum(map(len, run.best.artifact.values())), 'character')}"
+    title += f" · {text.count(sum(map(len, run.best.artifact.values())), 'character')}"
     yield tag(
         "div.pair",
         decision_card(run),
@@ -75,7 +75,7 @@ def _own_table(name: str, records: Sequence[dict[str, Json]]) -> Html:
         "div.card",
         tag("p.caption", name.capitalize()),
         table(head, rows, labels=labels),
-        note(f"Left out: {words.count(rest, 'more row')}.") if rest > 0 else None,
+        note(f"Left out: {text.count(rest, 'more row')}.") if rest > 0 else None,
     )
 
 
@@ -88,10 +88,10 @@ def _cell(value: Json) -> str:
 def _tiles(run: Run) -> Iterator[tuple[str, str, str]]:
     result = run.result
     if tested := run.held_out:
-        ends = noise.interval(list(tested.scorings[1].pool.best.scores.values()))
-        low, high = map(words.score, sorted(map(run.result_format.shown, ends)))
-        aside = f"95%: {low} to {high} · seed {words.score(tested.seed_score)}"
-        yield "Held-out score", words.score(tested.best_score), aside
+        ends = statistics.interval(list(tested.scorings[1].pool.best.scores.values()))
+        low, high = map(text.score, sorted(map(run.result_format.shown, ends)))
+        aside = f"95%: {low} to {high} · seed {text.score(tested.seed_score)}"
+        yield "Held-out score", text.score(tested.best_score), aside
     yield (
         "Online score" if run.result_format.online else "Validation score",
         run.shown(result.best_score),
@@ -100,19 +100,19 @@ def _tiles(run: Run) -> Iterator[tuple[str, str, str]]:
     yield (
         "Proposals",
         f"{result.proposals:,}",
-        words.count(len(result.pool.confirmed), "member"),
+        text.count(len(result.pool.confirmed), "member"),
     )
     yield (
         "Running time",
-        words.duration(result.seconds),
-        words.count(result.metric_calls, "metric call"),
+        text.duration(result.seconds),
+        text.count(result.metric_calls, "metric call"),
     )
     cost = (
-        f"${words.money(result.cost)}"
+        f"${text.money(result.cost)}"
         if result.cost
-        else words.count(result.model_calls, "model call")
+        else text.count(result.model_calls, "model call")
     )
-    yield "Tokens", words.short(result.tokens), cost
+    yield "Tokens", text.short(result.tokens), cost
 
 
 def comparison(runs: Sequence[Run], room: int) -> Iterator[Content]:
@@ -130,8 +130,8 @@ def _row(run: Run, index: int) -> list[Content]:
     tested, result, outcome = run.held_out, run.result, run.decision
     held_out = ["–", "–"]
     if tested:
-        gain = words.gain(tested.best_score - tested.seed_score)
-        held_out = [words.score(tested.best_score), f"{gain} ± {words.score(tested.margin)}"]
+        gain = text.gain(tested.best_score - tested.seed_score)
+        held_out = [text.score(tested.best_score), f"{gain} ± {text.score(tested.margin)}"]
     name = tag(f"i.stroke.{series(index)}"), tag("b", run.name)
     stopped = run.status == "stopped" and result.stop_reason != "error"
     return [
@@ -142,7 +142,7 @@ def _row(run: Run, index: int) -> list[Content]:
         ),
         *held_out,
         f"{run.shown(result.seed_score)} → {run.shown(result.best_score)}",
-        words.duration(result.seconds),
-        words.short(result.tokens),
-        words.money(result.cost),
+        text.duration(result.seconds),
+        text.short(result.tokens),
+        text.money(result.cost),
     ]

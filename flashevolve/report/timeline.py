@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from flashevolve._util import words
+from flashevolve._util import text
 from flashevolve.report import axes
 from flashevolve.report.activity import Interval, Span, coverage, depths
 from flashevolve.report.markup import Content, Html, note, tag
@@ -34,8 +34,8 @@ def timeline(run: Run, x: axes.Axis, stages: Sequence[str], room: int) -> Iterat
         spans = [s for s in activity.spans if s.stage == stage and s.worker < _MAX_LANES]
         lanes = min(activity.workers[stage], _MAX_LANES)
         bars = _bars(run, spans, x, lanes, kept) if detailed else _bands(spans, x, lanes, columns)
-        busy = words.share(sum(end - start for start, end in activity.busy(stage)), seconds)
-        facts = f"{words.count(activity.workers[stage], 'worker')} · busy {busy}"
+        busy = text.share(sum(end - start for start, end in activity.busy(stage)), seconds)
+        facts = f"{text.count(activity.workers[stage], 'worker')} · busy {busy}"
         height = max(26, min(6 * lanes, 72 + lanes))
         rows.append(
             _row(run, stage, facts, x, height, tag(f"g.c{stages.index(stage) % _COLOURS}", bars))
@@ -57,12 +57,12 @@ def productive_items(run: Run) -> set[int]:
 
 
 def _notes(run: Run, detailed: bool) -> Iterator[str]:
-    overlap = words.share(run.activity.overlap(), run.result.seconds)
+    overlap = text.share(run.activity.overlap(), run.result.seconds)
     yield f"Two or more stages worked at once for {overlap} of the time. Blank space is idle."
     if detailed:
         yield "Solid bars led to a member of the pool or to evidence; pale ones did not."
     else:
-        total = words.count(len(run.activity.spans), "bar")
+        total = text.count(len(run.activity.spans), "bar")
         yield f"Left out: the {total}, too many to draw. A stronger colour is a busier worker."
     if max(run.activity.workers.values()) > _MAX_LANES:
         yield f"Left out: each stage's workers after the first {_MAX_LANES}."
@@ -92,7 +92,7 @@ def _bars(
     run: Run, spans: Sequence[Span], x: axes.Axis, lanes: int, kept: set[int]
 ) -> Iterator[Html]:
     for span in spans:
-        took = f"{words.duration(span.end - span.start)} from {words.duration(span.start)}"
+        took = f"{text.duration(span.end - span.start)} from {text.duration(span.start)}"
         yield tag(
             "rect.bar" + ".pale" * (span.item not in kept),
             tag("title", f"item {span.item}, {took}: {run.stories[span.item].fate}"),

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import re
 import zlib
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import attrs
@@ -14,21 +15,149 @@ import trio
 
 from flashevolve import bad_replies
 from flashevolve import events as ev
-from flashevolve._util.diagnostics import describe_error, is_thread_refusal, logger
-from flashevolve.backend import Reply, Request
-from flashevolve.calls import model_request, succeeded
+from flashevolve._util.diagnostics import announce, describe_error, is_thread_refusal, logger
+from flashevolve.backend import Backend, Reply, Request
+from flashevolve.effects import model_request, succeeded
 from flashevolve.errors import ConfigError, RequestRefused, StageFailed
 from flashevolve.ledger.ledger import Ledger
-from flashevolve.ledger.state import SEED_ITEM, Live
-from flashevolve.models.model import request_for
+from flashevolve.ledger.state import SEED_ITEM, Live, State
+from flashevolve.models.gate import Gate, gate_for
+from flashevolve.models.model import Model, connect, request_for
 from flashevolve.models.prices import cache_saving, cost_of
 from flashevolve.runtime.attempt import Attempt
-from flashevolve.runtime.caps import Caps, OverCap, Reservation
-from flashevolve.runtime.connections import Connection
-from flashevolve.runtime.reply_monitor import ReplyMonitor
-from flashevolve.usercode.channel import open_channel
+from flashevolve.runtime.caps import Caps, Forecast, OverCap, Reservation
+from flashevolve.runtime.job import Job
 from flashevolve.usercode.executor import RunCode
+from flashevolve.usercode.handle import open_channel
 from flashevolve.values import Json, plain
+
+# Connects each of a job's models to its backend and its gate.
+
+
+_users = trio.lowlevel.RunVar[collections.Counter[int] | None]("flashevolve backend users")
+
+
+@attrs.frozen
+class Connection:
+    """One role's way to its model. `forecasts` are by the name that requests are priced as."""
+
+    model: Model
+    backend: Backend
+    gate: Gate
+    forecasts: dict[str, Forecast] = attrs.Factory(dict)
+
+    def priced_as(self, request: Request) -> Model:
+        """Return the model whose prices apply. A backend may forward requests to several."""
+        name_for = getattr(self.backend, "priced_as_for", None)
+        return attrs.evolve(self.model, source=name_for(request)) if name_for else self.model
+
+    def forecast(self, request: Request) -> Forecast:
+        model = self.priced_as(request)
+        if (name := model.source if isinstance(model.source, str) else "") not in self.forecasts:
+            self.forecasts[name] = Forecast(model)
+        return self.forecasts[name]
+
+
+def connections_for(job: Job) -> dict[str, Connection]:
+    connections = {}
+    for role, model in job.models.items():
+        backend = connect(model)
+        connections[role] = Connection(model, backend, gate_for(backend.endpoint))
+    return connections
+
+
+@contextlib.asynccontextmanager
+async def in_use(backend: Backend) -> AsyncIterator[None]:
+    """Open a backend, and close it when the last run that shares it has left."""
+    users = _users.get(None)
+    if users is None:
+        _users.set(users := collections.Counter())
+    users[id(backend)] += 1
+    try:
+        await backend.open()
+        yield
+    finally:
+        users[id(backend)] -= 1
+        if not users[id(backend)]:
+            del users[id(backend)]
+            with trio.move_on_after(1) as scope:
+                scope.shield = True
+                await backend.aclose()
+
+
+# Warns of bad replies as they come, and notices when a run gets nothing else.
+
+
+_MAX_UNANSWERED_ITEMS = 20
+_ADVICE = "Put that right, for example with another model or a higher token limit, and resume."
+
+
+class ReplyMonitor:
+    """Watches one session's calls, and warns once for each cause and role. The result counts all.
+
+    It also says once if one of `metered_roles` reports no usage.
+    """
+
+    def __init__(self, metered_roles: set[str]) -> None:
+        self._metered_roles = metered_roles
+        self._warned: set[tuple[str, str | None]] = set()
+        self._unanswered: set[int] = set()  # the items that have asked since the last answer
+
+    def notice(self, event: ev.Event) -> str | None:
+        """Take in a recorded event, and return why the run should stop, if it should."""
+        if not isinstance(event, ev.ModelCalled):
+            return None
+        if event.reply and event.reply.estimated and event.request["model"] in self._metered_roles:
+            self._metered_roles.remove(role := event.request["model"])
+            announce(
+                f"the {role} model does not report all its token usage, so tokens and cost are "
+                "estimated from the length of the text"
+            )
+        if cause := bad_replies.cause_of(event):
+            self.warn(cause, event.request["model"], bad_replies.describe(event))
+        if cause and bad_replies.lacks_answer(event):
+            self._unanswered.add(event.item)
+        elif self._unanswered and not event.key.endswith(bad_replies.PROBE):
+            self._unanswered.clear()
+        if len(self._unanswered) < _MAX_UNANSWERED_ITEMS:
+            return None
+        return f"no model gave an answer for {len(self._unanswered)} items in a row. {_why(event)}"
+
+    def warn(self, cause: ev.BadReplyCause, role: str | None, example: str) -> None:
+        if (cause, role) not in self._warned:
+            self._warned.add((cause, role))
+            bad_replies.warn(cause, role, example)
+
+
+def unanswered_seed(live: Live, ended: ev.Ended) -> str | None:
+    """Say so if the seed scored nothing because one of its models never gave an answer."""
+    commit = ended.commit if isinstance(ended, ev.Finished) else None
+    if ended.item != SEED_ITEM or commit is None or any(commit.scores.values()):
+        return None
+    if (call := bad_replies.first_if_all(live.tape.values(), bad_replies.lacks_answer)) is None:
+        return None
+    return f"the {call.request['model']} model gave no answer on any row. {_why(call)}"
+
+
+def must_wait_for_seed(state: State, attempt: Attempt) -> bool:
+    """Say whether an item got no usable answer from a model while the seed is still being scored.
+
+    If the seed gets none either, the run stops, and such an item should start again with it.
+    """
+    seed, live = state.live.get(SEED_ITEM), attempt.live
+    if seed is None or seed is live or not seed.running:
+        return False
+    unanswered = bad_replies.first_if_all(live.tape.values(), bad_replies.lacks_answer)
+    return bool(unanswered or attempt.unreadable_model())
+
+
+def _why(call: ev.ModelCalled) -> str:
+    cause = (bad_replies.cause_of(call) or "empty").replace("_", " ")
+    return f"One reply was {cause}: {bad_replies.describe(call).rstrip('.')}. {_ADVICE}"
+
+
+# Makes the calls of a live run that are not on the tape, and records their outcomes.
+
 
 C = TypeVar("C", bound=ev.Call)
 

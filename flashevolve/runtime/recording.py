@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 import trio
 
 from flashevolve import events as ev
-from flashevolve.history.index import Index, Snapshot
-from flashevolve.history.listing import Listing
+from flashevolve.history.index import Index, Listing, Snapshot
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.log.codec import Place
 from flashevolve.log.files import Cursor, File, Storage, Writer

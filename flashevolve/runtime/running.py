@@ -13,11 +13,11 @@ from flashevolve._util.diagnostics import describe_error, without_secrets
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError, FlashEvolveError, RunFailed
 from flashevolve.ledger.ledger import Ledger
-from flashevolve.ledger.totals import result_of
+from flashevolve.ledger.state import result_of
 from flashevolve.log.files import Cursor, File, Memory, Storage
 from flashevolve.log.serialization import stop_if_loading
 from flashevolve.result import Result
-from flashevolve.runtime.connections import connections_for
+from flashevolve.runtime.dispatch import connections_for
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.recording import Recorder
 from flashevolve.runtime.session import Session

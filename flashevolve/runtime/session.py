@@ -26,10 +26,16 @@ from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import SEED_ITEM, Live
 from flashevolve.log.files import File, Storage, Writer
 from flashevolve.runtime.caps import Caps
-from flashevolve.runtime.connections import Connection, in_use
-from flashevolve.runtime.dispatch import CallsInFlight, LiveAttempt
+from flashevolve.runtime.dispatch import (
+    CallsInFlight,
+    Connection,
+    LiveAttempt,
+    ReplyMonitor,
+    in_use,
+    must_wait_for_seed,
+    unanswered_seed,
+)
 from flashevolve.runtime.job import Job
-from flashevolve.runtime.reply_monitor import ReplyMonitor, must_wait_for_seed, unanswered_seed
 from flashevolve.usercode.executor import Reserve, RunCode, in_process
 from flashevolve.usercode.threads import Threads, off_the_loop
 

@@ -1,18 +1,126 @@
-"""Lets user code ask a run's models."""
+"""Lets user code ask a run's models, and carries its requests back to the run.
+
+A request on it is keyed by the enclosing call, its own hash and its occurrence. So when a crash
+makes the call run again, the requests that it had finished are answered from the tape, in
+whatever order its threads make them.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from typing import Any
+import contextlib
+import contextvars
+import hashlib
+import json
+import threading
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol
 
 import sniffio
 import trio
 
 from flashevolve.backend import Message, Reply
-from flashevolve.calls import model_request
+from flashevolve.effects import model_request
 from flashevolve.errors import StageFailed
-from flashevolve.usercode.channel import LocalChannel, ModelChannel, current_channel
+from flashevolve.values import Json
+
+# Carries model requests from one call of user code back to its run.
+
+
+NESTED = ">"
+"""In an effect's key, it follows the key of the call that made the request."""
+
+
+class CallCancelled(BaseException):
+    """Tells user code that its call was cancelled. No `except Exception` retry loop catches it."""
+
+
+class ModelChannel(Protocol):
+    """A thread-safe channel for user code's model requests."""
+
+    @property
+    def closed(self) -> threading.Event:
+        """Set once the call has returned or been cancelled."""
+
+    def ask(self, request: Json) -> Future[Reply]: ...
+
+
+current_channel = contextvars.ContextVar[ModelChannel | None]("flashevolve channel", default=None)
+
+
+class LocalChannel:
+    """A model channel for code that runs in the ledger's own process."""
+
+    def __init__(
+        self, key: str, make: Callable[[str, Json], Awaitable[Reply]], nursery: trio.Nursery
+    ) -> None:
+        self.closed = threading.Event()
+        self._key, self._make, self._nursery = key, make, nursery
+        self._token = trio.lowlevel.current_trio_token()
+        self._thread = threading.get_ident()
+        self._context = contextvars.copy_context()
+        self._asked: Counter[str] = Counter()
+
+    @property
+    def in_loop(self) -> bool:
+        """Whether this is the ledger's thread, where a simulation awaits user code."""
+        return threading.get_ident() == self._thread
+
+    async def answer(self, request: Json) -> Reply:
+        """Make a request from a trio task."""
+        digest = hashlib.blake2b(json.dumps(request).encode(), digest_size=8).hexdigest()
+        self._asked[digest] += 1
+        return await self._make(f"{self._key}{NESTED}{digest}.{self._asked[digest]}", request)
+
+    def start_over(self) -> None:
+        """Let a call that is about to run again reuse the replies that it has paid for."""
+        self._asked.clear()
+
+    def ask(self, request: Json) -> Future[Reply]:
+        future: Future[Reply] = Future()
+        future.set_running_or_notify_cancel()
+        try:
+            self._token.run_sync_soon(self._start, request, future)
+        except trio.RunFinishedError:
+            future.set_exception(CallCancelled())
+        return future
+
+    def _start(self, request: Json, future: Future[Reply]) -> None:
+        if self.closed.is_set():
+            future.set_exception(CallCancelled())
+        else:
+            self._context.run(self._nursery.start_soon, settle, self, request, future)
+
+
+async def settle(channel: LocalChannel, request: Json, future: Future[Reply]) -> None:
+    try:
+        future.set_result(await channel.answer(request))
+    except Exception as error:
+        future.set_exception(error)
+    finally:
+        if not future.done():
+            future.set_exception(CallCancelled())
+
+
+@contextlib.asynccontextmanager
+async def open_channel(
+    key: str, make: Callable[[str, Json], Awaitable[Reply]]
+) -> AsyncIterator[LocalChannel]:
+    """Open a call's channel. Its requests run in tasks, which unlike threads can be cancelled."""
+    async with trio.open_nursery() as nursery:
+        channel = LocalChannel(key, make, nursery)
+        token = current_channel.set(channel)
+        try:
+            yield channel
+        finally:
+            current_channel.reset(token)
+            channel.closed.set()
+            nursery.cancel_scope.cancel()
+
+
+# Lets user code ask a run's models.
 
 
 class ModelHandle:

@@ -16,8 +16,8 @@ import trio
 
 from flashevolve._util.diagnostics import is_thread_refusal
 from flashevolve.errors import StageFailed
-from flashevolve.usercode.channel import CallCancelled, current_channel
 from flashevolve.usercode.executor import RunCode as RunCode
+from flashevolve.usercode.handle import CallCancelled, current_channel
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ import pytest
 import flashevolve as fe
 from flashevolve.adapters import gepa
 from flashevolve.adapters.executors import Processes
-from flashevolve.algorithm import held_out
-from flashevolve.algorithm.decision import decide, lessons_of
 from flashevolve.cli import main
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
+from flashevolve.scoring import held_out
+from flashevolve.scoring.decision import decide, lessons_of
 from flashevolve.testing import simulate, toy_job
 
 

@@ -7,7 +7,7 @@ import pytest
 import quiz
 
 from flashevolve._util import registry
-from flashevolve.algorithm.contract import algorithm_named
+from flashevolve.algorithm import algorithm_named
 from flashevolve.cli import main
 
 ENTRY_POINTS = """

@@ -12,7 +12,8 @@ from rich.console import Console
 
 import flashevolve as fe
 from flashevolve import events as ev
-from flashevolve.cli import live_view, progress, status_text
+from flashevolve.cli import live_view, progress
+from flashevolve.cli import status as status_text
 from flashevolve.cli.status import Cap, Monitor, StageLoad
 
 OPTIMIZE = "optimize quiz.csv --search paper --model openai/m --run-dir run"

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from flashevolve.data import limits, load
+from flashevolve.data import load
 from flashevolve.errors import ConfigError
+from flashevolve.rows import table as limits
 
 SHEET = [["text", "label"], ["a", "x"], ["b", "y"], ["c", "x"]]
 

@@ -1,10 +1,9 @@
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 import pytest
 
-from flashevolve.data import Dataset, Row, frozen, load
+from flashevolve.data import Dataset, Row, load
 from flashevolve.errors import ConfigError
 
 SETS = ("train", "val", "test")
@@ -151,17 +150,6 @@ def test_the_seed_decides_the_split(tmp_path: Path) -> None:
     path = numbered(tmp_path / "a.csv", 50)
     assert load(path, seed=1) == load(path, seed=1)
     assert inputs(load(path, seed=1).val) != inputs(load(path, seed=2).val)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_the_frozen_splitter_still_deals_labels_evenly(tmp_path: Path, seed: int) -> None:
-    labels = ["a"] * 60 + ["b"] * 30 + ["c"] * 10
-    path = write(tmp_path / "a.csv", (f"{n},{label}" for n, label in enumerate(labels)))
-    dataset = frozen.load(path, seed=seed)
-    for rows in dataset.val, dataset.test:
-        found = [row["answer"] for row in rows]
-        assert Counter(found) == {"a": 18, "b": 9, "c": 3}
-        assert found != sorted(found)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from flashevolve.data import frozen, limits, load
-from flashevolve.data.files import read_table
+from flashevolve.data import load
 from flashevolve.errors import ConfigError
+from flashevolve.rows import table
+from flashevolve.rows.readers import read_table
 
 CARD = """---
 configs:
@@ -58,7 +59,7 @@ def test_the_only_split_needs_no_name():
 
 
 def test_a_split_that_is_too_large_can_be_sliced(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROWS", 2)
+    monkeypatch.setattr(table, "MAX_ROWS", 2)
     with pytest.raises(ConfigError, match=r"over 2 rows.*films#train\[:2000\]"):
         cells("hf:owner/name:films")
     assert [row["text"] for row in cells("hf:owner/name:films#train[1:]")] == ["001", "002"]
@@ -85,7 +86,7 @@ def test_without_the_extra(monkeypatch):
         cells("hf:owner/name")
 
 
-def test_an_image_column_is_sent_but_earlier_runs_still_leave_it_out():
+def test_an_image_column_is_sent():
     import datasets
 
     rows = [{"image": {"bytes": b"GIF89a", "path": "a.gif"}, "text": "What?", "label": "cat"}]
@@ -93,8 +94,3 @@ def test_an_image_column_is_sent_but_earlier_runs_still_leave_it_out():
     pictures.to_parquet("owner/pictures/train.parquet")
     source = "hf:owner/pictures"
     assert load(source, split=False).val[0]["images"] == ["data:image/gif;base64,R0lGODlh"]
-    assert frozen.load(source, val=source).val[0].keys() == {
-        "input",
-        "answer",
-        "additional_context",
-    }

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from flashevolve.adapters.common.messages import messages, shown_input
-from flashevolve.data import choose_metric, describe_scoring, limits, load, metric_warnings
+from flashevolve.data import choose_metric, describe_scoring, load, metric_warnings
 from flashevolve.errors import ConfigError
+from flashevolve.rows import table
+from flashevolve.rows.row import messages, shown_input
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
 PNG_URL = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
@@ -290,7 +291,7 @@ def test_images_in_parquet_and_in_chats():
 def test_a_bad_image_is_refused(cell, message):
     Path("secret.png").write_text("password")
     with Path("big.png").open("wb") as file:
-        file.truncate(limits.MAX_IMAGE_BYTES + 1)
+        file.truncate(table.MAX_IMAGE_BYTES + 1)
     with pytest.raises(ConfigError, match=message):
         read([{"image": cell, "label": "cat"}], "a.csv")
 
@@ -397,7 +398,7 @@ def test_rows_that_differ_only_in_a_variable_an_image_or_a_turn_are_split():
 
 @pytest.mark.parametrize("start", [b'text,label\r"', b'{"text": "a"}\n{"text": "'])
 def test_a_line_past_the_limit_is_refused_before_it_is_read_whole(start, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_LINE_BYTES", 1_500_000)
+    monkeypatch.setattr(table, "MAX_LINE_BYTES", 1_500_000)
     with Path("a.txt").open("wb") as file:
         file.write(start)
         file.truncate(150_000_000)
@@ -411,6 +412,6 @@ def test_a_line_past_the_limit_is_refused_before_it_is_read_whole(start, monkeyp
 
 
 def test_many_rows_may_share_one_long_line(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_LINE_BYTES", 10_000)
+    monkeypatch.setattr(table, "MAX_LINE_BYTES", 10_000)
     Path("a.json").write_text(json.dumps([{"text": f"t{n}", "label": "x"} for n in range(600)]))
     assert len(load("a.json").rows) == 600

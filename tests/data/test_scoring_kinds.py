@@ -21,8 +21,8 @@ from flashevolve.data import (
     read_schema,
     score_range,
 )
-from flashevolve.data.frozen import metrics as frozen
 from flashevolve.errors import ConfigError
+from flashevolve.metrics import frozen
 
 PUBLIC_DATA = Path(__file__).parents[3] / "shared" / "data"
 SCHEMA = {"type": "object", "properties": {"total": {"type": "number"}}, "required": ["total"]}

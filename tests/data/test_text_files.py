@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flashevolve.data import Dataset, limits, load
+from flashevolve.data import Dataset, load
 from flashevolve.errors import ConfigError
+from flashevolve.rows import table
 
 PAIRS = [("Café, très bon", "007"), ('Said "no"; left', "NA"), ("Two\nlines", "1.50")]
 CSV = 'text,label\n"Café, très bon",007\n"Said ""no""; left",NA\n"Two\nlines",1.50\n'
@@ -164,16 +165,16 @@ def test_limits_are_exact(
     most: int,
     message: str,
 ) -> None:
-    monkeypatch.setattr(limits, limit, most)
+    monkeypatch.setattr(table, limit, most)
     assert pairs(read(tmp_path, content)) == PAIRS
-    monkeypatch.setattr(limits, limit, most - 1)
+    monkeypatch.setattr(table, limit, most - 1)
     with pytest.raises(ConfigError, match=message):
         read(tmp_path, content)
 
 
 def test_paths_that_cannot_be_read(tmp_path: Path) -> None:
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(limits.MAX_BYTES + 1)
+        file.truncate(table.MAX_BYTES + 1)
     for name, message in {"huge.csv": "over 200 MB", "no.csv": "no file", "": "a folder"}.items():
         with pytest.raises(ConfigError, match=message):
             load(str(tmp_path / name))

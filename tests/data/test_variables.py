@@ -1,6 +1,6 @@
 import pytest
 
-from flashevolve.data.variables import fill, variables_in
+from flashevolve.rows.variables import fill, variables_in
 
 
 @pytest.mark.parametrize(

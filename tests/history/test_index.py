@@ -11,12 +11,11 @@ import trio
 from toy import gepa_job, job_of
 
 import flashevolve as fe
-from flashevolve._util.flattening import Flattener, Unflattener
+from flashevolve._util.packing import Flattener, Unflattener
 from flashevolve.errors import LogDamaged, ResumeMismatch
 from flashevolve.history import index
 from flashevolve.history.history import entries_of, state_of, story_of
-from flashevolve.history.index import Index
-from flashevolve.history.listing import Listing, is_listed
+from flashevolve.history.index import Index, Listing, is_listed
 from flashevolve.history.stories import stories
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import fold_all

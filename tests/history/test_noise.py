@@ -5,26 +5,28 @@ import random
 
 import pytest
 
-from flashevolve.history import noise
+from flashevolve.scoring import statistics
 
 
 def compared(gains):
-    return noise.compare(dict.fromkeys(range(len(gains)), 0), dict(enumerate(gains)))
+    return statistics.compare(dict.fromkeys(range(len(gains)), 0), dict(enumerate(gains)))
 
 
 def test_intervals():
-    assert noise.interval([1] * 8 + [0] * 2) == pytest.approx((0.4902, 0.9433), abs=1e-4)
-    assert noise.interval([1, 2, 3]) == pytest.approx((-0.484, 4.484), abs=1e-3)
-    assert noise.interval([1, 1, 1, 0.5])[1] == 1
+    assert statistics.interval([1] * 8 + [0] * 2) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert statistics.interval([1, 2, 3]) == pytest.approx((-0.484, 4.484), abs=1e-3)
+    assert statistics.interval([1, 1, 1, 0.5])[1] == 1
 
 
 @pytest.mark.parametrize(("rows", "t"), [(2, 12.706), (6, 2.571), (10, 2.262), (30, 2.045)])
 def test_the_margin_is_students(rows, t):
-    assert noise.margin([1, -1] * (rows // 2)) == pytest.approx(t / (rows - 1) ** 0.5, rel=1e-3)
+    assert statistics.margin([1, -1] * (rows // 2)) == pytest.approx(
+        t / (rows - 1) ** 0.5, rel=1e-3
+    )
 
 
 def test_values_with_no_spread_are_not_certain():
-    assert noise.margin([0] * 300) == pytest.approx(3 / 300, rel=0.01)  # the rule of three
+    assert statistics.margin([0] * 300) == pytest.approx(3 / 300, rel=0.01)  # the rule of three
     assert not compared([1] * 5).is_clear and compared([1] * 6).is_clear
 
 

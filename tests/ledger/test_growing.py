@@ -11,16 +11,16 @@ import trio
 from plain_pareto import plain_survivors
 from toy import job_of, only
 
-from flashevolve import Commit, Drop, Member, Pool, Stage, Work, fanout, run
+from flashevolve import Commit, Drop, Member, Pool, Stage, Work, effects, run
 from flashevolve import events as ev
-from flashevolve.adapters.gepa.paper import pareto
+from flashevolve.adapters.gepa.paper import selection
 from flashevolve.runtime import collector
 from flashevolve.testing import simulate
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_the_front_kept_up_is_the_front_worked_out_afresh(seed):
-    rng, front, members = random.Random(seed), pareto.Front(), []
+    rng, front, members = random.Random(seed), selection.Front(), []
     levels, rows = rng.choice([(0, 1), (0, 0.5, 1), (-2, -1, 0.25, 3)]), range(rng.randint(1, 12))
     for serial in rng.sample(range(30), 30):
         scored = [row for row in rows if seed % 3 or rng.random() < 0.7]
@@ -73,8 +73,8 @@ def test_a_wide_fan_out_starts_and_ends_over_several_turns_of_the_loop():
 
 
 def test_nested_fan_outs_finish_when_the_outer_ones_hold_every_place(monkeypatch):
-    monkeypatch.setattr(fanout, "_GROUP_SIZE", 2)
-    monkeypatch.setattr(fanout, "_MAX_GROUPS", 1)
+    monkeypatch.setattr(effects, "_GROUP_SIZE", 2)
+    monkeypatch.setattr(effects, "_MAX_GROUPS", 1)
 
     async def tree(ctx, depth):
         if depth:

@@ -14,7 +14,7 @@ from toy import job_of, only, records_of, seeded
 
 from flashevolve import Member, Work
 from flashevolve import events as ev
-from flashevolve._util.texts import Recent, text_of
+from flashevolve._util.packing import Recent, text_of
 from flashevolve.errors import LogDamaged, ReplayDiverged
 from flashevolve.ledger.state import fold_all
 from flashevolve.log import codec

@@ -8,7 +8,7 @@ import pytest
 from flashevolve import Model, Reply, Request
 from flashevolve.errors import ModelUnavailable, RequestRefused, TransientError
 from flashevolve.models.model import connect
-from flashevolve.models.replies import checked_reply, estimated_tokens
+from flashevolve.models.usage import checked_reply, estimated_tokens
 
 HELLO = Request(({"role": "user", "content": "x" * 40},))
 

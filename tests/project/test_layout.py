@@ -24,31 +24,32 @@ CORE = {
     "runtime": ["history", "models"],
     "policies": ["log"],
     "testing": ["runtime"],
-    "data": ["runtime"],
-    "algorithm": ["data"],
-    "report": ["algorithm"],
-    "cli": ["report", "testing", "__init__"],
-    "__init__": ["algorithm"],
+    "rows": ["runtime"],
+    "metrics": ["rows"],
+    "data": ["metrics"],
+    "tasks": ["metrics"],
+    "algorithm": ["tasks"],
+    "scoring": ["algorithm"],
+    "search": ["scoring", "policies"],
+    "report": ["scoring"],
+    "cli": ["report", "testing", "data", "__init__"],
+    "__init__": ["scoring"],
     "__main__": ["cli"],
 }
 BASE = ("errors", "values")
 
 # Each adapter, with the others that it may import.
 ADAPTERS = {
-    "common": [],
     "sandbox": [],
     "executors": [],
     "models": [],
-    "evaluation": ["common"],
-    "gepa": ["common", "sandbox", "models", "evaluation"],
-    "ace": ["common", "sandbox"],
-    "meta_harness": ["common", "sandbox"],
-    "dspy": ["gepa", "common", "models"],
-    "evolve": ["gepa", "common", "sandbox", "models", "evaluation"],
+    "evaluation": [],
+    "gepa": ["sandbox", "models", "evaluation"],
+    "ace": ["sandbox"],
+    "meta_harness": ["sandbox"],
+    "dspy": ["gepa", "models"],
+    "evolve": ["gepa", "sandbox", "models", "evaluation"],
 }
-
-# An algorithm's modules import only those of these that come earlier.
-SHAPE = ["config", "state", "stages", "workflow", "api", "command"]
 
 
 @functools.cache
@@ -109,9 +110,9 @@ def test_the_core_imports_only_from_earlier_parts():
 def test_adapters_import_only_the_adapters_below_them():
     def allowed(module, target):
         own = module.split(".")[1]
-        if "command" in own or not target.startswith("adapters."):  # an entry point imports any
+        if target == "adapters.commands" or not target.startswith("adapters."):
             return True
-        return target.split(".")[1] in (own, f"{own}_command", *ADAPTERS[own])
+        return target.split(".")[1] in (own, *ADAPTERS[own])
 
     assert [edge for edge in edges(adapters=True) if not allowed(*edge)] == []
 
@@ -119,23 +120,6 @@ def test_adapters_import_only_the_adapters_below_them():
 def test_only_commands_import_the_command_line():
     users = {a for a, b in edges(adapters=True) if part_of(b) == "cli"}
     assert [module for module in users if "command" not in module] == []
-
-
-def test_each_algorithm_has_one_shape():
-    def place(module):
-        """Return the folder that holds a module's step of the shape, and the step's number."""
-        parts = module.split(".")
-        at = next((at for at, name in enumerate(parts) if name in SHAPE), None)
-        return (None, 0) if at is None else (parts[:at], SHAPE.index(parts[at]))
-
-    def goes_back(module, target):
-        (home, step), (other_home, other_step) = place(module), place(target)
-        return home is not None and home == other_home and other_step > step
-
-    assert [edge for edge in edges(adapters=True) if goes_back(*edge)] == []
-    for folder in ("gepa/paper", "ace", "meta_harness"):
-        names = {path.stem for path in (ROOT / "adapters" / folder).iterdir()}
-        assert {"config", "state", "stages", "workflow"} <= names, folder
 
 
 def test_no_modules_import_each_other():

@@ -7,9 +7,9 @@ import lessons
 
 import flashevolve as fe
 from flashevolve.adapters.gepa import prepare
-from flashevolve.algorithm import held_out
 from flashevolve.report.page import page
 from flashevolve.report.run import read
+from flashevolve.scoring import held_out
 from flashevolve.testing import simulate
 
 HOSTILE = (

@@ -1,6 +1,6 @@
 import pytest
 
-from flashevolve._util.clipping import clip, clip_end, fit, one_line
+from flashevolve._util.text import clip, clip_end, fit, one_line
 
 
 @pytest.mark.parametrize("limit", [1, 10, 41, 42, 43, 100, 4_999])

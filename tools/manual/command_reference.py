@@ -7,7 +7,7 @@ import html
 from collections.abc import Iterator
 
 from flashevolve._util import registry
-from flashevolve.algorithm.contract import algorithm_named
+from flashevolve.algorithm import algorithm_named
 from flashevolve.cli import arguments
 
 

@@ -2,50 +2,183 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import attrs
 
 from flashevolve._util.diagnostics import redacted
-from flashevolve.adapters.common.guards import warn_if_too_long
-from flashevolve.adapters.common.preparing import (
-    one_or_more,
-    set_variables,
-    staleness_policy,
-    taking,
+from flashevolve.adapters.evolve.agent import project as snapshot
+from flashevolve.adapters.evolve.agent.files import (
+    FileCheck,
+    as_saved,
+    has_syntax,
+    patch,
+    read_files,
 )
-from flashevolve.adapters.common.rows import listed
-from flashevolve.adapters.common.scoring import judge_models
-from flashevolve.adapters.common.tasks import PromptTask, prompt_task
-from flashevolve.algorithm.contract import Algorithm
+from flashevolve.adapters.evolve.agent.project import Project
+from flashevolve.adapters.evolve.agent.routes import SERVICES, role_of
+from flashevolve.adapters.evolve.agent.runner import Runner, Scoring
+from flashevolve.adapters.evolve.agent.task import AgentTask
+from flashevolve.adapters.gepa.search.workflow import LessonSearch
+from flashevolve.algorithm import Algorithm
 from flashevolve.budget import Budget
-from flashevolve.data.scoring.scaled import check_range
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.log.files import Folder
+from flashevolve.log.ids import logged_as
+from flashevolve.metrics.base import check_range
+from flashevolve.metrics.scoring import judge_models
 from flashevolve.models.model import Model, ModelLike, as_model, is_small
 from flashevolve.policies import Reflective
 from flashevolve.policy import StalenessPolicy
+from flashevolve.result import Result
+from flashevolve.rows import dataset as splits
+from flashevolve.rows.cells import as_plain
+from flashevolve.rows.dataset import Dataset
+from flashevolve.rows.examples import Example
+from flashevolve.rows.python_rows import listed
+from flashevolve.rows.readers import read_table
+from flashevolve.rows.table import Table
 from flashevolve.runtime import host
 from flashevolve.runtime.job import Job
+from flashevolve.scoring.evaluation import Evaluation
+from flashevolve.tasks.guards import warn_if_too_long
+from flashevolve.tasks.preparing import one_or_more, set_variables, staleness_policy, taking
+from flashevolve.tasks.task import PromptTask, prompt_task
 from flashevolve.usercode.executor import Executor
 from flashevolve.values import Json, plain
 
-from . import snapshot
-from .checks import FileCheck, has_syntax
-from .copies import Project
-from .files import read_files
-from .result import AgentResult
-from .routes import SERVICES, role_of
-from .rows import Loaded, row_for
-from .runner import Runner
-from .task import AgentTask
-from .verdicts import Scoring
-from .workflow import AgentSearch
+# Presents the winning files, as a folder and as a patch.
+
+
+@attrs.frozen(kw_only=True)
+class AgentResult:
+    """Holds the best `files` by path, and the `patch` that makes them of the originals.
+
+    The scores are validation means. `run` has the totals and the reason for stopping.
+    """
+
+    files: Mapping[str, str]
+    patch: str = attrs.field(repr=False)
+    score: float | None
+    seed_score: float | None
+    run: Result = attrs.field(repr=False)
+
+    @classmethod
+    def of(cls, result: Result, notes: Json) -> AgentResult:
+        """Read the result of a job that `prepare_agent` made, given the job's notes."""
+        originals, styles = notes["originals"], notes["styles"]
+        return cls(
+            files=as_saved(result.best, styles),
+            patch=patch(originals, result.best, styles),
+            score=result.best_score,
+            seed_score=result.seed_score,
+            run=result,
+        )
+
+    def texts(self) -> dict[str, str]:
+        """Return what `save` writes, by path."""
+        return {f"best/{name}": text for name, text in self.files.items()} | {
+            "best.diff": self.patch
+        }
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the files under `best/` in a folder, and the patch as `best.diff`."""
+        for name, text in self.texts().items():
+            (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text.encode())
+
+
+# Reads an agent's tasks from files. A row's `stdin` is its record, with every column as it is.
+
+
+class Loaded(dict[str, Json]):
+    """Marks a row that has been read from a file, and has its `stdin` already."""
+
+
+class Sets(NamedTuple):
+    train: list[Json]
+    val: list[Json]
+    test: list[Json]
+    warnings: list[str]
+
+
+def row_for(record: Json) -> Json:
+    """Return the row for a task that the command scores by itself. `input` is only for show."""
+    return Loaded(input=json.dumps(record, ensure_ascii=False), answer="", stdin=record)
+
+
+def load_tasks(tasks: str, val: str | None, test: str | None, seed: int) -> Sets:
+    """Read tasks that the command scores by itself, and split them as `optimize` would."""
+    main, given_val, given_test = (path and read_table(path) for path in (tasks, val, test))
+    assert isinstance(main, Table)
+    tables = [table for table in (main, given_val, given_test) if isinstance(table, Table)]
+    sets = [_examples(table) for table in tables]
+    warnings = [warning for table in tables for warning in table.warnings]
+    if not given_val:
+        parts, more = splits.split_rows(main.source, sets[0], parts=2 if test else 3, seed=seed)
+        sets, warnings = [*parts, *sets[1:]], [*warnings, *more]
+    train_rows, val_rows, test_rows = ([each.row for each in part] for part in [*sets, []][:3])
+    return Sets(train_rows, val_rows, test_rows, warnings)
+
+
+def with_records(dataset: Dataset, paths: Iterable[str | None]) -> Sets:
+    """Give each row of a data set, which a metric scores, the record that it was made of."""
+    records = {
+        f"{table.source}, {example.position}": example.row["stdin"]
+        for table in map(read_table, filter(None, paths))
+        for example in _examples(table)
+    }
+    train, val, test = (
+        [Loaded(row, stdin=records[dataset.place_of(row)]) for row in rows]
+        for rows in (dataset.train, dataset.val, dataset.test)
+    )
+    return Sets(train, val, test, [])
+
+
+def _examples(table: Table) -> list[Example]:
+    examples = []
+    for record in table.records:
+        cells = {name: as_plain(cell) for name, cell in record.cells.items()}
+        key = json.dumps(cells, sort_keys=True)
+        examples.append(Example(row_for(cells), record.position, key, usable=True))
+    return examples
+
+
+# Holds the search and the held-out scoring of an agent's files, which both run its command.
+
+
+@logged_as("flashevolve:agent-search")
+@attrs.frozen(kw_only=True)
+class AgentSearch(LessonSearch):
+    """Searches for lessons to write into an agent's files."""
+
+    def unconfined(self) -> Sequence[str]:
+        return _command_of(self.task)
+
+
+@logged_as("flashevolve:agent-evaluation")
+@attrs.frozen(kw_only=True)
+class AgentEvaluation(Evaluation):
+    """Scores one version of an agent's files on held-out rows."""
+
+    def unconfined(self) -> Sequence[str]:
+        return _command_of(self.task)
+
+
+def _command_of(task: object) -> list[str]:
+    assert isinstance(task, AgentTask)
+    runner = task.runner
+    return [f"the command `{runner.command_line}`, in copies of {runner.project.root}"]
+
+
+# Turns an agent's files, command and tasks into a job, or into its result.
+
 
 NAME = "evolve-agent"
 FORMAT = ResultFormat(noun="version")

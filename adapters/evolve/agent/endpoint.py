@@ -24,13 +24,12 @@ import hypercorn.trio
 import trio
 
 from flashevolve._util.diagnostics import describe_error
+from flashevolve.adapters.evolve.agent.routes import ROUTES, as_logged
+from flashevolve.adapters.evolve.agent.transcript import Transcript
 from flashevolve.backend import Reply
 from flashevolve.errors import RequestRefused
-from flashevolve.usercode.channel import ModelChannel
+from flashevolve.usercode.handle import ModelChannel
 from flashevolve.values import Json
-
-from .routes import ROUTES, as_logged
-from .transcript import Transcript
 
 MAX_BODY = 64 << 20
 

@@ -3,14 +3,134 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from flashevolve.backend import Request
-from flashevolve.calls import model_request
+from flashevolve.effects import model_request
 from flashevolve.values import Json
 
-from . import streams
+# Turns a whole reply into the server-sent events in which its API would have streamed it.
+
+
+Event = dict[str, Json]
+
+_CALL_INPUTS = {
+    "function_call": ("arguments", "response.function_call_arguments"),
+    "custom_tool_call": ("input", "response.custom_tool_call_input"),
+}
+"""For each kind of tool call, the field that is streamed and the name of its events."""
+
+
+def chat_stream(reply: Json, asked: Json) -> str:
+    """Return a chat completion, or a legacy one, as chunks."""
+    head = {key: value for key, value in reply.items() if key not in ("choices", "usage")}
+    chunks = []
+    for index, choice in enumerate(reply["choices"]):
+        if "message" not in choice:
+            chunks.append({**head, "choices": [choice]})
+            continue
+        head["object"], delta = "chat.completion.chunk", dict(choice["message"])
+        if calls := delta.get("tool_calls"):
+            delta["tool_calls"] = [{**call, "index": n} for n, call in enumerate(calls)]
+        first = {"delta": delta, "logprobs": choice.get("logprobs"), "finish_reason": None}
+        last: Event = {"delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
+        chunks += [{**head, "choices": [{"index": index, **part}]} for part in (first, last)]
+    if (asked.get("stream_options") or {}).get("include_usage"):
+        chunks.append({**head, "choices": [], "usage": reply.get("usage")})
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+
+
+def responses_stream(reply: Json, asked: Json) -> str:
+    """Return a reply of the Responses API as events."""
+    begun: Event = {**reply, "status": "in_progress", "output": [], "usage": None}
+    events: list[Event] = [
+        {"type": f"response.{name}", "response": begun} for name in ("created", "in_progress")
+    ]
+    for index, item in enumerate(reply["output"]):
+        events += [{**event, "output_index": index} for event in _item_events(item)]
+    ending = reply["status"] if reply.get("status") in ("incomplete", "failed") else "completed"
+    events.append({"type": f"response.{ending}", "response": reply})
+    return _named({**event, "sequence_number": number} for number, event in enumerate(events))
+
+
+def _item_events(item: Json) -> Iterator[Event]:
+    inner: list[Event] = []
+    empty: Json = {"status": "in_progress"} if "status" in item else {}
+    if item["type"] in _CALL_INPUTS:
+        field, name = _CALL_INPUTS[item["type"]]
+        empty[field] = ""
+        inner.append({"type": f"{name}.delta", "delta": item[field]})
+        inner.append({"type": f"{name}.done", field: item[field], "name": item["name"]})
+    elif item["type"] in ("message", "reasoning"):
+        for field in filter(item.get, ("summary", "content")):
+            empty[field] = []
+            for index, part in enumerate(item[field]):
+                inner += [{**event, f"{field}_index": index} for event in _part_events(part)]
+    yield {"type": "response.output_item.added", "item": {**item, **empty}}
+    yield from ({**event, "item_id": item.get("id")} for event in inner)
+    yield {"type": "response.output_item.done", "item": item}
+
+
+def _part_events(part: Json) -> Iterator[Event]:
+    kind, holder = part["type"], "content_part"
+    if kind == "summary_text":
+        kind, holder = "reasoning_summary_text", "reasoning_summary_part"
+    field = "refusal" if kind == "refusal" else "text"
+    more = {"logprobs": part.get("logprobs") or []} if kind == "output_text" else {}
+    yield {"type": f"response.{holder}.added", "part": {**part, field: ""}}
+    yield {"type": f"response.{kind}.delta", "delta": part.get(field, ""), **more}
+    yield {"type": f"response.{kind}.done", field: part.get(field, ""), **more}
+    yield {"type": f"response.{holder}.done", "part": part}
+
+
+def messages_stream(reply: Json, asked: Json) -> str:
+    """Return a reply of Anthropic's Messages API as events."""
+    ending = {key: value for key, value in reply.items() if key.startswith("stop_")}
+    usage = reply.get("usage") or {"input_tokens": 0, "output_tokens": 0}
+    begun = {
+        **reply,
+        **dict.fromkeys(ending),
+        "content": [],
+        "usage": {**usage, "output_tokens": 0},
+    }
+    events: list[Event] = [{"type": "message_start", "message": begun}]
+    for index, block in enumerate(reply["content"]):
+        empty, deltas = _block_deltas(block)
+        events += [
+            {"type": "content_block_start", "index": index, "content_block": {**block, **empty}},
+            *({"type": "content_block_delta", "index": index, "delta": each} for each in deltas),
+            {"type": "content_block_stop", "index": index},
+        ]
+    events += [{"type": "message_delta", "delta": ending, "usage": usage}, {"type": "message_stop"}]
+    return _named(events)
+
+
+def _block_deltas(block: Json) -> tuple[Json, list[Event]]:
+    """Return the fields that start empty, and the deltas that fill them. Other blocks go whole."""
+    match block:
+        case {"type": "text", "text": text}:
+            cited = [
+                {"type": "citations_delta", "citation": x} for x in block.get("citations") or ()
+            ]
+            empty = {"text": "", **({"citations": []} if cited else {})}
+            return empty, [*cited, {"type": "text_delta", "text": text}]
+        case {"type": "thinking", "thinking": thinking}:
+            return {"thinking": "", "signature": ""}, [
+                {"type": "thinking_delta", "thinking": thinking},
+                {"type": "signature_delta", "signature": block.get("signature", "")},
+            ]
+        case {"type": "tool_use" | "server_tool_use" | "mcp_tool_use", "input": given}:
+            return {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(given)}]
+    return {}, []
+
+
+def _named(events: Iterable[Event]) -> str:
+    return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+
+
+# Lists the routes that the endpoint serves, and puts their requests in the form that is logged.
+
 
 SERVICES = ("openai", "anthropic")
 
@@ -31,21 +151,15 @@ class Route(NamedTuple):
 _CHAT_LIMITS = ("max_completion_tokens", "max_tokens")
 
 ROUTES = {
-    "POST /openai/chat/completions": Route(
-        "messages", _CHAT_LIMITS, "choices", streams.chat_stream
-    ),
-    "POST /openai/completions": Route("", ("max_tokens",), "choices", streams.chat_stream),
-    "POST /openai/responses": Route(
-        "input", ("max_output_tokens",), "output", streams.responses_stream
-    ),
+    "POST /openai/chat/completions": Route("messages", _CHAT_LIMITS, "choices", chat_stream),
+    "POST /openai/completions": Route("", ("max_tokens",), "choices", chat_stream),
+    "POST /openai/responses": Route("input", ("max_output_tokens",), "output", responses_stream),
     "POST /openai/responses/compact": Route("input"),
     "POST /openai/responses/input_tokens": Route(billed=False),
     "POST /openai/embeddings": Route(),
     "POST /openai/moderations": Route(billed=False),
     "GET /openai/models": Route(billed=False),
-    "POST /anthropic/v1/messages": Route(
-        "messages", ("max_tokens",), "content", streams.messages_stream
-    ),
+    "POST /anthropic/v1/messages": Route("messages", ("max_tokens",), "content", messages_stream),
     "POST /anthropic/v1/messages/count_tokens": Route(billed=False),
     "GET /anthropic/v1/models": Route(billed=False),
 }

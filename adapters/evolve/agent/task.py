@@ -9,20 +9,18 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from flashevolve._util.clipping import clip
 from flashevolve._util.diagnostics import announce_unused
-from flashevolve.adapters.common.tasks import ANY_COMPONENT, PromptTask, Split, Trace
+from flashevolve._util.text import clip
+from flashevolve.adapters.evolve.agent.files import Style, as_saved
+from flashevolve.adapters.evolve.agent.forwarding import configured_services
+from flashevolve.adapters.evolve.agent.runner import Runner, Scoring, Verdict, verdict_on
 from flashevolve.context import Context
 from flashevolve.errors import CallFailed, StageFailed
 from flashevolve.log.ids import logged_as
 from flashevolve.pool import Artifact
+from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, Split, Trace
 from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
-
-from .environment import configured_services
-from .files import Style, as_saved
-from .runner import Runner
-from .verdicts import Scoring, Verdict, verdict_on
 
 _HINTS = {
     "is not JSON of the form": (

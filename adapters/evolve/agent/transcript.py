@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping
 
 import attrs
 
-from flashevolve._util.clipping import clip, fit
 from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.text import clip, fit
+from flashevolve.adapters.evolve.agent.files import FRONT_MATTER
+from flashevolve.adapters.evolve.agent.routes import ROUTES
 from flashevolve.values import Json
-
-from .checks import FRONT_MATTER
-from .routes import ROUTES
 
 _SYSTEM_ROLES = ("system", "developer")
 _SHORTEST_QUOTED_FILE = 40  # a shorter text might be in a prompt by chance

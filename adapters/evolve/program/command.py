@@ -9,13 +9,16 @@ from typing import get_args
 
 import attrs
 
-from flashevolve._util.clipping import one_line
-from flashevolve.algorithm.contract import Algorithm
-from flashevolve.algorithm.winner import unified_diff
-from flashevolve.cli import code_flags, model_flags, run_flags
+from flashevolve._util.text import one_line
+from flashevolve.adapters.evolve.program.api import FORMAT, prepare
+from flashevolve.adapters.evolve.program.edits import split
+from flashevolve.adapters.evolve.program.state import Edits, challenger, program_in, scored
+from flashevolve.adapters.evolve.program.workflow import ROLE
+from flashevolve.algorithm import Algorithm, unified_diff
+from flashevolve.cli import flags, model_flags
 from flashevolve.cli.answer import Answer
 from flashevolve.cli.driving import drive
-from flashevolve.cli.flag_values import amount, given, number, path, text, whole
+from flashevolve.cli.flags import amount, given, number, path, text, whole
 from flashevolve.cli.starting import new_job
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
@@ -24,13 +27,6 @@ from flashevolve.models.model import Model
 from flashevolve.result import Result
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
-
-from .api import FORMAT, prepare
-from .blocks import split
-from .config import Edits, program_in
-from .population import challenger
-from .records import scored
-from .stages.propose import ROLE
 
 _SETTINGS = (
     "openevolve_config", "description", "edits", "proposers", "evaluators", "target_score",
@@ -58,9 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-env", action="append", metavar="NAME", help="give it this variable too")
     unsafe = "let model-written code reach your files and network"
     add("--run-code-without-sandbox", action="store_true", help=unsafe)
-    run_flags.add_to(parser)
+    flags.add_run_flags(parser)
     model_flags.add_to(parser, "none", roles=("task", "reflection"))
-    code_flags.add_to(parser)
+    flags.add_code_flags(parser)
 
 
 def run(options: argparse.Namespace) -> Answer:

@@ -2,14 +2,67 @@
 
 from __future__ import annotations
 
+import difflib
+import itertools
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from flashevolve._util.clipping import one_line
+from flashevolve._util.text import one_line
 
-from .blocks import END, START, BadEdit, Parts, keeps_fixed_text, split
+# Splits a program into the marked blocks that may change and the fixed text around them.
+
+
+START, END = "EVOLVE-BLOCK-START", "EVOLVE-BLOCK-END"
+_MARKER = re.compile(rf"^[^\w\n]*+({START}|{END})\b.*\n?", re.MULTILINE)
+
+
+class BadEdit(ValueError):
+    """Says why a reply gives no program, in words for the model that wrote it."""
+
+
+class Parts(NamedTuple):
+    """Holds a program's parts. `fixed` includes the markers, and has one more than `blocks`."""
+
+    fixed: tuple[str, ...]
+    blocks: tuple[str, ...]
+
+    @property
+    def marked(self) -> bool:
+        return any(self.fixed)
+
+    def with_blocks(self, blocks: Sequence[str]) -> str:
+        """Return the program with these blocks in place of its own."""
+        return "".join(map(str.__add__, self.fixed, [*blocks, ""]))
+
+
+def split(program: str) -> Parts:
+    """Split a program at its markers. One that has none is a single block."""
+    markers = list(_MARKER.finditer(program))
+    if not markers:
+        return Parts(("", ""), (program,))
+    for place, marker in enumerate(markers):
+        if marker[1] != (wanted := (START, END)[place % 2]):
+            line = program.count("\n", 0, marker.start()) + 1
+            raise BadEdit(f"line {line} has {marker[1]}, where {wanted} should come first")
+    if len(markers) % 2:
+        raise BadEdit(f"the last {START} has no {END} after it")
+    cuts = [0, *(x.end() if x[1] == START else x.start() for x in markers), len(program)]
+    pieces = [program[start:end] for start, end in itertools.pairwise(cuts)]
+    return Parts(tuple(pieces[::2]), tuple(pieces[1::2]))
+
+
+def keeps_fixed_text(parent: str, child: str) -> bool:
+    """Tell whether two programs differ only inside their blocks."""
+    try:
+        return split(parent).fixed == split(child).fixed
+    except BadEdit:
+        return False
+
+
+# Applies a model's reply to a program, whether the reply holds diffs or a rewrite.
+
 
 _SEARCH = re.compile(r"^[ \t]*<{5,9} ?SEARCH[ \t]*\n", re.MULTILINE)
 _DIVIDER = re.compile(r"^[ \t]*={5,9}[ \t]*\n", re.MULTILINE)
@@ -155,3 +208,42 @@ def _indented_like(old: str, new: str) -> str:
     first = [next((x for x in block.split("\n") if x.strip()), "") for block in (old, new)]
     wanted, given = map(_indent, first)
     return new if given else textwrap.indent(new, wanted)
+
+
+# Merges two programs that were edited from the same one, without asking a model.
+
+
+_Change = tuple[int, int, tuple[str, ...]]  # the lines from start to end, and what replaces them
+
+
+def merge(base: str, ours: str, theirs: str) -> str | None:
+    """Return `base` with the changes of both sides, or None if they changed the same lines."""
+    parts = split(base)
+    blocks = list(map(_merge_block, parts.blocks, split(ours).blocks, split(theirs).blocks))
+    merged = [block for block in blocks if block is not None]
+    return parts.with_blocks(merged) if len(merged) == len(blocks) else None
+
+
+def kept_share(old: str, new: str) -> float:
+    """Return the share of distinct editable lines that two programs have in common."""
+    first, second = (set(map(str.strip, "".join(split(x).blocks).split("\n"))) for x in (old, new))
+    return 2 * len(first & second) / (len(first) + len(second))
+
+
+def _merge_block(base: str, ours: str, theirs: str) -> str | None:
+    lines, merged, done, inserted_at = base.split("\n"), list[str](), 0, None
+    for start, end, new in sorted({*_changes(lines, ours), *_changes(lines, theirs)}):
+        if start < done or start == inserted_at:
+            return None
+        merged += [*lines[done:start], *new]
+        done, inserted_at = end, start if start == end else None
+    return "\n".join([*merged, *lines[done:]])
+
+
+def _changes(base: list[str], text: str) -> Iterator[_Change]:
+    lines = text.split("\n")
+    for kind, start, end, first, last in difflib.SequenceMatcher(None, base, lines).get_opcodes():
+        if kind == "replace" and end - start == last - first:  # line by line, so that fewer clash
+            yield from ((at, at + 1, (new,)) for at, new in enumerate(lines[first:last], start))
+        elif kind != "equal":
+            yield start, end, tuple(lines[first:last])

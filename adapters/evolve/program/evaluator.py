@@ -13,9 +13,9 @@ from typing import TypedDict
 
 import attrs
 
-from flashevolve._util.clipping import clip, fit
 from flashevolve._util.diagnostics import redacted
 from flashevolve._util.processes import Finished
+from flashevolve._util.text import clip, fit
 from flashevolve.adapters.sandbox import NoSandbox
 from flashevolve.adapters.sandbox.scripts import describe_ending, run_script
 from flashevolve.budget import given, positive, whole

@@ -5,14 +5,12 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 
-from flashevolve._util.clipping import clip, one_line
-from flashevolve.adapters.common.messages import fenced
+from flashevolve._util.text import clip, one_line
+from flashevolve.adapters.evolve.program.edits import END, START, split
+from flashevolve.adapters.evolve.program.state import Failed, ProgramConfig, program_in, scored
 from flashevolve.backend import Message
 from flashevolve.pool import Member, Pool
-
-from .blocks import END, START, split
-from .config import ProgramConfig, program_in
-from .records import Failed, scored
+from flashevolve.rows.row import fenced
 
 _MAX_INSPIRATION, _ATTEMPTS, _METRICS = 12_000, 8, 20
 

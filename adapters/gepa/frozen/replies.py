@@ -16,8 +16,7 @@ from collections.abc import Iterator
 import attrs
 
 from flashevolve.backend import Reply
-
-from ..replies import Edits, Keep, Reject, Repaired, Rewrite, UnusableReply
+from flashevolve.tasks.replies import Edits, Keep, Reject, Repaired, Rewrite, UnusableReply
 
 
 def read_instruction(reply: Reply, *, compact: bool = False) -> str:

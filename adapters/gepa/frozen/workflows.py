@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import attrs
 
+from flashevolve.adapters.gepa.frozen import clipping, replies
+from flashevolve.adapters.gepa.paper.workflow import Gepa
+from flashevolve.adapters.gepa.strategies import Steered
 from flashevolve.backend import Reply
 from flashevolve.log.ids import logged_as
 from flashevolve.pool import Artifact
-
-from ..compat.steered import Steered
-from ..paper.workflow import Gepa
-from . import clipping, replies
 
 
 @logged_as("flashevolve.adapters.gepa.workflow:Gepa")

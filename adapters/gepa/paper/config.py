@@ -7,16 +7,16 @@ from typing import Any
 
 import attrs
 
-from flashevolve.adapters.common.guards import KEPT_PASSAGE, broken_template, too_long
+from flashevolve.adapters.gepa import prompts
 from flashevolve.budget import whole
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.policies import EarlyStop, Full, Reflective, Reordering, Speculation
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact
+from flashevolve.tasks import replies
+from flashevolve.tasks.guards import KEPT_PASSAGE, broken_template, too_long
+from flashevolve.tasks.task import AdapterTask, Task
 from flashevolve.workflow import Workflow
-
-from .. import prompts, replies
-from ..tasks import AdapterTask, Task
 
 TRIM_PARTS, TRIM_ROWS = 4, 4  # the most that trimming tries
 _LEAST_PROPOSERS, _MAX_PROPOSERS = 4, 20

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import attrs
 
-from .pareto import Scored
+from flashevolve.adapters.gepa.paper.selection import Scored
 
 MAX_DRAWS = 100
 TEST_ROWS = 5

@@ -2,19 +2,153 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NotRequired, TypedDict
 
 import attrs
 
 from flashevolve import events as ev
-from flashevolve.adapters.common.tasks import Trace
-from flashevolve.items import Item
-from flashevolve.pool import Pool
+from flashevolve.adapters.gepa.paper import merge, selection
+from flashevolve.adapters.gepa.paper.config import Config
+from flashevolve.adapters.gepa.result import PoolView
+from flashevolve.items import Commit, Item, Work
+from flashevolve.pool import Artifact, Pool
+from flashevolve.tasks.task import Trace
 
-from ..pool_view import PoolView
-from . import draws, evidence, merge, pareto
-from .config import Config
-from .evidence import Evidence
+# Defines the data that an item carries into each stage. Logs hold these keys, so they stay.
+
+
+class LineRecord(TypedDict):
+    """Records the training rows that a line fixed, and how often it has been sifted."""
+
+    witnesses: list[int]
+    tries: int
+
+
+class ToPropose(TypedDict):
+    """Carries a parent's traces. An item that brings only `late` ones has no other key."""
+
+    parent: Artifact
+    components: list[str]
+    traces: list[Trace]
+    limit: int | None  # on a reflection prompt's characters, once a server has refused one
+    trim: bool  # whether the budget allows trimming
+    late: NotRequired[bool]
+
+
+class ToRollout(ToPropose):
+    """Carries the minibatch: `rows` still to run, and the `traces` that are known already."""
+
+    rows: list[int]
+    dealt: int  # how many of the rows are new in this epoch
+    sift: NotRequired[bool]  # whether the budget allows sifting
+    mark: NotRequired[list[int]]  # the position of `Draws` after this item
+
+
+class ToScreen(TypedDict):
+    """Carries the parent of a child, with its score on each row as a pair."""
+
+    parent: Artifact
+    scores: list[tuple[int, float]]
+    trim: bool
+    limit: NotRequired[int]
+
+
+class ToScreenMerge(TypedDict):
+    """Carries the validation rows on which a merge must score a total of `bar`."""
+
+    ancestor: int
+    rows: list[int]
+    bar: float
+
+
+class ToValidate(TypedDict):
+    """Carries a child's gain on its minibatch, and what trimming learnt of its lines."""
+
+    gain: float
+    lines: NotRequired[dict[str, LineRecord]]
+
+
+class ToTrim(ToValidate):
+    """Carries the parent's score on each row that the child fixed, and how many it missed."""
+
+    parent: Artifact
+    fixed: list[tuple[int, float]]
+    misses: int
+
+
+# Remembers which rows each added line fixed, so that the line can be sifted later.
+
+
+_REMEMBERED, _WITNESSES = 1024, 5  # lines, and rows for each
+_REWORDED = 0.5  # the share of their words that two wordings of a line have in common
+
+
+@attrs.frozen
+class Evidence:
+    """Holds a record for each line. A stage adds to them through the key `lines` of its data."""
+
+    lines: Mapping[str, LineRecord] = attrs.Factory(dict)
+    plateau: bool = False
+    affordable: bool = False
+
+    @property
+    def calls_for_sifting(self) -> bool:
+        """Say whether to sift, which would only be a delay while every validation is a new best."""
+        return self.plateau and self.affordable
+
+    def about(self, passage: Iterable[str]) -> LineRecord | None:
+        """Find the record of a passage, which a repair may have reworded."""
+        if (key := key_of(passage)) in self.lines:
+            return self.lines[key]
+        words = set(key.lower().split())
+
+        def likeness(other: str) -> float:
+            others = set(other.lower().split())
+            return len(words & others) / len(words | others)
+
+        closest = max(self.lines, key=likeness, default=None)
+        return self.lines[closest] if closest and likeness(closest) >= _REWORDED else None
+
+
+def key_of(passage: Iterable[str]) -> str:
+    return " ".join(" ".join(passage).split())
+
+
+def reduce_evidence(evidence: Evidence, event: ev.Event, pool: Pool) -> Evidence | None:
+    """Return the evidence after an event, or None if it is unchanged."""
+    match event:
+        case ev.Queued(item=Item(step=0, data={"sift": affordable})):
+            return attrs.evolve(evidence, affordable=affordable)
+        case ev.Finished(stage="validate") if not _is_new_best(event.commit, pool):
+            return attrs.evolve(evidence, plateau=True)
+        case ev.Finished(work=[Work(data={"lines": news})]):
+            return attrs.evolve(evidence, lines=_merged(evidence.lines, news))
+    return None
+
+
+def _merged(
+    known: Mapping[str, LineRecord], news: Mapping[str, LineRecord]
+) -> dict[str, LineRecord]:
+    """Add new records. Earlier rows come first, since a row fixed later is likelier luck."""
+    lines = dict(known)
+    for key, record in news.items():
+        earlier = lines.pop(key, record)
+        witnesses = list(dict.fromkeys([*earlier["witnesses"], *record["witnesses"]]))[:_WITNESSES]
+        # Tries never fall, so a line that reflection keeps arriving at is let in, proven or not.
+        lines[key] = LineRecord(witnesses=witnesses, tries=max(earlier["tries"], record["tries"]))
+    return dict(list(lines.items())[-_REMEMBERED:])
+
+
+def _is_new_best(commit: Commit | None, pool: Pool) -> bool:
+    if commit is None:
+        return False
+    mean = math.fsum(commit.scores.values()) / len(commit.scores)
+    return pool.best.provisional or mean > pool.best.mean
+
+
+# Folds the run's events into the state of the paper's search.
 
 
 @attrs.frozen
@@ -36,7 +170,7 @@ class State:
     merges_accepted: int = 0
     merge_credits: int = 0
     merge_is_due: bool = False
-    front: pareto.Front = attrs.Factory(pareto.Front)
+    front: selection.Front = attrs.Factory(selection.Front)
     mark: Sequence[int] | None = None
     view: PoolView | None = None
     evidence: Evidence = attrs.Factory(Evidence)
@@ -47,15 +181,15 @@ class State:
 
 
 def initial_state(config: Config, pool: Pool) -> State:
-    front = pareto.Front.of(pool.confirmed)
+    front = selection.Front.of(pool.confirmed)
     state = State(front=front, survivors=front.survivors())
     if config.gepa_draws or config.selection != "pareto" or config.frontier != "instance":
-        return attrs.evolve(state, mark=draws.START, view=view_of(config, pool))
+        return attrs.evolve(state, mark=selection.START, view=view_of(config, pool))
     return state
 
 
 def reduce(config: Config, state: State, event: ev.Event, pool: Pool) -> State:
-    if config.sifts and (news := evidence.reduce(state.evidence, event, pool)):
+    if config.sifts and (news := reduce_evidence(state.evidence, event, pool)):
         state = attrs.evolve(state, evidence=news)
     match event:
         case ev.Queued(item=item) if item.step == 0 and item.data:

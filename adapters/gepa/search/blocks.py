@@ -16,7 +16,7 @@ import attrs
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
-from flashevolve.adapters.common.guards import KEPT_PASSAGE
+from flashevolve.tasks.guards import KEPT_PASSAGE
 
 Kind: TypeAlias = Literal["heading", "closing", "item", "line", "whole"]
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from .blocks import Block
-from .outline import Entry, Outline, Selection, blocks_of
-from .similarity import SAME, Similarity, content, pair_up
+from flashevolve.adapters.gepa.search.blocks import Block
+from flashevolve.adapters.gepa.search.outline import Entry, Outline, Selection, blocks_of
+from flashevolve.adapters.gepa.search.similarity import SAME, Similarity, content, pair_up
 
 _FEW_BLOCKS = 3
 _KEPT_IN_A_FRESH_START = 0.25

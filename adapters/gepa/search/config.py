@@ -8,16 +8,14 @@ from collections.abc import Callable
 
 import attrs
 
-from flashevolve.adapters.common.guards import broken_template, count_tokens
-from flashevolve.adapters.common.tasks import Split
 from flashevolve.budget import whole
 from flashevolve.errors import ConfigError
 from flashevolve.policies import Reflective
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact
+from flashevolve.tasks.guards import broken_template, count_tokens
+from flashevolve.tasks.task import Split, Task
 from flashevolve.workflow import Workflow
-
-from ..tasks import Task
 
 TRIAL_ROWS = 8
 

@@ -17,9 +17,15 @@ from typing import NamedTuple, TypeAlias
 
 import attrs
 
-from .evidence import Noise, RowEvidence, Runs, measure_noise, weigh_row
-from .outline import Outline, Selection
-from .regression import Effect, average_effects
+from flashevolve.adapters.gepa.search.evidence import (
+    Noise,
+    RowEvidence,
+    Runs,
+    measure_noise,
+    weigh_row,
+)
+from flashevolve.adapters.gepa.search.outline import Outline, Selection
+from flashevolve.adapters.gepa.search.regression import Effect, average_effects
 
 Sources: TypeAlias = Sequence[Sequence[int]]
 """For each reflection that gave a lesson, the rows that it was shown."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NotRequired, TypedDict
 
-from flashevolve.adapters.common.tasks import Trace
+from flashevolve.tasks.task import Trace
 from flashevolve.values import Json
 
 

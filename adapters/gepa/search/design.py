@@ -11,9 +11,9 @@ import itertools
 import random
 from collections.abc import Callable, Mapping, Sequence
 
-from .credit import Credit, RowBelief
-from .evidence import Runs, bits_of
-from .outline import Selection, selection_of
+from flashevolve.adapters.gepa.search.credit import Credit, RowBelief
+from flashevolve.adapters.gepa.search.evidence import Runs, bits_of
+from flashevolve.adapters.gepa.search.outline import Selection, selection_of
 
 _HIGH, _LOW = 0.92, 0.08  # a row's expected score on either side of a lesson that decides it
 _SETTLED_REGRET = 0.0002

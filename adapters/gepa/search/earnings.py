@@ -6,9 +6,9 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from .data import Lesson
-from .outline import Selection, lessons_in
-from .state import Approach
+from flashevolve.adapters.gepa.search.data import Lesson
+from flashevolve.adapters.gepa.search.outline import Selection, lessons_in
+from flashevolve.adapters.gepa.search.state import Approach
 
 
 def earnings(

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import attrs
 
-from .blocks import ITEM_MARKER, Block, split_blocks
-from .outline import Entry, Outline
-from .similarity import Similarity, content, pair_up
+from flashevolve.adapters.gepa.search.blocks import ITEM_MARKER, Block, split_blocks
+from flashevolve.adapters.gepa.search.outline import Entry, Outline
+from flashevolve.adapters.gepa.search.similarity import Similarity, content, pair_up
 
 _REPLACES = 0.3  # the similarity from which an added block takes the place of a removed one
 

@@ -13,7 +13,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from .outline import Selection
+from flashevolve.adapters.gepa.search.outline import Selection
 
 Runs: TypeAlias = tuple[tuple[Selection, float], ...]
 """The selections that were run on a row, each with its score."""

@@ -13,9 +13,8 @@ from typing import TypeAlias
 
 import attrs
 
+from flashevolve.adapters.gepa.search.blocks import ITEM_MARKER, Block, Kind, split_blocks
 from flashevolve.pool import Artifact
-
-from .blocks import ITEM_MARKER, Block, Kind, split_blocks
 
 Selection: TypeAlias = int
 

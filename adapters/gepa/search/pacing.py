@@ -6,10 +6,9 @@ import math
 
 import attrs
 
+from flashevolve.adapters.gepa.search.config import TRIAL_ROWS, SearchConfig
+from flashevolve.adapters.gepa.search.state import Approach, Search
 from flashevolve.workflow import AdmissionContext
-
-from .config import TRIAL_ROWS, SearchConfig
-from .state import Approach, Search
 
 SHOWN_DISCOUNT = 0.7
 """Each showing of a miss leaves this share of its chance to teach something."""

@@ -7,15 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from flashevolve._util.clipping import fit, one_line
-from flashevolve.adapters.common.guards import KEPT_PASSAGE, count_tokens
-from flashevolve.adapters.common.messages import fenced
-from flashevolve.data.variables import variables_in
+from flashevolve._util.text import fit, one_line
+from flashevolve.adapters.gepa.prompts import as_text
+from flashevolve.adapters.gepa.search.config import SearchConfig
 from flashevolve.pool import Artifact
+from flashevolve.rows.row import fenced
+from flashevolve.rows.variables import variables_in
+from flashevolve.tasks.guards import KEPT_PASSAGE, count_tokens
 from flashevolve.values import Json
-
-from ..prompts import as_text
-from .config import SearchConfig
 
 _GLIMPSE, _MOST_OTHERS = 100, 12
 

@@ -11,7 +11,7 @@ from itertools import compress
 from operator import mul
 from typing import NamedTuple
 
-from .evidence import Noise, Runs, bits_of, weigh_row
+from flashevolve.adapters.gepa.search.evidence import Noise, Runs, bits_of, weigh_row
 
 _SPREAD = 0.012  # how far a lesson's effect may be from what is expected of it
 _STEPS = 4

@@ -7,14 +7,13 @@ import heapq
 import random
 from collections.abc import Iterator
 
+from flashevolve.adapters.gepa.search.config import TRIAL_ROWS, SearchConfig
+from flashevolve.adapters.gepa.search.data import Reflection, Trial, Validation, Weighing
+from flashevolve.adapters.gepa.search.outline import lessons_in
+from flashevolve.adapters.gepa.search.pacing import SHOWN_DISCOUNT, Pacing
+from flashevolve.adapters.gepa.search.state import Approach, Search
 from flashevolve.items import Work
 from flashevolve.workflow import AdmissionContext
-
-from .config import TRIAL_ROWS, SearchConfig
-from .data import Reflection, Trial, Validation, Weighing
-from .outline import lessons_in
-from .pacing import SHOWN_DISCOUNT, Pacing
-from .state import Approach, Search
 
 _WORTH_VALIDATING = 0.02
 _ENOUGH_MISSES = 0.45  # of a minibatch, counting each by its chance of teaching something

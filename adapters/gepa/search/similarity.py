@@ -6,9 +6,8 @@ import collections
 import functools
 from collections.abc import Iterable, Sequence
 
-from flashevolve.adapters.common.guards import words_of
-
-from .blocks import ITEM_MARKER
+from flashevolve.adapters.gepa.search.blocks import ITEM_MARKER
+from flashevolve.tasks.guards import words_of
 
 SAME = 0.5
 """The similarity from which two blocks are one lesson."""

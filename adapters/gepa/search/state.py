@@ -9,15 +9,27 @@ from typing import Any
 import attrs
 
 from flashevolve import events as ev
-from flashevolve.adapters.common.tasks import Trace
+from flashevolve.adapters.gepa.search.config import SearchConfig
+from flashevolve.adapters.gepa.search.credit import Credit, Sources
+from flashevolve.adapters.gepa.search.data import (
+    Addition,
+    Merged,
+    Reflection,
+    Trial,
+    Tried,
+    Weighed,
+)
+from flashevolve.adapters.gepa.search.evidence import Runs
+from flashevolve.adapters.gepa.search.outline import (
+    Entry,
+    Outline,
+    Selection,
+    lessons_in,
+    selection_of,
+)
 from flashevolve.items import Item
 from flashevolve.pool import Artifact, Member, Pool
-
-from .config import SearchConfig
-from .credit import Credit, Sources
-from .data import Addition, Merged, Reflection, Trial, Tried, Weighed
-from .evidence import Runs
-from .outline import Entry, Outline, Selection, lessons_in, selection_of
+from flashevolve.tasks.task import Trace
 
 _RUNS_KEPT = 48  # for each row
 _REFUSALS_KEPT = 3

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 
 import attrs
 
+from flashevolve.adapters.gepa.search.config import SearchConfig
+from flashevolve.adapters.gepa.search.outline import Selection, lessons_in
+from flashevolve.adapters.gepa.search.state import Search
 from flashevolve.pool import Artifact, Scores
-
-from .config import SearchConfig
-from .outline import Selection, lessons_in
-from .state import Search
 
 _UNEXPLAINED = 0.03  # the usual gap between a prompt's true score and the sum of its lessons
 _CREDIT_WEIGHT = 2.0  # a credit rests on several times the runs of one validation

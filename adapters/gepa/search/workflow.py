@@ -7,24 +7,23 @@ from typing import Any
 
 import attrs
 
-from flashevolve._util.words import count
+from flashevolve._util.text import count
+from flashevolve.adapters.gepa.search.config import TRIAL_ROWS, SearchConfig
+from flashevolve.adapters.gepa.search.outline import Entry, Outline
+from flashevolve.adapters.gepa.search.pacing import Pacing
+from flashevolve.adapters.gepa.search.schedule import Schedule
+from flashevolve.adapters.gepa.search.stages.merge import Merge, gather_stale
+from flashevolve.adapters.gepa.search.stages.propose import Propose
+from flashevolve.adapters.gepa.search.stages.trial import RunTrial
+from flashevolve.adapters.gepa.search.stages.validate import Validate
+from flashevolve.adapters.gepa.search.stages.weigh import Weigh
+from flashevolve.adapters.gepa.search.state import Approach, Search, initial, reduce
 from flashevolve.events import Event
 from flashevolve.items import Work
 from flashevolve.log.ids import logged_as
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Pool
 from flashevolve.workflow import AdmissionContext, BudgetSpent, Stage
-
-from .config import TRIAL_ROWS, SearchConfig
-from .outline import Entry, Outline
-from .pacing import Pacing
-from .schedule import Schedule
-from .stages.merge import Merge, gather_stale
-from .stages.propose import Propose
-from .stages.trial import RunTrial
-from .stages.validate import Validate
-from .stages.weigh import Weigh
-from .state import Approach, Search, initial, reduce
 
 
 @logged_as("flashevolve:lesson-search")

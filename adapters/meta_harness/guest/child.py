@@ -14,7 +14,12 @@ import os
 import random
 import sys
 
-from .interface import FILE_NAME, Harness, harness_class, prediction
+from flashevolve.adapters.meta_harness.guest.interface import (
+    FILE_NAME,
+    Harness,
+    harness_class,
+    prediction,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -12,9 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from flashevolve._util.reasoning import without_reasoning
-from flashevolve.data.variables import fill
-
-from .interface import Harness, harness_class, prediction
+from flashevolve.adapters.meta_harness.guest.interface import Harness, harness_class, prediction
+from flashevolve.rows.variables import fill
 
 # An export has the code of those imports in their place, and these constants filled in.
 SOURCE = ""

@@ -13,9 +13,8 @@ import attrs
 from flashevolve._util.diagnostics import announce, announce_unused
 from flashevolve.backend import Reply, Request
 from flashevolve.errors import ModelError
-from flashevolve.models.adjustments import UNUSED_SETTINGS, descriptions
-from flashevolve.models.bodies import limited_to, merged
-from flashevolve.models.failures import Failure
+from flashevolve.models.failures import UNUSED_SETTINGS, Failure, descriptions
+from flashevolve.models.model import limited_to, merged
 
 SAMPLING = ("temperature", "top_p", "top_k")
 UNSUPPORTED = "unsupported|not support|deprecated|not permitted|unrecognized|only be set to 1"

@@ -19,23 +19,23 @@ from flashevolve.adapters.models.http.access import (
 )
 from flashevolve.adapters.models.http.adjustments import SAMPLING, UNSUPPORTED
 from flashevolve.adapters.models.http.bodies import (
+    CLAUDE_MARK,
+    SYSTEM_ROLES,
     Finish,
+    closed_and_unbounded,
     count,
     field,
     if_set,
     image_url,
     inline_image,
+    parts_of,
     reply_from,
     text_of,
 )
-from flashevolve.adapters.models.http.caching import CLAUDE_MARK, SYSTEM_ROLES, parts_of
 from flashevolve.adapters.models.http.chat import ChatBackend, Post
-from flashevolve.adapters.models.http.schemas import closed_and_unbounded
 from flashevolve.backend import Message, Reply, Request
-from flashevolve.models.bodies import merged
 from flashevolve.models.failures import Failure
-
-__all__ = ["AnthropicBackend"]
+from flashevolve.models.model import merged
 
 _VERSION = "2026-10-21"
 _VERSION_WITH_SAMPLING = "2023-06-01"  # the later one rejects it for every model

@@ -11,8 +11,7 @@ import httpx
 
 from flashevolve.adapters.models.http.access import Access, Service, bearer, trimmed
 from flashevolve.adapters.models.http.adjustments import AdjustingBackend, adjusted
-from flashevolve.adapters.models.http.bodies import embedded_error
-from flashevolve.adapters.models.http.caching import CacheMarks
+from flashevolve.adapters.models.http.bodies import CacheMarks, embedded_error
 from flashevolve.adapters.models.http.connections import Connections
 from flashevolve.adapters.models.http.pacing import Pace, pace_for
 from flashevolve.backend import HttpRequest, Reply, Request
@@ -23,8 +22,8 @@ from flashevolve.errors import (
     RequestRefused,
     TransientError,
 )
-from flashevolve.models.bodies import body_fields, secrets_in
 from flashevolve.models.failures import Failure, classify
+from flashevolve.models.model import body_fields, secrets_in
 
 
 class Post(NamedTuple):

@@ -27,10 +27,8 @@ from flashevolve.adapters.models.http.bodies import (
 from flashevolve.adapters.models.http.chat import ChatBackend, Post
 from flashevolve.backend import Message, Reply, Request
 from flashevolve.errors import ModelError, RequestRefused
-from flashevolve.models.bodies import merged
 from flashevolve.models.failures import Failure
-
-__all__ = ["OllamaBackend"]
+from flashevolve.models.model import merged
 
 _PORT = 11434
 _FIX_CONTEXT = """Ollama's context is small by default; raise it with the extra field num_ctx, as \

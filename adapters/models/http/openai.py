@@ -1,21 +1,30 @@
-"""Provides `openai/`: OpenAI, or any server with its chat completions API."""
+"""Provides `openai/`, for any server with that API, and its variants `azure/` and `openrouter/`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Set
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 
-from flashevolve.adapters.models.http import responses
-from flashevolve.adapters.models.http.access import Service, from_environment, trimmed
+from flashevolve.adapters.models.http import completions
+from flashevolve.adapters.models.http.access import (
+    Service,
+    bearer,
+    checked_key,
+    from_environment,
+    trimmed,
+)
+from flashevolve.adapters.models.http.bodies import CLAUDE_MARK
 from flashevolve.adapters.models.http.chat import Post
 from flashevolve.adapters.models.http.completions import CompletionsBackend
 from flashevolve.backend import Reply, Request
 from flashevolve.models.failures import Failure
 
-__all__ = ["OpenAIBackend"]
+# Provides `openai/`: OpenAI, or any server with its chat completions API.
+
 
 _ORGANIZATION_VARIABLES = ("OPENAI_ORG_ID", "OPENAI_ORGANIZATION")
 _RESPONSES_PREFIX = "responses/"  # as in LiteLLM
@@ -52,11 +61,11 @@ class TwoApiBackend(CompletionsBackend):
         chat = super()._post(request, made)
         if not self._uses_responses(made):
             return chat
-        return Post("responses", self._responses_url(), responses.from_chat(chat.body))
+        return Post("responses", self._responses_url(), completions.from_chat(chat.body))
 
     def _read(self, body: object, made: Set[str]) -> Reply | None:
         if self._uses_responses(made):
-            return responses.read_response(body)
+            return completions.read_response(body)
         return super()._read(body, made)
 
     def _adjustment(self, request: Request, made: Set[str], failure: Failure) -> str | None:
@@ -89,3 +98,87 @@ class OpenAIBackend(TwoApiBackend):
             "OPENAI_BASE_URL for another server, such as http://localhost:8000/v1. "
             "A model named local/HUB_ID runs on this machine and needs no key."
         )
+
+
+# Provides `azure/`: a deployment on Azure OpenAI.
+
+
+_TOKEN_VARIABLES = ("AZURE_OPENAI_AD_TOKEN", "AZURE_AD_TOKEN")
+_UNDATED = ("", "v1", "preview", "latest")
+
+
+class AzureBackend(TwoApiBackend):
+    """Reaches the deployment `name` of the resource at `base_url`.
+
+    With a dated `api_version` it uses the deployment's own URL, and otherwise `/openai/v1`.
+    `ad_token` is an Entra token, in place of `api_key`. Either argument wins over the environment.
+    """
+
+    key_header = "api-key"
+    service = Service(
+        ("AZURE_API_BASE", "AZURE_OPENAI_ENDPOINT"),
+        ("AZURE_API_KEY", "AZURE_OPENAI_API_KEY"),
+        example="https://RESOURCE.openai.azure.com",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        api_version: str | None = None,
+        ad_token: str | None = None,
+        **options: Any,
+    ) -> None:
+        self._api_version, self._ad_token = api_version, ad_token
+        super().__init__(name, **options)
+
+    def _root(self, base_url: str | None) -> httpx.URL:
+        """Return the API's root, from the resource's URL or a longer one from the portal."""
+        url = super()._root(base_url)
+        in_environment = from_environment("AZURE_API_VERSION", "OPENAI_API_VERSION")
+        version = self._api_version or url.params.get("api-version") or in_environment
+        root = re.sub("(/openai/deployments/.*|(/openai)?(/v1)?/?)$", "", url.path)
+        if version in _UNDATED or url.path.endswith("/openai/v1"):
+            return url.copy_remove_param("api-version").copy_with(path=f"{root}/openai/v1")
+        path = f"{root}/openai/deployments/{quote(self.name, safe='')}"
+        return url.copy_set_param("api-version", version).copy_with(path=path)
+
+    def _responses_url(self) -> httpx.URL:
+        """Return that API's URL, which names no deployment even in a dated version."""
+        return self._access.url("/responses", above=f"/deployments/{quote(self.name, safe='')}")
+
+    def _headers(self, api_key: str | None) -> dict[str, str]:
+        token = self._ad_token
+        if token is None:
+            token = from_environment(*_TOKEN_VARIABLES) if api_key is None else ""
+        token = checked_key(token, f"ad_token (or {_TOKEN_VARIABLES[0]})")
+        return bearer(token) or {"api-key": self.service.key(api_key)}
+
+    def _key_advice(self) -> str:
+        return f"azure/{self.name} needs a key. Set AZURE_API_KEY or {_TOKEN_VARIABLES[0]}."
+
+
+# Provides `openrouter/`.
+
+
+class OpenRouterBackend(CompletionsBackend):
+    """Reaches the model `name`, such as `anthropic/claude-sonnet-5.5`, through OpenRouter."""
+
+    service = Service(
+        ("OPENROUTER_API_BASE", "OPENROUTER_BASE_URL"),
+        ("OPENROUTER_API_KEY", "OR_API_KEY"),
+        "https://openrouter.ai/api/v1",
+    )
+
+    def _headers(self, api_key: str | None) -> dict[str, str]:
+        site, title = map(from_environment, ("OR_SITE_URL", "OR_APP_NAME"))
+        return {"http-referer": site, "x-title": title} | super()._headers(api_key)
+
+    def _thinking(self, on: bool, made: Set[str]) -> dict[str, Any]:
+        return {"reasoning": {"effort": "low"} if "low_effort" in made else {"enabled": on}}
+
+    def _caching(self, request: Request) -> dict[str, Any]:
+        if "anthropic/" not in self.name:
+            return super()._caching(request)
+        messages = self._cache_marks.added_to(request.messages, CLAUDE_MARK)
+        return {"messages": list(map(dict, messages))}

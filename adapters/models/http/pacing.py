@@ -17,7 +17,7 @@ import trio
 
 from flashevolve._util.per_loop import per_loop
 from flashevolve.backend import Request
-from flashevolve.models.replies import estimated_tokens
+from flashevolve.models.usage import estimated_tokens
 
 _KINDS = ("requests", "tokens", "input-tokens", "output-tokens")
 _OPENAI, _ANTHROPIC = "x-ratelimit-{field}-{kind}", "anthropic-ratelimit-{kind}-{field}"

@@ -1,19 +1,200 @@
-"""Provides `local/`: a Hugging Face chat model, batched on this machine's CPU."""
+"""Provides `local/`: a Hugging Face chat model, batched on this machine's CPU.
+
+A thread would not do: Python waits for the hub's download threads before it exits, and torch
+aborts if the interpreter shuts down beneath it. A process can be killed at any moment.
+
+We send `(number, Request)`, or `(number, None)` to cancel. The worker sends `(number, Reply)` or
+`(number, ModelError)`. Number 0 is the outcome of loading: None or an error.
+"""
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import importlib.util
+import itertools
+import multiprocessing
 import os
+import queue
 import re
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import attrs
 import trio
 
 from flashevolve._util.diagnostics import announce_unused
-from flashevolve.adapters.models.local.process import DEFAULT_MAX_TOKENS, ModelProcess, process_for
+from flashevolve._util.processes import Child, describe_exit
 from flashevolve.backend import Message, Reply, Request
-from flashevolve.errors import ConfigError, ModelUnavailable, RequestRefused
+from flashevolve.errors import ConfigError, ModelError, ModelUnavailable, RequestRefused
+
+# Starts the process that holds a local model, and passes requests to it from any trio loop.
+
+
+LOADING = 0
+DEFAULT_MAX_TOKENS = 256
+Outcome = Reply | ModelError | None
+
+_WORKER = "flashevolve.adapters.models.local.worker"
+_WORKER_DEFAULTS = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Threads that spin for long starve each other as soon as another program wants a core.
+    "GOMP_SPINCOUNT": "2000",
+}
+
+_processes: dict[tuple[int, str], ModelProcess] = {}
+_processes_lock = threading.Lock()
+
+
+def process_for(source: str) -> ModelProcess:
+    """Return the live process for this model, started if there is none."""
+    key = os.getpid(), source  # A fork cannot use its parent's.
+    with _processes_lock:
+        if key not in _processes or _processes[key].has_failed:
+            _processes[key] = ModelProcess(source)
+        return _processes[key]
+
+
+@atexit.register
+def unload_all() -> None:
+    """Kill every model's process, freeing its memory."""
+    with _processes_lock:
+        for key in [key for key in _processes if key[0] == os.getpid()]:
+            _processes.pop(key).kill()
+
+
+class ModelProcess:
+    """Talks to one worker process, which exits by itself if this one dies."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._numbers = itertools.count(LOADING + 1)
+        self._outbox: queue.SimpleQueue[tuple[int, Request | None] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._wakers: dict[Callable[[], None], int] = {}
+        self._outcomes: dict[int, Outcome] = {}
+        self._failure: str | None = None
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the worker ends)
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._child = self._spawn(theirs.fileno())
+        self._reader = threading.Thread(target=self._read, name=f"read {source}", daemon=True)
+        self._reader.start()
+
+    @property
+    def pid(self) -> int:
+        return self._child.process.pid
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    async def wait_until_loaded(self) -> None:
+        with self._expecting(LOADING) as settled:
+            await settled.wait()
+        if self._failure is not None:
+            raise ModelUnavailable(self._failure)
+
+    async def complete(self, request: Request) -> Reply:
+        """Serve a request. Cancelling takes it out of the batch after the step in progress."""
+        number = next(self._numbers)
+        try:
+            with self._expecting(number) as settled:
+                self._outbox.put((number, request))
+                await settled.wait()
+        finally:
+            if (outcome := self._outcomes.pop(number, None)) is None:
+                self._outbox.put((number, None))
+        if isinstance(outcome, Reply):
+            return outcome
+        raise outcome or ModelUnavailable(self._failure)
+
+    def kill(self) -> None:
+        self._child.stop()
+        self._reader.join(timeout=1)
+
+    def _spawn(self, pipe: int) -> Child:
+        return Child(
+            [sys.executable, "-P", "-m", _WORKER, str(pipe), self._source],
+            env={**_WORKER_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            stdout=self._output,
+            stderr=self._output,
+            pass_fds=[pipe],
+        )
+
+    @contextlib.contextmanager
+    def _expecting(self, number: int) -> Iterator[trio.Event]:
+        """Yield an event that is set once `number` has an outcome or the worker has failed."""
+        settled = trio.Event()
+        token = trio.lowlevel.current_trio_token()
+
+        def wake() -> None:
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(settled.set)
+
+        with self._lock:
+            self._wakers[wake] = number
+            if number in self._outcomes or self.has_failed:
+                settled.set()
+        try:
+            yield settled
+        finally:
+            with self._lock:
+                del self._wakers[wake]
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while message := self._outbox.get():
+                self._pipe.send(message)
+
+    def _read(self) -> None:
+        writer = threading.Thread(target=self._write, name=f"write {self._source}", daemon=True)
+        writer.start()
+        with self._pipe, self._output:
+            try:
+                self._deliver_outcomes()
+            finally:
+                self._fail(self._cause_of_death())
+                self._outbox.put(None)
+                writer.join()
+
+    def _deliver_outcomes(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while not self.has_failed:
+                number, outcome = self._pipe.recv()
+                if number == LOADING and outcome is not None:
+                    self._fail(str(outcome))
+                else:
+                    self._settle(number, outcome)
+
+    def _settle(self, number: int, outcome: Outcome) -> None:
+        with self._lock:
+            wakers = [wake for wake, awaited in self._wakers.items() if awaited == number]
+            if wakers or number == LOADING:
+                self._outcomes[number] = outcome
+        for wake in wakers:
+            wake()
+
+    def _fail(self, reason: str) -> None:
+        with self._lock:
+            self._failure = self._failure or reason
+            wakers = list(self._wakers)
+        for wake in wakers:
+            wake()
+
+    def _cause_of_death(self) -> str:
+        ending = f"the process running {self._source} {describe_exit(self._child.stop(grace=1))}"
+        self._output.seek(0)
+        last_lines = self._output.read().decode(errors="replace").strip().splitlines()[-3:]
+        return "\n".join([ending, *last_lines])
+
+
+# Provides `local/`: a Hugging Face chat model, batched on this machine's CPU.
+
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 

@@ -1,5 +1,8 @@
 """Batches continuously, choosing which tokens of which requests go into each forward pass.
 
+On a CPU the time goes into the linear layers, which treat every token alike. So the pieces are
+laid end to end as one row, with no padding, and only attention takes them apart again.
+
 A step gives every running request its next token and fills the room left with prompts, so
 requests join and leave at any step. A new request copies the keys and values of the longest
 prefix that it shares with a running or recent one, and computes only the rest.
@@ -8,17 +11,269 @@ prefix that it shares with a running or recent one, and computes only the rest.
 from __future__ import annotations
 
 import collections
+import inspect
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 import attrs
 import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
 
-from flashevolve.adapters.models.local.chat import ChatFormat
-from flashevolve.adapters.models.local.forward import Chunk, Memory, Runner
-from flashevolve.adapters.models.local.process import DEFAULT_MAX_TOKENS
-from flashevolve.backend import Reply, Request
-from flashevolve.errors import RequestRefused
+from flashevolve.adapters.models.local.backend import DEFAULT_MAX_TOKENS
+from flashevolve.backend import Message, Reply, Request
+from flashevolve.errors import ModelUnavailable, RequestRefused
+
+# Turns chat messages into a local model's tokens, and its tokens into text.
+
+
+class ChatFormat:
+    """Applies a chat template. Without a system role, that text opens the first user turn."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not tokenizer.chat_template:
+            raise ModelUnavailable(
+                "it has no chat template. Choose a chat model; their names often end in -Instruct."
+            )
+        self._tokenizer = tokenizer
+        self._has_system_role = self._shows_system_text()
+
+    def encode(self, messages: Sequence[Message]) -> list[int]:
+        text = self._render(messages if self._has_system_role else _without_system_role(messages))
+        # The tokenizer takes only valid Unicode, so lone surrogates become U+FFFD.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        try:
+            text = self._tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise RequestRefused(f"the chat template rejects these messages: {error}") from None
+        return str(text)
+
+    def _shows_system_text(self) -> bool:
+        """Return whether it has a system role. Templates without one raise, or drop the text."""
+        probe = [{"role": "system", "content": "system-probe"}, {"role": "user", "content": "Hi"}]
+        try:
+            return "system-probe" in self._render(probe)
+        except RequestRefused:
+            return False
+
+
+def _without_system_role(messages: Sequence[Message]) -> list[Message]:
+    opening = [message["content"] for message in messages if message["role"] == "system"]
+    turns = [message for message in messages if message["role"] != "system"]
+    if not opening:
+        return turns
+    if turns and turns[0]["role"] == "user":
+        opening.append(turns.pop(0)["content"])
+    return [{"role": "user", "content": "\n\n".join(opening)}, *turns]
+
+
+# Lays out linear layers' weights once for oneDNN, and not again on every call.
+
+
+_TYPICAL_TOKENS = 64
+
+
+def prepack_linear_layers(model: nn.Module) -> None:
+    """Replace the model's linear layers, if this build of torch can."""
+    if not _can_prepack():
+        return
+    for parent in [module for module in model.modules() if not isinstance(module, nn.Linear)]:
+        for name, child in list(parent.named_children()):
+            if type(child) is nn.Linear:
+                setattr(parent, name, _PrepackedLinear(child))
+
+
+class _PrepackedLinear(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        weight = linear.weight.detach()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_TOKENS)
+        self._bias = linear.bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
+            inputs, self._weight, self._bias, "none", [], ""
+        )
+        return outputs
+
+
+@torch.no_grad()
+def _can_prepack() -> bool:
+    """Return whether this build has the operators, which are private to torch's compiler."""
+    linear, inputs = nn.Linear(32, 32), torch.ones(1, 2, 32)
+    try:
+        return torch.allclose(_PrepackedLinear(linear)(inputs), linear(inputs), atol=1e-4)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+# Runs one forward pass over pieces of many sequences.
+
+
+PACKED_ARCHITECTURES = ("gemma3_text", "granite", "llama", "mistral", "qwen2", "qwen3", "smollm3")
+"""The tested models whose tokens meet only in plain or sliding-window attention."""
+
+_ATTENTION_NAME = "packed_chunks"  # transformers takes any name with "flash" for FlashAttention.
+_SPARE_TOKENS = 32
+
+
+@attrs.define(eq=False)
+class Memory:
+    """Holds what the model has computed for the first `length` tokens of a sequence."""
+
+    length: int = 0
+    layers: dict[int, Tensor] = attrs.Factory(dict)
+    """For packed passes: keys and values, shaped (2, heads, capacity, head size)."""
+    model_cache: dict[str, Any] = attrs.Factory(dict)
+    """For separate passes: the model's own cache, under the model's name for it."""
+    held_back: list[int] = attrs.Factory(list)
+    """For separate passes: tokens counted in `length` that the model has yet to see."""
+
+    def copy_prefix(self, length: int) -> Memory:
+        # No copy yet: these views are full, so the first `extend` moves them to new storage.
+        return Memory(length, {index: held[:, :, :length] for index, held in self.layers.items()})
+
+    def extend(self, layer: int, new: Tensor) -> Tensor:
+        """Store a layer's keys and values for the next tokens, and return all so far."""
+        end = self.length + new.shape[2]
+        held = self.layers.get(layer, new[:, :, :0])
+        if held.shape[2] < end:
+            grown = new.new_empty(2, new.shape[1], end + _SPARE_TOKENS, new.shape[3])
+            grown[:, :, : self.length] = held[:, :, : self.length]
+            held = self.layers[layer] = grown
+        held[:, :, self.length : end] = new
+        return held[:, :, :end]
+
+
+@attrs.frozen
+class Chunk:
+    """Holds the next tokens of one sequence."""
+
+    memory: Memory
+    tokens: list[int]
+    wants_logits: bool
+
+
+class Runner(Protocol):
+    shares_prefixes: bool
+
+    def run(self, chunks: list[Chunk]) -> list[Tensor]:
+        """Extend each chunk's memory, and return the last logits of those that want them."""
+
+
+def runner_for(model: Any) -> Runner:
+    """Return the fastest runner that is right for this model, which it may alter."""
+    config = model.config
+    # These two rescale positions by the longest sequence in the pass.
+    rope = str(getattr(config, "rope_parameters", ""))
+    if config.model_type not in PACKED_ARCHITECTURES or "dynamic" in rope or "longrope" in rope:
+        return SeparateRunner(model)
+    return PackedRunner(model)
+
+
+class PackedRunner:
+    """Runs all chunks in one pass."""
+
+    shares_prefixes = True
+
+    def __init__(self, model: Any) -> None:
+        AttentionInterface.register(_ATTENTION_NAME, _packed_attention)
+        model.set_attn_implementation(_ATTENTION_NAME)
+        prepack_linear_layers(model)
+        self._model = model
+
+    def run(self, chunks: list[Chunk]) -> list[Tensor]:
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        positions = [c.memory.length + at for c in chunks for at in range(len(c.tokens))]
+        ends = itertools.accumulate(len(chunk.tokens) for chunk in chunks)
+        wanted = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.wants_logits]
+        output = self._model(
+            input_ids=torch.tensor([tokens]),
+            position_ids=torch.tensor([positions]),
+            logits_to_keep=torch.tensor(wanted or [0]),
+            use_cache=False,
+            packed_chunks=chunks,
+        )
+        for chunk in chunks:
+            chunk.memory.length += len(chunk.tokens)
+        return list(output.logits[0, : len(wanted)])
+
+
+class SeparateRunner:
+    """Runs one pass for each sequence, as `generate` does, so batching gains nothing."""
+
+    shares_prefixes = False
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._options = {"logits_to_keep": 1} if can_skip_logits else {}
+
+    def run(self, chunks: list[Chunk]) -> list[Tensor]:
+        # Not every recurrent model can take its prompt in pieces.
+        for chunk in chunks:
+            chunk.memory.held_back += chunk.tokens
+            chunk.memory.length += len(chunk.tokens)
+        return [self._catch_up(chunk.memory) for chunk in chunks if chunk.wants_logits]
+
+    def _catch_up(self, memory: Memory) -> Tensor:
+        tokens, memory.held_back = torch.tensor([memory.held_back]), []
+        output = self._model(tokens, use_cache=True, **self._options, **memory.model_cache)
+        names = [name for name in output if name in ("cache", "past_key_values", "cache_params")]
+        memory.model_cache = {names[0]: output[names[0]]}
+        logits: Tensor = output.logits[0, -1].clone()
+        return logits
+
+
+def _packed_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    packed_chunks: list[Chunk],
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **_: object,
+) -> tuple[Tensor, None]:
+    """Replace transformers' attention. Inputs are (1, heads, tokens, head size)."""
+    sizes = [len(chunk.tokens) for chunk in packed_chunks]
+    pieces = torch.split(query, sizes, dim=2), torch.split(torch.cat([key, value]), sizes, dim=2)
+    outputs = [
+        _attend(queries, chunk.memory.extend(module.layer_idx, new), scaling, sliding_window)
+        for chunk, queries, new in zip(packed_chunks, *pieces, strict=True)
+    ]
+    return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
+
+
+def _attend(queries: Tensor, held: Tensor, scaling: float | None, window: int | None) -> Tensor:
+    mask = _mask(queries.shape[2], held.shape[2], window)
+    return torch.nn.functional.scaled_dot_product_attention(
+        queries, held[:1], held[1:], attn_mask=mask, scale=scaling, enable_gqa=True
+    )
+
+
+def _mask(new: int, total: int, window: int | None) -> Tensor | None:
+    """Return which of `total` tokens each of the last `new` may see; None for all."""
+    if new == 1 and (window is None or total <= window):
+        return None
+    mask = torch.ones(new, total, dtype=torch.bool).tril(total - new)
+    return mask if window is None else mask.triu(total - new - window + 1)
+
+
+# Batches continuously, choosing which tokens of which requests go into each forward pass.
+
 
 # Larger steps gain little on a CPU, and every running request waits for the whole step.
 _STEP_TOKENS = 128

@@ -15,11 +15,10 @@ import trio
 
 from flashevolve.adapters.models.http.access import from_environment
 from flashevolve.adapters.models.vllm import server as vllm_server
-from flashevolve.adapters.models.vllm.balancer import Balancer
-from flashevolve.adapters.models.vllm.replica import Replica
+from flashevolve.adapters.models.vllm.replicas import Balancer, Replica
 from flashevolve.backend import Reply, Request
 from flashevolve.errors import ConfigError, ModelUnavailable, TransientError
-from flashevolve.models.bodies import body_fields
+from flashevolve.models.model import body_fields
 
 __all__ = ["HostedVllmBackend", "VllmBackend"]
 

@@ -5,10 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flashevolve.adapters.ace import Bullet, Playbook
-from flashevolve.adapters.ace.edits import Edit, Head
-from flashevolve.adapters.ace.playbook import as_bullet_text
-from flashevolve.adapters.ace.sections import STANDARD, section_called
-from flashevolve.adapters.ace.similarity import fuller
+from flashevolve.adapters.ace.edits import Edit, Head, fuller
+from flashevolve.adapters.ace.playbook import STANDARD, as_bullet_text, section_called
 from flashevolve.errors import ConfigError
 
 TEXT = """\

@@ -6,7 +6,7 @@ import pytest
 
 from flashevolve import Reply
 from flashevolve.adapters.ace import Playbook, replies
-from flashevolve.adapters.common.json_replies import read_object, read_objects
+from flashevolve.metrics.json_replies import read_object, read_objects
 
 READ = replies.Reader()
 BOOK = Playbook.parse("[err-00001] helpful=0 harmful=0 :: Mind the sign.")

@@ -9,7 +9,7 @@ from ace_school import asked, curator, job, learn, model, reflector, rows, texts
 from flashevolve import Budget, Model, Reply, fork
 from flashevolve import events as ev
 from flashevolve.adapters import ace
-from flashevolve.adapters.ace.embeddings import DEFAULT_MODEL, neighbours
+from flashevolve.adapters.ace.edits import DEFAULT_MODEL, neighbours
 from flashevolve.errors import ConfigError, RequestRefused
 from flashevolve.policies import Guarded
 

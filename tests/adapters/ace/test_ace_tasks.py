@@ -9,9 +9,9 @@ from ace_school import asked, curator, generator, job, learn, role, rows, texts
 
 from flashevolve import Reply
 from flashevolve.adapters import ace
-from flashevolve.adapters.common.guards import count_tokens
 from flashevolve.data import JsonFields, Judge, Scaled
 from flashevolve.errors import ConfigError, RequestRefused
+from flashevolve.tasks.guards import count_tokens
 
 PIXEL = "data:image/png;base64,iVBORw0KGgo="
 

@@ -10,11 +10,11 @@ import pytest
 
 import flashevolve
 from flashevolve import Commit, Job, Stage, Workflow
-from flashevolve.adapters.common import scoring
-from flashevolve.adapters.common.json_replies import read_object
-from flashevolve.adapters.common.tasks import PromptTask, prompt_task
 from flashevolve.data import Choice, JsonFields, Judge, Scaled
 from flashevolve.errors import ConfigError, RequestRefused, RunFailed
+from flashevolve.metrics import scoring
+from flashevolve.metrics.json_replies import read_object
+from flashevolve.tasks.task import PromptTask, prompt_task
 
 ROWS = [{"input": "2 + 2?", "answer": "4"}, {"input": "3 + 3?", "answer": "6"}]
 

@@ -30,7 +30,7 @@ from dspy_world import (
 )
 
 from flashevolve.adapters.dspy import GEPA
-from flashevolve.adapters.dspy.exchange import as_reply, as_response
+from flashevolve.adapters.dspy.backend import as_reply, as_response
 from flashevolve.errors import RunFailed
 
 

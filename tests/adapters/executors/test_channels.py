@@ -9,13 +9,13 @@ import trio
 from remote_work import job, results
 
 from flashevolve import ModelHandle
-from flashevolve.calls import model_request
+from flashevolve.effects import model_request
 from flashevolve.errors import RunFailed
 from flashevolve.log.files import Memory
 from flashevolve.runtime.running import start_on
 from flashevolve.testing import simulate
 from flashevolve.testing.simulation import run_seeded
-from flashevolve.usercode.channel import current_channel
+from flashevolve.usercode.handle import current_channel
 from flashevolve.usercode.threads import awaited
 
 TASK = ModelHandle("task")

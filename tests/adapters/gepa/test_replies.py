@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flashevolve.adapters.gepa.replies import (
+from flashevolve.backend import Reply
+from flashevolve.tasks.replies import (
     Edits,
     Keep,
     Reject,
@@ -15,7 +16,6 @@ from flashevolve.adapters.gepa.replies import (
     read_instruction,
     read_repair,
 )
-from flashevolve.backend import Reply
 
 BRIEF = "Be brief."
 FENCED = f"```\n{BRIEF}\n```"

@@ -6,14 +6,13 @@ import pytest
 from harnesses import LEARNER, call
 
 from flashevolve import Reply
-from flashevolve.adapters.meta_harness import export
-from flashevolve.adapters.meta_harness.copying import Copying
-from flashevolve.adapters.meta_harness.inputs import completed, seeds_in_files
-from flashevolve.adapters.meta_harness.remote import Prediction
+from flashevolve.adapters.meta_harness import export, tools
+from flashevolve.adapters.meta_harness.api import completed, seeds_in_files
+from flashevolve.adapters.meta_harness.candidates import Copying
 from flashevolve.adapters.meta_harness.replies import Reader
-from flashevolve.adapters.meta_harness.stages import browsing
+from flashevolve.adapters.meta_harness.sandbox import Prediction
+from flashevolve.adapters.meta_harness.sessions import Tracer
 from flashevolve.adapters.meta_harness.task import Task
-from flashevolve.adapters.meta_harness.traces import Tracer
 from flashevolve.data import Label
 from flashevolve.errors import ConfigError
 
@@ -54,14 +53,14 @@ def test_a_cut_off_reply_keeps_only_its_whole_calls():
 
 def test_a_search_is_literal_and_bounded():
     files = {"a": "a" * 1_000_000 + "!", "b": "İİİ then (a+)+$ and Needle"}
-    assert browsing.search(files, "(a+)+$|needle", 500).startswith("b at offset 9: ")
-    assert len(browsing.search(files, "a", 500)) < 600
-    assert "1000000 matches" in browsing.search(files, "a", 5000)
+    assert tools.search_tree(files, "(a+)+$|needle", 500).startswith("b at offset 9: ")
+    assert len(tools.search_tree(files, "a", 500)) < 600
+    assert "1000000 matches" in tools.search_tree(files, "a", 5000)
 
 
 def test_a_long_file_is_read_in_pages():
-    assert browsing.page("abcdef", 0, 4) == 'abcd\n[2 more characters: use "offset": 4]'
-    assert browsing.page("abcdef", 4, 4) == "ef"
+    assert tools.page("abcdef", 0, 4) == 'abcd\n[2 more characters: use "offset": 4]'
+    assert tools.page("abcdef", 4, 4) == "ef"
 
 
 def test_traces_write_a_shared_opening_once():

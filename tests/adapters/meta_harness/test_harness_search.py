@@ -21,9 +21,8 @@ from sandboxing import needs_sandbox
 
 from flashevolve import Reply
 from flashevolve import events as ev
-from flashevolve.adapters.meta_harness import Limits, prepare
-from flashevolve.adapters.meta_harness.frontier import finalists, frontier
-from flashevolve.adapters.meta_harness.stages import validate
+from flashevolve.adapters.meta_harness import Limits, prepare, workflow
+from flashevolve.adapters.meta_harness.state import finalists, frontier
 from flashevolve.adapters.sandbox import process
 from flashevolve.errors import ConfigError, RequestRefused
 from flashevolve.policies import Guarded, Reflective
@@ -116,7 +115,7 @@ def test_bad_harnesses_fail_with_feedback_and_the_run_goes_on():
 
 
 def test_a_run_whose_harnesses_all_fail_stops_and_says_why(monkeypatch):
-    monkeypatch.setattr(validate, "MAX_STREAK", 1)
+    monkeypatch.setattr(workflow, "MAX_STREAK", 1)
     copies = (call("submit", f"# {n}\nKNOWN = {VAL[0]['input']!r}\n") for n in range(20))
     result = simulate(job(Script(*copies))).result
     assert result.stop_reason == "error" and "harnesses worked" in result.detail

@@ -8,11 +8,11 @@ from harnesses import LEARNER, ONE_SEED, TRAIN, VAL, Script, call, job, predicti
 from sandboxing import needs_sandbox
 
 from flashevolve import Reply
-from flashevolve.adapters.common.guards import count_tokens
 from flashevolve.adapters.meta_harness import prepare
-from flashevolve.algorithm.contract import algorithm_named
+from flashevolve.algorithm import algorithm_named
 from flashevolve.data import Exact, JsonFields, Judge, Scaled
 from flashevolve.errors import ConfigError, RequestRefused
+from flashevolve.tasks.guards import count_tokens
 from flashevolve.testing import simulate
 
 pytestmark = needs_sandbox

@@ -13,9 +13,7 @@ from served import HELLO, ask, message
 
 from flashevolve import Reply, Request
 from flashevolve.adapters.models.http.anthropic import AnthropicBackend
-from flashevolve.adapters.models.http.azure import AzureBackend
-from flashevolve.adapters.models.http.openai import OpenAIBackend
-from flashevolve.adapters.models.http.openrouter import OpenRouterBackend
+from flashevolve.adapters.models.http.openai import AzureBackend, OpenAIBackend, OpenRouterBackend
 from flashevolve.errors import ModelUnavailable, RequestRefused, TransientError
 
 openai = pytest.importorskip("openai")

@@ -7,7 +7,7 @@ from served import HELLO, ask, error, message
 
 from flashevolve.adapters.models.http.anthropic import AnthropicBackend
 from flashevolve.errors import ModelUnavailable
-from flashevolve.models.adjustments import descriptions
+from flashevolve.models.failures import descriptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 OK = (200, message())

@@ -6,7 +6,7 @@ from loopback import completion, serve
 from served import HELLO, PICTURE, ask, error, in_any_dialect
 
 from flashevolve import Model, Reply, Request
-from flashevolve.adapters.models.http.schemas import is_strict
+from flashevolve.adapters.models.http.bodies import is_strict
 from flashevolve.errors import ConfigError, ModelUnavailable, RequestRefused, TransientError
 from flashevolve.models.model import connect, http_request
 

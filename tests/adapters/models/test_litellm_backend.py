@@ -9,7 +9,7 @@ from loopback import HANG, RESET, completion, serve
 from served import HELLO, PICTURE, ask, error, until
 
 from flashevolve import Model, Reply
-from flashevolve.adapters.models.litellm.library import import_litellm
+from flashevolve.adapters.models.litellm_backend import import_litellm
 from flashevolve.adapters.models.litellm_style import model_from
 from flashevolve.errors import ConfigError, ModelUnavailable, RequestRefused, TransientError
 from flashevolve.models.model import connect

@@ -12,8 +12,7 @@ import trio
 import trio.testing
 from loopback import HANG, Server, serve
 
-from flashevolve.adapters.models.local.backend import LocalBackend
-from flashevolve.adapters.models.local.process import process_for, unload_all
+from flashevolve.adapters.models.local.backend import LocalBackend, process_for, unload_all
 from flashevolve.backend import Reply, Request
 from flashevolve.errors import ConfigError, ModelUnavailable, RequestRefused
 

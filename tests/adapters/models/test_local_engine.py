@@ -13,11 +13,11 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from flashevolve.adapters.models.local.chat import ChatFormat
-from flashevolve.adapters.models.local.engine import Engine
-from flashevolve.adapters.models.local.forward import (
+from flashevolve.adapters.models.local.engine import (
     PACKED_ARCHITECTURES,
+    ChatFormat,
     Chunk,
+    Engine,
     Runner,
     runner_for,
 )

@@ -9,7 +9,7 @@ from loopback import HANG, RESET, completion, serve
 from served import CAPTURES, HELLO, ask, captured, error, models_page, until
 
 from flashevolve import Request
-from flashevolve.adapters.models.vllm import balancer
+from flashevolve.adapters.models.vllm import replicas as balancer
 from flashevolve.adapters.models.vllm.backend import HostedVllmBackend
 from flashevolve.errors import ModelUnavailable, RequestRefused, TransientError
 from flashevolve.models.gate import Gate

@@ -17,11 +17,10 @@ from sandboxing import needs_sandbox
 
 from flashevolve import Reply
 from flashevolve.adapters.meta_harness import Limits
-from flashevolve.adapters.meta_harness.remote import open_harness
-from flashevolve.adapters.meta_harness.sandbox import GUEST, Sandbox
+from flashevolve.adapters.meta_harness.sandbox import GUEST, Sandbox, open_harness
 from flashevolve.adapters.sandbox import GuestFailed, NoSandbox, bubblewrap
 from flashevolve.adapters.sandbox.process import ENVIRONMENT, Guest
-from flashevolve.usercode.channel import CallCancelled, current_channel
+from flashevolve.usercode.handle import CallCancelled, current_channel
 
 pytestmark = needs_sandbox
 

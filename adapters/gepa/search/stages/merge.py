@@ -6,26 +6,25 @@ from collections.abc import Sequence
 
 import attrs
 
-from flashevolve._util.words import count
-from flashevolve.adapters.common.guards import CopyCheck, too_long
-from flashevolve.adapters.common.tasks import records_of
+from flashevolve._util.text import count
+from flashevolve.adapters.gepa.prompts import as_text
+from flashevolve.adapters.gepa.search import prompts, state
+from flashevolve.adapters.gepa.search.blocks import split_blocks
+from flashevolve.adapters.gepa.search.changes import Rewrite
+from flashevolve.adapters.gepa.search.config import SearchConfig
+from flashevolve.adapters.gepa.search.data import Addition, Merged, Proposal, Proposals
+from flashevolve.adapters.gepa.search.outline import Outline, Selection, selection_of
+from flashevolve.adapters.gepa.search.similarity import SAME, Similarity
+from flashevolve.adapters.gepa.search.stages.propose import rewritten
+from flashevolve.adapters.gepa.search.state import Search
 from flashevolve.context import Context
 from flashevolve.errors import RequestRefused
 from flashevolve.items import Drop, Item, Work
+from flashevolve.tasks.guards import CopyCheck, too_long
+from flashevolve.tasks.reflection import ask
+from flashevolve.tasks.replies import UnusableReply
+from flashevolve.tasks.task import records_of
 from flashevolve.values import Json
-
-from ...asking import ask
-from ...prompts import as_text
-from ...replies import UnusableReply
-from .. import prompts, state
-from ..blocks import split_blocks
-from ..changes import Rewrite
-from ..config import SearchConfig
-from ..data import Addition, Merged, Proposal, Proposals
-from ..outline import Outline, Selection, selection_of
-from ..similarity import SAME, Similarity
-from ..state import Search
-from .propose import rewritten
 
 _SAME_APPROACH = 0.25  # the share of a fresh start's blocks that an approach already has
 

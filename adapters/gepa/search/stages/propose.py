@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import attrs
 
-from flashevolve.adapters.common.tasks import records_of
+from flashevolve.adapters.gepa import compact_prompts
+from flashevolve.adapters.gepa.holding import wait_for_turn
+from flashevolve.adapters.gepa.search import prompts
+from flashevolve.adapters.gepa.search.config import SearchConfig
+from flashevolve.adapters.gepa.search.data import Proposal, Proposals, Reflection
+from flashevolve.adapters.gepa.search.edits import apply_edits
+from flashevolve.adapters.gepa.search.state import Search
 from flashevolve.backend import Reply
 from flashevolve.context import Context
 from flashevolve.errors import StageFailed
 from flashevolve.items import Drop, Item, Work
-
-from ... import compact_prompts
-from ...asking import ask, images_in
-from ...holding import wait_for_turn
-from ...replies import read_edits, read_instruction
-from .. import prompts
-from ..config import SearchConfig
-from ..data import Proposal, Proposals, Reflection
-from ..edits import apply_edits
-from ..state import Search
+from flashevolve.tasks.reflection import ask, images_in
+from flashevolve.tasks.replies import read_edits, read_instruction
+from flashevolve.tasks.task import records_of
 
 
 @attrs.frozen

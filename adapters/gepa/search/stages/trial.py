@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import attrs
 
-from flashevolve.adapters.common.tasks import Split, Trace
+from flashevolve.adapters.gepa.holding import wait_for_turn
+from flashevolve.adapters.gepa.search.config import SearchConfig
+from flashevolve.adapters.gepa.search.data import Trial, Tried
 from flashevolve.context import Context
 from flashevolve.items import Drop, Item
-
-from ...holding import wait_for_turn
-from ...tasks import all_runs
-from ..config import SearchConfig
-from ..data import Trial, Tried
+from flashevolve.tasks.task import Split, Trace, all_runs
 
 
 @attrs.frozen

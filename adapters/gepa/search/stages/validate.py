@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import attrs
 
-from flashevolve.adapters.common.scoring import warn_of_range
+from flashevolve.adapters.gepa.holding import wait_for_turn
+from flashevolve.adapters.gepa.search.config import SearchConfig
+from flashevolve.adapters.gepa.search.data import Validation
+from flashevolve.adapters.gepa.search.earnings import earnings
+from flashevolve.adapters.gepa.search.outline import selection_of
+from flashevolve.adapters.gepa.search.state import Search
+from flashevolve.adapters.gepa.search.winner import Candidate, choose_winner
 from flashevolve.context import Context
 from flashevolve.items import Commit, Item
+from flashevolve.metrics.scoring import warn_of_range
+from flashevolve.tasks.task import all_runs
 from flashevolve.values import Json
-
-from ...holding import wait_for_turn
-from ...tasks import all_runs
-from ..config import SearchConfig
-from ..data import Validation
-from ..earnings import earnings
-from ..outline import selection_of
-from ..state import Search
-from ..winner import Candidate, choose_winner
 
 _SEED = Validation(approach=0, lessons=[], final=False)
 

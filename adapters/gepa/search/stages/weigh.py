@@ -9,18 +9,17 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from flashevolve._util.words import count
+from flashevolve._util.text import count
+from flashevolve.adapters.gepa.search.config import TRIAL_ROWS, SearchConfig
+from flashevolve.adapters.gepa.search.credit import assign_credit
+from flashevolve.adapters.gepa.search.data import Trial, Weighed, Weighing
+from flashevolve.adapters.gepa.search.design import design_trials, outlook
+from flashevolve.adapters.gepa.search.evidence import bits_of, count_repeats
+from flashevolve.adapters.gepa.search.outline import Outline, Selection, lessons_in
+from flashevolve.adapters.gepa.search.state import Search
 from flashevolve.context import Context
 from flashevolve.items import Drop, Item
 from flashevolve.usercode.executor import in_process
-
-from ..config import TRIAL_ROWS, SearchConfig
-from ..credit import assign_credit
-from ..data import Trial, Weighed, Weighing
-from ..design import design_trials, outlook
-from ..evidence import bits_of, count_repeats
-from ..outline import Outline, Selection, lessons_in
-from ..state import Search
 
 _ENOUGH_REPEATS = 12  # to believe that a prompt always gets the same score on a row
 

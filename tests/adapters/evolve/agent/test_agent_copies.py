@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from flashevolve.adapters.evolve.agent import snapshot
-from flashevolve.adapters.evolve.agent.copies import Project
+from flashevolve.adapters.evolve.agent import project as snapshot
+from flashevolve.adapters.evolve.agent.project import Project
 from flashevolve.errors import ConfigError
 
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")

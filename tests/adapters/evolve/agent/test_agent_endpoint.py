@@ -11,11 +11,11 @@ from agent_upstream import ANTHROPIC_KEY, OPENAI_KEY, SAID, chat, job_of
 
 import flashevolve as fe
 from flashevolve.adapters.evolve.agent import endpoint
-from flashevolve.adapters.evolve.agent.copies import Project
+from flashevolve.adapters.evolve.agent.project import Project
 from flashevolve.adapters.evolve.agent.routes import SERVICES
 from flashevolve.adapters.evolve.agent.runner import Runner
 from flashevolve.errors import RunFailed
-from flashevolve.usercode.channel import current_channel
+from flashevolve.usercode.handle import current_channel
 
 CHAT, MESSAGES = "/openai/v1/chat/completions", "/anthropic/v1/messages"
 ASKED = {"model": "m", "messages": [{"role": "user", "content": "Weather?"}]}

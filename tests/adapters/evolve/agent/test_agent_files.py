@@ -3,8 +3,7 @@ import subprocess
 
 import pytest
 
-from flashevolve.adapters.evolve.agent.checks import FileCheck
-from flashevolve.adapters.evolve.agent.files import as_saved, patch, read_files
+from flashevolve.adapters.evolve.agent.files import FileCheck, as_saved, patch, read_files
 from flashevolve.errors import ConfigError
 
 SKILL = "---\nname: tidy\ndescription: Tidies.\nallowed-tools: Read\n---\n# Tidy\n"

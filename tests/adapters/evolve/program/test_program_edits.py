@@ -2,9 +2,7 @@
 
 import pytest
 
-from flashevolve.adapters.evolve.program.blocks import BadEdit, split
-from flashevolve.adapters.evolve.program.edits import apply_reply
-from flashevolve.adapters.evolve.program.merging import merge
+from flashevolve.adapters.evolve.program.edits import BadEdit, apply_reply, merge, split
 
 START, END = "# EVOLVE-BLOCK-START\n", "# EVOLVE-BLOCK-END\n"
 BLOCK = "def f():\n    a = 1\n    b = 2\n    return a + b\n"

@@ -10,7 +10,7 @@ import pytest
 
 import flashevolve as fe
 from flashevolve import events as ev
-from flashevolve.adapters.evolve.program import population, prepare
+from flashevolve.adapters.evolve.program import prepare, state
 from flashevolve.adapters.evolve.program.evaluator import Evaluator
 from flashevolve.testing import simulate
 
@@ -156,11 +156,11 @@ def test_a_weak_family_stays_and_a_stuck_leader_shares_the_draws():
 
     def draws(pool):
         rng = random.Random(0)
-        return Counter(population.choose_parent(pool, [], rng).serial for _ in range(200))
+        return Counter(state.choose_parent(pool, [], rng).serial for _ in range(200))
 
     pool = fe.Pool((member(0, 0, "weak"), *(member(n, n, "strong") for n in range(1, 31))))
-    assert [x.serial for x in population.archive(pool)] == [30, 29, 28, 27, 0]
-    shown = population.choose_inspirations(pool, pool[29], 2, random.Random(0))
+    assert [x.serial for x in state.archive(pool)] == [30, 29, 28, 27, 0]
+    shown = state.choose_inspirations(pool, pool[29], 2, random.Random(0))
     assert shown[0].serial == 0 and shown[1].serial in (30, 28, 27)
     assert draws(pool)[30] > 150
     misses = [member(n, 1, "strong", 30) for n in range(31, 61)]

@@ -10,7 +10,7 @@ import pytest
 from lessons import adding_lessons as reflector
 
 import flashevolve.adapters.gepa.optimize_anything as oa
-from flashevolve.adapters.gepa.compat.prose import is_prose
+from flashevolve.adapters.gepa.anything_task import is_prose
 from flashevolve.errors import ConfigError
 
 

@@ -17,7 +17,7 @@ from lessons import (
 
 from flashevolve import events as ev
 from flashevolve.adapters.gepa.paper.edits import Edit, patch
-from flashevolve.adapters.gepa.paper.stages.trim import parts_of
+from flashevolve.adapters.gepa.paper.stages import parts_of
 from flashevolve.policies import Reflective, Speculation
 
 

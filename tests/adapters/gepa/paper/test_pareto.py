@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 from plain_pareto import fronts
 
-from flashevolve.adapters.gepa.paper.pareto import draw, survivors
+from flashevolve.adapters.gepa.paper.selection import draw, undominated
 from flashevolve.pool import Member
 
 
@@ -21,20 +21,20 @@ def random_pool(seed: int, size: int) -> list[Member]:
 def test_a_member_covered_jointly_is_dropped() -> None:
     pool = [member(0, 1, 0, 1, 0), member(4, 1, 1, 0, 0), member(9, 0, 1, 0, 1)]
     assert fronts(pool) == {0: {0, 4}, 1: {4, 9}, 2: {0}, 3: {9}}
-    assert survivors(pool) == {0: 2, 9: 2}
+    assert undominated(pool) == {0: 2, 9: 2}
 
 
 def test_of_equal_members_the_latest_survives() -> None:
-    assert survivors([member(0, 0, 0), member(1, 0, 0), member(2, 0, 0)]) == {2: 2}
+    assert undominated([member(0, 0, 0), member(1, 0, 0), member(2, 0, 0)]) == {2: 2}
 
 
 def test_members_may_be_scored_on_different_rows() -> None:
-    assert survivors([member(0, 1), Member(1, {"prompt": ""}, (), {7: -1.0})]) == {0: 1, 1: 1}
+    assert undominated([member(0, 1), Member(1, {"prompt": ""}, (), {7: -1.0})]) == {0: 1, 1: 1}
 
 
 def test_an_empty_pool_has_nobody_to_draw() -> None:
     with pytest.raises(ValueError, match="no member to draw"):
-        draw(survivors([]), random.Random(0))
+        draw(undominated([]), random.Random(0))
 
 
 def test_draws_follow_the_weights() -> None:
@@ -47,8 +47,8 @@ def test_draws_follow_the_weights() -> None:
 def test_the_order_of_the_input_does_not_matter() -> None:
     for seed in range(50):
         pool = random_pool(seed, 12)
-        weights = survivors(pool)
-        assert list(survivors(reversed(pool)).items()) == list(weights.items())
+        weights = undominated(pool)
+        assert list(undominated(reversed(pool)).items()) == list(weights.items())
         backwards = dict(reversed(weights.items()))
         assert draw(weights, random.Random(seed)) == draw(backwards, random.Random(seed))
 
@@ -61,4 +61,4 @@ def test_survivors_agree_with_gepa(size: int) -> None:
         # gepa breaks ties in the order it meets them, which for its sets is up to the interpreter.
         ordered = {row: dict.fromkeys(sorted(front)).keys() for row, front in fronts(pool).items()}
         theirs = utils.remove_dominated_programs(ordered, [one.mean for one in pool])
-        assert survivors(pool) == Counter(serial for front in theirs.values() for serial in front)
+        assert undominated(pool) == Counter(serial for front in theirs.values() for serial in front)

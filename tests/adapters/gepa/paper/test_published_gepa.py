@@ -9,7 +9,7 @@ import pytest
 from lessons import SEED, TOPICS, drop_reasons, fenced, of_type, rows, simulated
 
 from flashevolve import events as ev
-from flashevolve.adapters.gepa.paper.admission import row_at
+from flashevolve.adapters.gepa.paper.workflow import row_at
 
 
 def test_it_learns_every_rule_with_one_item_live_at_a_time():

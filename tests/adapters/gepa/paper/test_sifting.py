@@ -9,7 +9,7 @@ from lessons import CALL, SEED, TOPICS, fenced, is_repair, of_type, rows
 
 from flashevolve import events as ev
 from flashevolve.adapters.gepa import prepare
-from flashevolve.adapters.gepa.paper.evidence import Evidence
+from flashevolve.adapters.gepa.paper.state import Evidence
 from flashevolve.testing import simulate
 
 USERS_LINE = "Be polite."

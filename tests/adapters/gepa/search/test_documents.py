@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 
 from flashevolve import Reply
-from flashevolve.adapters.gepa.replies import read_instruction
 from flashevolve.adapters.gepa.search.blocks import split_blocks
 from flashevolve.adapters.gepa.search.changes import Rewrite
 from flashevolve.adapters.gepa.search.edits import apply_edits
 from flashevolve.adapters.gepa.search.outline import Outline
 from flashevolve.adapters.gepa.search.similarity import content
 from flashevolve.adapters.gepa.search.stages.propose import rewritten
+from flashevolve.tasks.replies import read_instruction
 
 SHARED = Path(__file__).parents[5] / "shared" / "data"
 

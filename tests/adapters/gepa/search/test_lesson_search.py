@@ -8,8 +8,8 @@ from topics import RULES, SEED, fenced, hinted, nonsense, searched, shown_prompt
 import flashevolve
 from flashevolve import Model
 from flashevolve import events as ev
-from flashevolve.adapters.common.guards import count_tokens
 from flashevolve.adapters.gepa import optimize
+from flashevolve.tasks.guards import count_tokens
 
 
 def best(simulation):

@@ -1,1 +1,0 @@
-"""The stages: generate, reflect, curate, apply and validate, and repair for stale edits."""

@@ -1,1 +1,0 @@
-"""Gives our searches the interface of the gepa package."""

@@ -1,1 +1,0 @@
-"""Holds the stages of the paper's search."""

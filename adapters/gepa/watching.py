@@ -1,0 +1,292 @@
+"""Runs a plan, and meanwhile calls the callbacks, stoppers and one-at-a-time code."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from flashevolve import events as ev
+from flashevolve.adapters.gepa.anything_task import EvaluatorAdapter
+from flashevolve.adapters.gepa.arguments import has_no_effect
+from flashevolve.adapters.gepa.callbacks import (
+    CallbackDispatcher,
+    LessonDispatcher,
+    PaperDispatcher,
+    notify,
+)
+from flashevolve.adapters.gepa.holding import current_hold
+from flashevolve.adapters.gepa.notifications import LessonTranslator, PaperTranslator, best_outputs
+from flashevolve.adapters.gepa.plan import Plan
+from flashevolve.adapters.gepa.result import GEPAResult, PoolView
+from flashevolve.adapters.gepa.search.workflow import LessonSearch
+from flashevolve.adapters.gepa.stoppers import GEPAState, Stopper, metric_call_cap, stoppers_of
+from flashevolve.adapters.gepa.strategies import Steered
+from flashevolve.adapters.gepa.tracking import Logging, progress_bar, trackers
+from flashevolve.adapters.gepa.user_adapter import AdapterState, CallingThread, current_caller
+from flashevolve.budget import Budget
+from flashevolve.errors import ConfigError, RunFailed
+from flashevolve.ledger.state import SEED_ITEM
+from flashevolve.models.prices import price_of
+from flashevolve.pool import Pool
+from flashevolve.result import Result
+from flashevolve.runtime.host import HostedRun, run_followed
+
+_POLL_SECONDS = 0.05
+_STOP_FILE = "gepa.stop"
+
+
+def watched(plan: Plan, *, wandb_step_metric: str | None = None) -> GEPAResult:
+    given = plan.given
+    limits = given.given("stop_callbacks", "max_reflection_cost")
+    if plan.job.budget == Budget() and not limits:
+        raise ConfigError(
+            "give a budget: max_metric_calls, max_minutes, max_tokens or max_cost; "
+            "or else stop_callbacks, "
+            "such as FileStopper(path) to run until a file appears"
+        )
+    watch = _Watcher(plan)
+    with contextlib.ExitStack() as stack:
+        watch.callbacks += trackers(stack, plan, watch.state, wandb_step_metric)
+        if given.display_progress_bar:
+            total = given.max_metric_calls or metric_call_cap(watch.stoppers)
+            watch.show = stack.enter_context(progress_bar(total))
+        run = contextvars.copy_context().run(watch.run)
+    view = plan.user_data.view(run.pool)
+    plan.user_data.train.warn_if_changed()
+    plan.user_data.val.warn_if_changed()
+    if (
+        given.frontier_type == "hybrid"
+        and not isinstance(given.adapter, EvaluatorAdapter)
+        and not view.objective_pareto_front
+    ):
+        has_no_effect("frontier_type='hybrid'", "no objective_scores were returned")
+    outputs = None
+    if given.track_best_outputs:
+        outputs = best_outputs(plan.workflow.task, plan.user_data, view, watch.hosted.events)
+    return _result(plan, run, view, outputs)
+
+
+def warn_if_only_the_seed(result: GEPAResult) -> None:
+    """Explain a run that ended at once. gepa would have gone past its budget to try something."""
+    run = result.run
+    if run.stop_reason == "max_metric_calls" and run.metric_calls <= len(result.val_subscores[0]):
+        warnings.warn(
+            "max_metric_calls is never exceeded, and it left no room to try and validate a "
+            "candidate after the seed. Raise it, or validate on fewer rows.",
+            stacklevel=2,
+        )
+
+
+class _Watcher:
+    hosted: HostedRun
+
+    def __init__(self, plan: Plan) -> None:
+        given = plan.given
+        self._plan = plan
+        self._dispatcher: CallbackDispatcher | None = None
+        self.stoppers: list[Stopper] = stoppers_of(given.stop_callbacks)
+        self.callbacks = _callbacks(given.callbacks)
+        self.show: Callable[[int], None] | None = None
+        if given.logger is not None:
+            self.callbacks.append(Logging(given.logger))
+        if state := AdapterState.of(given.adapter, plan.job.run_dir):
+            self.callbacks.append(state)
+            if plan.job.executor is not None:
+                has_no_effect("get_adapter_state", "an executor's workers change only their copies")
+        self._adapter_state = state
+        self._own_cost = _reflection_cost_of(plan)
+        self._cost = 0.0
+        self._pending: list[tuple[ev.Event, int]] = []  # each with the metric calls by then
+        self._spent = self._spent_by_seed = self._resumed_at = 0
+        self._caught_up = False
+
+    def state(self) -> Any:
+        assert self._dispatcher is not None
+        return self._dispatcher.state()
+
+    def run(self) -> Result:
+        plan = self._plan
+        in_step = self.stoppers or plan.workflow.max_live == 1
+        self._caller = CallingThread(holding=self._needs_events and bool(in_step))
+        current_caller.set(self._caller)
+        current_hold.set(self._caller.wait_for_turn)
+        try:
+            return run_followed(plan.job, self._follow if self._needs_events else self._wait)
+        except RunFailed as failure:
+            if (raised := self._caller.raised) is None:
+                raise
+            raised.add_note(
+                "The run has stopped, and its best so far is this exception's `result`."
+            )
+            vars(raised)["result"] = failure.result
+        raise raised
+
+    @property
+    def _needs_events(self) -> bool:
+        """Say whether anything needs the events while the run goes on."""
+        queues_calls = isinstance(self._plan.workflow, Steered) or not self._plan.given.thread_safe
+        return bool(queues_calls or self.callbacks or self.stoppers or self.show or self._own_cost)
+
+    def _wait(self, hosted: HostedRun) -> None:
+        self.hosted = hosted
+        while self._plan.job.run_dir is not None:
+            with contextlib.suppress(TimeoutError):
+                hosted.wait(4 * _POLL_SECONDS)
+                return
+            if self._must_stop() and hosted.result().seed_score is not None:
+                hosted.pause()
+
+    def _follow(self, hosted: HostedRun) -> None:
+        self.hosted, caller, call_is_due = hosted, self._caller, False
+        # The run has its copies. One that a callback starts must not wait for this thread.
+        current_caller.set(None)
+        current_hold.set(None)
+        try:
+            self._start()
+            for event in hosted.poll():
+                if event is not None:
+                    self._receive(event)
+                    continue
+                self._catch_up()
+                if call_is_due:  # the events before it have been dispatched
+                    caller.run_queued_call()
+                elif not caller.has_queued_call:
+                    caller.wakeup.wait(_POLL_SECONDS)
+                    caller.wakeup.clear()
+                call_is_due = caller.has_queued_call
+            self._catch_up()
+        finally:
+            caller.leave()
+            if self._adapter_state:
+                self._adapter_state.save()
+        if self._dispatcher and self._dispatcher.live:
+            self._dispatcher.finish()
+
+    def _start(self) -> None:
+        given, user_data = self._plan.given, self._plan.user_data
+        start = {
+            "seed_candidate": dict(given.seed_candidate),
+            "trainset_size": len(user_data.train),
+            "valset_size": len(user_data.val),
+            "config": {
+                k: getattr(given, k) for k in ("perfect_score", "seed", "track_best_outputs")
+            },
+        }
+        notify(self.callbacks, "optimization_start", lambda: start)
+
+    def _receive(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Call):
+            self._spent += event.charge
+        elif isinstance(event, ev.Ended):
+            self._spent += event.abandoned
+        elif isinstance(event, ev.Resumed):
+            self._resumed_at = event.record
+            self._dispatch(live=False)
+        if isinstance(event, ev.ModelCalled) and event.request["model"] == "reflection":
+            self._cost += event.cost
+        self._pending.append((event, self._spent))
+        if isinstance(event, ev.Committed) and event.item == SEED_ITEM:
+            self._make_dispatcher(Pool((event.member,)))
+        elif isinstance(event, ev.Began) and not event.members[0].provisional:  # a fork
+            self._make_dispatcher(Pool(event.members, named_best=event.named_best))
+        if self._caught_up:
+            self._dispatch(live=True)
+
+    def _make_dispatcher(self, scored: Pool) -> None:
+        workflow, user_data = self._plan.workflow, self._plan.user_data
+        self._spent_by_seed = self._spent
+        shared: dict[str, Any] = {
+            "plan": self._plan,
+            "caller": self._caller,
+            "callbacks": self.callbacks,
+            "stoppers": [*self.stoppers, lambda _: self._must_stop()],
+            "stop": self.hosted.pause,
+        }
+        if isinstance(workflow, LessonSearch):
+            lessons = LessonTranslator(workflow, user_data, scored)
+            self._dispatcher = LessonDispatcher(translator=lessons, **shared)
+        else:
+            policy = self._plan.given.val_evaluation_policy
+            own = None if isinstance(policy, str) else policy
+            paper = PaperTranslator(workflow.task, user_data, scored, own)
+            self._dispatcher = PaperDispatcher(translator=paper, **shared)
+
+    def _catch_up(self) -> None:
+        """Dispatch the events so far. Only now is it known which resume is this one."""
+        self._caught_up = True
+        self._dispatch(live=True)
+        if self.show:
+            self.show(self._spent)
+        if (dispatcher := self._dispatcher) is None:
+            return
+        in_step = isinstance(dispatcher, PaperDispatcher) and self._plan.workflow.max_live == 1
+        if not dispatcher.stopped and not in_step and self._must_stop():
+            dispatcher.stopped = True
+            self.hosted.pause()
+        dispatcher.admit()
+
+    def _dispatch(self, *, live: bool) -> None:
+        """Dispatch the pending events, once the seed has the scores that gepa's state needs."""
+        if (dispatcher := self._dispatcher) is None:
+            return
+        pending, self._pending = self._pending, []
+        for event, spent in pending:
+            self._caller.spent = max(spent, self._spent_by_seed)
+            if live and not dispatcher.live and event.record >= self._resumed_at:
+                dispatcher.go_live()
+            dispatcher.see(event)
+
+    def _must_stop(self) -> bool:
+        run_dir, cap = self._plan.job.run_dir, self._plan.given.max_reflection_cost
+        if self._own_cost and cap is not None and self._cost + self._own_cost() >= cap:
+            return True
+        return run_dir is not None and (run_dir / _STOP_FILE).exists()
+
+
+def _callbacks(given: Any) -> list[Any]:
+    callbacks = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
+    for callback in callbacks:
+        listens = any(name.startswith("on_") or name == "__getattr__" for name in dir(callback))
+        if isinstance(callback, type) or not listens:
+            raise ConfigError(
+                f"a callback is an object with methods like on_iteration_end, got {callback!r}"
+            )
+    return callbacks
+
+
+def _reflection_cost_of(plan: Plan) -> Callable[[], float] | None:
+    """Under max_reflection_cost, return a reader of what the user's own objects have spent."""
+    given = plan.given
+    if given.max_reflection_cost is None:
+        return None
+    writer: Any = given.reflection_strategy or given.custom_candidate_proposer
+    writer = (
+        writer
+        if hasattr(writer, "total_cost")
+        else given.reflection_strategy or given.reflection_lm
+    )
+    if hasattr(writer, "total_cost") and getattr(writer, "supports_cost_tracking", lambda: True)():
+        proposer = getattr(plan.workflow, "proposer", None)
+        return lambda: float(getattr(proposer, "strategy", writer).total_cost)
+    model = plan.job.models.get("reflection")
+    if given.reflection_strategy or model is None or price_of(model) is None:
+        raise ConfigError(
+            "max_reflection_cost could never be reached, since the cost of a reflection is not "
+            "known. Give reflection_lm as Model(name, price=(input, output)), in dollars for a "
+            "million tokens, or give the function or reflection_strategy a total_cost attribute "
+            "that counts real spending."
+        )
+    return lambda: 0.0
+
+
+def _result(plan: Plan, run: Result, view: PoolView, outputs: Any) -> GEPAResult:
+    state = GEPAState(view, 0, run.metric_calls, best_outputs_valset=outputs)
+    run_dir = None if run.run_dir is None else str(run.run_dir)
+    search = "lessons" if isinstance(plan.workflow, LessonSearch) else "paper"
+    result = GEPAResult.from_state(state, run_dir, plan.given.seed)
+    return attrs.evolve(result, run=run, search=search)

@@ -1,1 +1,0 @@
-"""Reaches the other providers through LiteLLM, which is an optional extra."""

@@ -1,0 +1,213 @@
+"""Provides `litellm/`, and the prefixes such as `gemini/` for which we have no client.
+
+Its blocking calls cannot be, so a request that a run gave up would go on being served and billed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import functools
+import importlib
+import importlib.util
+import os
+import re
+import threading
+import zlib
+from collections.abc import Coroutine, Mapping, Set
+from typing import Any
+
+import trio
+
+from flashevolve.adapters.models.http.access import Redactor, secrets_in_url
+from flashevolve.adapters.models.http.adjustments import AdjustingBackend
+from flashevolve.adapters.models.http.bodies import (
+    CLAUDE_MARK,
+    CacheMarks,
+    embedded_error,
+    if_set,
+    image_url,
+    parts_of,
+)
+from flashevolve.adapters.models.http.completions import (
+    chat_body,
+    effort,
+    low_effort,
+    read_completion,
+)
+from flashevolve.backend import Reply, Request
+from flashevolve.errors import (
+    ConfigError,
+    ModelError,
+    ModelUnavailable,
+    RequestRefused,
+    TransientError,
+)
+from flashevolve.models.failures import Failure, classify
+from flashevolve.models.model import body_fields, merged, secrets_in
+
+# Imports LiteLLM, and runs its calls on an asyncio loop in a thread, where they can be cancelled.
+
+
+# LiteLLM would otherwise download these tables from GitHub.
+_USE_BUNDLED = ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS")
+_starting = threading.Lock()
+
+
+def import_litellm() -> Any:
+    """Return the library. It blocks for seconds the first time."""
+    for name in _USE_BUNDLED:
+        os.environ.setdefault(name, "True")
+    litellm: Any = importlib.import_module("litellm")
+    litellm.suppress_debug_info = True  # it prints advice on stdout with every error
+    return litellm
+
+
+async def in_asyncio(call: Coroutine[Any, Any, Any]) -> Any:
+    """Await an asyncio coroutine from trio. Cancelling this cancels it."""
+    done, token = trio.Event(), trio.lowlevel.current_trio_token()
+
+    def wake(_: object) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            token.run_sync_soon(done.set)
+
+    with _starting:
+        future = asyncio.run_coroutine_threadsafe(call, _loop(os.getpid()))
+    future.add_done_callback(wake)
+    try:
+        await done.wait()
+    finally:
+        future.cancel()
+    return future.result()
+
+
+@functools.cache
+def _loop(process: int) -> asyncio.AbstractEventLoop:
+    """Return the process's one loop, to which LiteLLM's cached connections belong."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="litellm", daemon=True).start()
+    return loop
+
+
+# Provides `litellm/`, and the prefixes such as `gemini/` for which we have no client.
+
+
+__all__ = ["LiteLLMBackend"]
+
+_INSTALL = 'pip install "flashevolve[litellm]"'
+_PREFIXES = (
+    "ai21 amazon_nova azure_ai baseten bedrock bedrock_converse bedrock_mantle cerebras cloudflare "
+    "codestral cohere cohere_chat dashscope databricks deepinfra deepseek featherless_ai "
+    "fireworks_ai friendliai gemini github github_copilot groq huggingface hyperbolic lambda_ai "
+    "litellm_proxy llamafile lm_studio meta_llama minimax mistral moonshot nebius novita nscale "
+    "nvidia_nim oci ovhcloud perplexity replicate sagemaker sagemaker_chat sambanova scaleway "
+    "snowflake together_ai vercel_ai_gateway vertex_ai volcengine wandb watsonx xai zai"
+)
+# LiteLLM reduces these providers' messages to text.
+_TEXT_UNLESS_LISTED = ("deepseek/", "docker_model_runner/", "heroku/", "sambanova/")
+# The gate owns retries and deadlines, and LiteLLM's cache would give every sample the same reply.
+_ONE_ATTEMPT = {
+    "num_retries": 0,
+    "max_retries": 0,
+    "timeout": 86_400,
+    "cache": {"no-cache": True, "no-store": True},
+}
+_NOISE = re.compile(r"(?s)^((litellm\.)?\w+Error: )+|\s*Traceback \(most recent call last\).*")
+
+
+class LiteLLMBackend(AdjustingBackend):
+    """Reaches the model that LiteLLM calls `name`, such as `gemini/gemini-3.5-flash`.
+
+    Keys are read from LiteLLM's own variables. Extra fields and any other options, such as
+    `aws_region_name`, are arguments of its `acompletion`.
+    """
+
+    bare_names = f"({_PREFIXES.replace(' ', '|')})/."
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        base_url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        ad_token: str | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if importlib.util.find_spec("litellm") is None:
+            raise ConfigError(f"{name} is reached through LiteLLM. Install it with: {_INSTALL}")
+        super().__init__(name, body_fields(extra_body, "extra_body"))
+        self._options = options | if_set(
+            api_base=base_url, extra_headers=headers, azure_ad_token=ad_token
+        )
+        url = str(self._options.get("api_base") or "")
+        self._redact = Redactor(
+            [*secrets_in("", {**self._extra_body, **self._options}), *secrets_in_url(url)]
+        )
+        # Providers limit each model apart. The address may hold a secret, so it is not shown.
+        self.endpoint = f"{name} through LiteLLM" + (
+            f", {zlib.crc32(url.encode()):08x}" * bool(url)
+        )
+        self._cache_marks = CacheMarks()
+        self._litellm: Any = None
+
+    def __repr__(self) -> str:
+        return f"LiteLLMBackend({self.name!r})"
+
+    async def open(self) -> None:
+        try:
+            self._litellm = await trio.to_thread.run_sync(import_litellm, abandon_on_cancel=True)
+        except ImportError as error:
+            raise ModelUnavailable(f"cannot import LiteLLM ({error}). Run: {_INSTALL}") from None
+
+    async def aclose(self) -> None:
+        pass
+
+    async def _exchange(self, request: Request, made: Set[str]) -> Reply | Failure:
+        if self._litellm is None:
+            raise RuntimeError("call open() before complete()")
+        self._refuse_lost_images(request)
+        # LiteLLM edits the messages that it is given, and the log holds these.
+        arguments = copy.deepcopy(self._arguments(request, made)) | self._options | _ONE_ATTEMPT
+        try:
+            body = (await in_asyncio(self._litellm.acompletion(**arguments))).model_dump()
+        except Exception as error:
+            return Failure.of(error)
+        if (inside := embedded_error(body)) is not None:
+            return Failure.parse(200, inside, {})
+        if (reply := read_completion(body)) is None:
+            raise TransientError(f"{self.name} answered with no chat completion.")
+        return self._redact.in_reply(reply)
+
+    def _refuse_lost_images(self, request: Request) -> None:
+        """Refuse images that LiteLLM would leave out without a word."""
+        sees = self._litellm.model_cost.get(self.name, {}).get("supports_vision")
+        parts = (part for message in request.messages for part in parts_of(message))
+        if self.name.startswith(_TEXT_UNLESS_LISTED) and not sees and any(map(image_url, parts)):
+            raise RequestRefused(
+                f"{self.name} takes no images through LiteLLM; choose a model that does.",
+                cause="unsupported",
+            )
+
+    def _arguments(self, request: Request, made: Set[str]) -> dict[str, Any]:
+        body = chat_body(self.name, request)
+        if "claude" in self.name and "cache_marks" not in made:
+            marked = self._cache_marks.added_to(request.messages, CLAUDE_MARK)
+            body["messages"] = list(map(dict, marked))
+        if request.thinking is not None:
+            body["reasoning_effort"] = effort(request.thinking, made)
+        return merged(body, request.extra or {})
+
+    def _adjustment(self, request: Request, made: Set[str], failure: Failure) -> str | None:
+        return low_effort(request, made, failure) or super()._adjustment(request, made, failure)
+
+    def _error(self, request: Request, failure: Failure) -> ModelError:
+        said = self._redact.quote(_NOISE.sub("", failure.message)).rstrip(".")
+        if "llm provider not provided" in said.lower():
+            return ModelUnavailable(
+                f"LiteLLM knows no provider for {self.name}. Name it litellm/PROVIDER/NAME."
+            )
+        variable = self.name.partition("/")[0].upper()
+        key = f"set the variable that LiteLLM reads, often {variable}_API_KEY, or pass api_key"
+        return classify(failure, f"{self.name} failed: {said}.", key=key, extra=request.extra or ())

@@ -1,0 +1,257 @@
+"""What an entry point in the group `flashevolve.algorithms` supplies."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import difflib
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from pathlib import PurePosixPath
+from typing import Protocol, runtime_checkable
+
+import attrs
+
+from flashevolve._util import registry
+from flashevolve.budget import Budget
+from flashevolve.errors import ConfigError
+from flashevolve.history.result_format import ResultFormat
+from flashevolve.metrics.selection import Metric
+from flashevolve.models.model import Model
+from flashevolve.policy import StalenessPolicy
+from flashevolve.pool import Artifact, Member
+from flashevolve.result import Result
+from flashevolve.rows.dataset import Dataset
+from flashevolve.values import Json
+from flashevolve.workflow import Plan, Workflow
+
+# Turns a run's winner into files that are ready to commit.
+
+
+@attrs.frozen
+class PromptFile:
+    """The file that a seed came from: its name, and how it lays its text out.
+
+    The winner is written with the same `start`, line ends and `end`, so that a diff shows only
+    the words that changed.
+    """
+
+    name: str
+    start: str = ""
+    newline: str = "\n"
+    end: str = ""
+
+    def holding(self, text: str) -> str:
+        body = text.strip().replace("\r\n", "\n").replace("\n", self.newline)
+        return f"{self.start}{body}{self.end}"
+
+    @classmethod
+    def in_notes(cls, notes: Json) -> PromptFile | None:
+        """Return the file, if the run evolves the prompt itself and read it from one."""
+        if not isinstance(notes, dict) or ResultFormat.in_notes(notes).noun != "prompt":
+            return None
+        return cls(**notes["prompt_file"]) if notes.get("prompt_file") else None
+
+
+def text_and_diff(result: Result, notes: Json) -> dict[str, str]:
+    """Return each component of the winner as a file, and one diff against the seed."""
+    seed = result.pool.members[0].artifact
+    if len(result.best) == 1:
+        [(component, new)] = result.best.items()
+        name, old = f"{component}.txt", seed.get(component, "")
+        if file := PromptFile.in_notes(notes):
+            name, old, new = file.name, file.holding(old), file.holding(new)
+        suffix = PurePosixPath(name).suffix.replace(".diff", ".txt") or ".txt"
+        return {f"best{suffix}": new, "best.diff": unified_diff(name, old, new)}
+    diffs = (unified_diff(name, seed.get(name, ""), text) for name, text in result.best.items())
+    files = {f"best/{name}": text for name, text in result.best.items()}
+    return {**files, "best.diff": "".join(diffs)}
+
+
+def unified_diff(name: str, old: str, new: str) -> str:
+    """Return a diff that `git apply` and `patch -p1` accept."""
+    ending = "\t" * (" " in name)  # or `patch` would end the name at the space
+    lines = difflib.unified_diff(_lines(old), _lines(new), f"a/{name}{ending}", f"b/{name}{ending}")
+    unended = "\n\\ No newline at end of file\n"
+    return "".join(line if line.endswith("\n") else line + unended for line in lines)
+
+
+def _lines(text: str) -> list[str]:
+    *ended, last = text.split("\n")  # `splitlines` breaks at more characters than `patch` does
+    return [f"{line}\n" for line in ended] + [last] * bool(last)
+
+
+# What an entry point in the group `flashevolve.algorithms` supplies.
+
+
+_DEFAULT_VALIDATIONS, _LEAST_DEFAULT_CALLS = 12, 300
+
+
+@attrs.frozen
+class Brief:
+    """What `flashevolve optimize` was asked to do.
+
+    `models` has the roles task and reflection, and judge if the metric needs one. `staleness` is a
+    policy's name, a policy of the user's own, or None. `options` has every flag, among them the
+    algorithm's own. `start` is an earlier run's winner, which must become the workflow's seed.
+    """
+
+    prompt: str
+    dataset: Dataset
+    metric: Metric
+    models: Mapping[str, Model]
+    staleness: str | StalenessPolicy | None
+    seed: int
+    options: argparse.Namespace = attrs.Factory(argparse.Namespace)
+    hint: str = attrs.field(default="", kw_only=True)
+    max_prompt_tokens: int | None = attrs.field(default=None, kw_only=True)
+    start: Artifact | None = attrs.field(default=None, kw_only=True)
+
+
+@attrs.frozen(kw_only=True)
+class Effort:
+    """The metric calls that one proposal takes, and its calls to the reflection model.
+
+    `limit` is the most proposals that the run makes, and `basis` explains the figures.
+    """
+
+    likely: float
+    least: float
+    most: float
+    basis: str
+    reflections: float = 1.0
+    limit: int | None = None
+
+
+class Algorithm:
+    """An algorithm as the commands see it. Define `workflow` and `scoring`; the rest is optional.
+
+    The entry point names a subclass, or a module that has these methods as functions.
+    """
+
+    def add_arguments(self, group: argparse._ArgumentGroup) -> None:
+        """Add the algorithm's own flags to `optimize`."""
+
+    def workflow(self, brief: Brief) -> Workflow:
+        """Return the search that `optimize` runs."""
+        raise ConfigError("this algorithm has a command of its own. See: flashevolve --help")
+
+    def scoring(self, workflow: Workflow, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
+        """Return a workflow that scores this artifact, as its seed, on these rows, and ends."""
+        raise ConfigError("this algorithm cannot score held-out rows")
+
+    def scoring_of(self, workflow: Workflow, member: Member, rows: Sequence[Json]) -> Workflow:
+        """Return the scoring of a member. Override this where the member's `data` matters."""
+        return self.scoring(workflow, member.artifact, rows)
+
+    def result_format(self, workflow: Workflow) -> ResultFormat:
+        """Say how the run's result should be read."""
+        return ResultFormat()
+
+    def default_budget(self, workflow: Workflow) -> Budget:
+        """Return the budget of a run whose user gives no cap."""
+        calls = _DEFAULT_VALIDATIONS * Plan(workflow).validation.cost
+        return Budget(metric_calls=max(_LEAST_DEFAULT_CALLS, calls))
+
+    def effort(self, workflow: Workflow) -> Effort:
+        """Estimate what one proposal takes, for `--dry-run`."""
+        costs = [stage.cost for stage in Plan(workflow).pipeline]
+        most = max(1, sum(costs))
+        least = max(1, sum(costs[:-1]))
+        basis = f"A proposal takes {least:,} before its validation, and {most:,} with it."
+        return Effort(likely=(least + most) / 2, least=least, most=most, basis=basis)
+
+    def finalists(self, result: Result) -> Sequence[Member]:
+        """Return the members to score on held-out rows beside the seed and the winner."""
+        return ()
+
+    def summary(
+        self, result: Result, held_out: Mapping[int, float]
+    ) -> tuple[list[str], dict[str, Json]]:
+        """Return lines to add to the summary, and fields to add to its JSON.
+
+        `held_out` has the known means on those rows, by serial. A field that is a list of records
+        is also a table in the report.
+        """
+        return [], {}
+
+    def can_resume(self, result: Result) -> bool:
+        """Say whether a resume could get past what stopped the run."""
+        return True
+
+    def exported(self, member: Member, models: Json) -> str | None:
+        """Return a program for `export` to write in place of the artifact.
+
+        `models` are as the log describes them. The text up to the first colon marks an export.
+        """
+        return None
+
+    def winner_files(self, result: Result, notes: Json) -> Mapping[str, str]:
+        """Return the texts to write when a run stops, by their paths inside its folder."""
+        return text_and_diff(result, notes)
+
+
+@runtime_checkable
+class RunsCommands(Protocol):
+    """A workflow that can run commands or code outside a sandbox."""
+
+    def unconfined(self) -> Sequence[str]:
+        """Name each such thing, as in "the command `python agent.py`".
+
+        `resume` and `fork` show these, and go on only if the user agrees.
+        """
+
+
+def algorithm_named(name: str) -> Algorithm:
+    """Load an installed algorithm."""
+    found = registry.load("algorithms", name, hint=f"there is no algorithm {name!r}; choose from:")
+    if isinstance(found, type) and issubclass(found, Algorithm):
+        return found()
+    algorithm = Algorithm()
+    names = {method: method for method in vars(Algorithm) if not method.startswith("_")}
+    for function, method in {**names, "terms": "result_format"}.items():  # its released name
+        if hasattr(found, function):
+            setattr(algorithm, method, getattr(found, function))
+    return algorithm
+
+
+def algorithm_of(notes: Json) -> Algorithm:
+    """Load the algorithm that a run's notes name. One that is not installed gets the defaults."""
+    if isinstance(notes, dict) and isinstance(notes.get("algorithm"), str):
+        with contextlib.suppress(ConfigError):
+            return algorithm_named(notes["algorithm"])
+    return Algorithm()
+
+
+def name_of_algorithm(workflow: Workflow) -> str:
+    """Name the installed algorithm whose package defines this workflow's class, or a base of it."""
+    for kind in type(workflow).__mro__:
+        for entry in metadata.entry_points(group="flashevolve.algorithms"):
+            if f"{kind.__module__}.".startswith(f"{entry.module.rpartition('.')[0]}."):
+                return entry.name
+    raise ConfigError(
+        f"no installed algorithm knows how to score a {type(workflow).__name__} on other rows. "
+        "Name one in the job, as in notes={'algorithm': NAME}."
+    )
+
+
+def has_finalists(algorithm: Algorithm) -> bool:
+    """Say whether an algorithm may score more than the seed and the winner on held-out rows."""
+    return getattr(algorithm.finalists, "__func__", None) is not Algorithm.finalists
+
+
+def has_own_command(algorithm: Algorithm) -> bool:
+    """Say whether an algorithm has no search for `optimize` to run."""
+    return getattr(algorithm.workflow, "__func__", None) is Algorithm.workflow
+
+
+def notes_for(
+    name: str, workflow: Workflow, *, score_range: tuple[float, float] | None = None, **more: Json
+) -> dict[str, Json]:
+    """Return the notes by which the commands know a run's algorithm, and its scale of scores.
+
+    In `more`, `test` has the held-out rows, and `metric` a name that a resume may not change.
+    """
+    form = algorithm_named(name).result_format(workflow)
+    form = attrs.evolve(form, score_range=score_range or form.score_range)
+    return {"algorithm": name, **more, **form.as_notes()}

@@ -1,1 +1,0 @@
-"""What an algorithm supplies to plug in, and the held-out scoring that is built on it."""

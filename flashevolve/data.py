@@ -1,0 +1,40 @@
+"""Reads a user's examples, splits them, and scores replies against them."""
+
+from flashevolve.metrics.assertions import Assertions
+from flashevolve.metrics.base import Scaled
+from flashevolve.metrics.judge import Judge
+from flashevolve.metrics.selection import (
+    METRIC_NAMES,
+    Metric,
+    choose_metric,
+    describe_scoring,
+    metric_warnings,
+    score_range,
+)
+from flashevolve.metrics.structured import Items, JsonFields, read_schema
+from flashevolve.metrics.text import Choice, Contains, Exact, Label, Number
+from flashevolve.rows.dataset import Dataset, load
+from flashevolve.rows.row import Row
+
+__all__ = [
+    "METRIC_NAMES",
+    "Assertions",
+    "Choice",
+    "Contains",
+    "Dataset",
+    "Exact",
+    "Items",
+    "JsonFields",
+    "Judge",
+    "Label",
+    "Metric",
+    "Number",
+    "Row",
+    "Scaled",
+    "choose_metric",
+    "describe_scoring",
+    "load",
+    "metric_warnings",
+    "read_schema",
+    "score_range",
+]

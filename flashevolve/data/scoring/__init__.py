@@ -1,1 +1,0 @@
-"""The metrics for options, lists, JSON, assertions, a judge and a declared range."""

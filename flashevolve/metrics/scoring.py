@@ -1,0 +1,131 @@
+"""Scores a reply with any kind of metric: a built-in one, a judge, or the user's function."""
+
+from __future__ import annotations
+
+import functools
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from flashevolve._util.diagnostics import announce, announce_unused
+from flashevolve._util.reasoning import without_reasoning
+from flashevolve.context import Context
+from flashevolve.metrics import judge
+from flashevolve.metrics.base import PureMetric, Scaled, bad_score, is_score, parts_of, to_unit
+from flashevolve.metrics.judge import Judge
+from flashevolve.models.model import Model
+from flashevolve.rows.python_rows import as_given
+from flashevolve.usercode.threads import awaited
+from flashevolve.values import Json
+
+
+class Verdict(NamedTuple):
+    """A reply's score, the feedback on it, and any scores by objective."""
+
+    score: float
+    feedback: str
+    objectives: Mapping[str, float] | None = None
+
+
+class Answer(str):
+    """A reply as a user's metric gets it. `with_reasoning` is all that the model wrote."""
+
+    with_reasoning: str
+
+
+def is_pure(metric: object) -> bool:
+    """Say whether a stage may call this metric itself, with no record."""
+    return isinstance(metric, PureMetric)
+
+
+async def score(ctx: Context, metric: Any, row: Json, text: str, name: str = "") -> Verdict:
+    """Score a reply from a stage. `name` names the row in messages."""
+    if isinstance(metric, PureMetric):
+        return Verdict(*metric(row, text))
+    if isinstance(metric, Judge):
+        name = name or _named(row)
+        return Verdict(*await judge.graded(ctx, metric, row, without_reasoning(text), name))
+    return Verdict(*await ctx.call(functools.partial(call_user_metric, metric, row, name), text))
+
+
+def score_blocking(metric: Any, row: Json, text: str) -> Verdict:
+    """Score a reply from inside user code."""
+    if isinstance(metric, PureMetric):
+        return Verdict(*metric(row, text))
+    if isinstance(metric, Judge):
+        return Verdict(*judge.graded_blocking(metric, row, without_reasoning(text), _named(row)))
+    return Verdict(*awaited(call_user_metric(metric, row, "", text)))
+
+
+def call_user_metric(metric: Any, row: Any, name: str, text: str) -> Any:
+    """Call the user's function with the reply's answer, and check what it returns.
+
+    The result is a verdict's fields, or an awaitable of them if the function gave an awaitable.
+    """
+    answer = Answer(without_reasoning(text))
+    answer.with_reasoning = text
+    given = (metric.function if isinstance(metric, Scaled) else metric)(as_given(row), answer)
+    if not hasattr(given, "__await__"):
+        return _checked(metric, row, name, given)
+
+    async def when_done() -> tuple[Any, ...]:
+        return _checked(metric, row, name, await given)
+
+    return when_done()
+
+
+def _checked(metric: Any, row: Any, name: str, given: Any) -> tuple[Any, ...]:
+    def number(value: Any) -> float:
+        if not is_score(value):
+            raise bad_score(value, f"{name} ({_shown(row)})" if name else _named(row))
+        return float(value)
+
+    raw, feedback, named = parts_of(given)
+    value = number(raw)
+    if feedback is None:
+        expected = f" The expected answer is: {row['answer']}" if row.get("answer") else ""
+        scale = f", where {metric.best:g} is best" if isinstance(metric, Scaled) else ""
+        feedback = f"This reply scored {value:g}{scale}.{expected}"
+    if isinstance(metric, Scaled):
+        if not min(metric.worst, metric.best) <= value <= max(metric.worst, metric.best):
+            _warn_of_clamping(metric.worst, metric.best)
+        value = to_unit(value, metric.worst, metric.best)
+    pairs = named.items() if isinstance(named, Mapping) else ()
+    objectives = {str(key): number(each) for key, each in pairs}
+    return (value, str(feedback), objectives) if objectives else (value, str(feedback))
+
+
+def _named(row: Json) -> str:
+    return f"the row {_shown(row)}"
+
+
+def _shown(row: Json) -> str:
+    return reprlib.repr(row.get("input", row))
+
+
+@functools.cache  # so that it is said once
+def _warn_of_clamping(worst: float, best: float) -> None:
+    announce(
+        f"the metric gave a score outside its declared range, {worst:g} to {best:g}. Such scores "
+        "count as the nearer end. If the range is wrong, start again with another."
+    )
+
+
+def warn_of_range(scores: Iterable[float], perfect_score: float | None = 1.0) -> None:
+    """Warn if the seed's scores pass the perfect one, since nothing is learnt from such rows."""
+    seen = list(scores)
+    if seen and perfect_score is not None and max(seen) > perfect_score:
+        announce_unused(
+            f"the metric's scores run from {min(seen):g} to {max(seen):g}, but {perfect_score:g} "
+            "counts as perfect, so there will be little or nothing to learn from. Declare the "
+            "worst and best scores with --score-range WORST BEST, or in Python with "
+            "flashevolve.data.Scaled(metric, worst, best), or gepa's score_range=(worst, best)."
+        )
+
+
+def judge_models(metric: object, *, default: Any = None) -> dict[str, Any]:
+    """Return the model that a job needs for this metric, by role: a judge's, or none."""
+    model = metric.model if isinstance(metric, Judge) else None
+    if not isinstance(metric, Judge) or (model := model or default) is None:
+        return {}
+    return {judge.ROLE: model if isinstance(model, Model) else Model(model)}

@@ -1,0 +1,320 @@
+"""Resolves a metric's name, or picks the metric that suits the answers."""
+
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from flashevolve.errors import ConfigError
+from flashevolve.metrics.assertions import Assertions, is_assertion
+from flashevolve.metrics.base import PureMetric, Scaled
+from flashevolve.metrics.judge import Judge
+from flashevolve.metrics.structured import (
+    NO_JSON,
+    Items,
+    JsonFields,
+    expected_json,
+    list_kind,
+    schema_faults,
+)
+from flashevolve.metrics.text import Choice, Contains, Exact, Label, Number
+from flashevolve.rows.answers import (
+    distinct_labels,
+    expected_number,
+    has_decimal_comma,
+    look_like_labels,
+    reads_either_way,
+)
+from flashevolve.rows.dataset import Dataset
+from flashevolve.rows.options import letter_of, options_in
+from flashevolve.rows.row import Row, accepted_answers
+from flashevolve.rows.table import excerpt, listing
+
+# Import the function that a user names as `module:function` or `file.py:function`.
+
+
+def import_metric(reference: str) -> Callable[..., Any]:
+    location, _, name = reference.rpartition(":")
+    if not location or not name:
+        raise ConfigError(f"Write the metric {reference!r} as module:function or file.py:function.")
+    module = _import(location)
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        functions = listing(key for key, value in vars(module).items() if inspect.isfunction(value))
+        raise ConfigError(
+            f"{location} has no function {name!r}. Its functions are: {functions or 'none'}."
+        )
+    _check_signature(reference, function)
+    return function
+
+
+def _import(location: str) -> ModuleType:
+    is_file = location.endswith(".py")
+    if is_file and not Path(location).expanduser().is_file():
+        raise ConfigError(f"There is no file {location!r} to take the metric from. Check the path.")
+    try:
+        if is_file:
+            return _import_file(Path(location).expanduser().resolve())
+        _search_first(Path.cwd())
+        return importlib.import_module(location)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{location}.".startswith(f"{error.name}."):
+            raise ConfigError(
+                f"There is no module {location!r} in this folder or among the installed packages. "
+                "Run from its folder, or name the metric as path/to/file.py:function."
+            ) from None
+        raise ConfigError(f"Importing {location} raised {type(error).__name__}: {error}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    # The prefix keeps a file such as json.py from replacing the module of that name.
+    spec = importlib.util.spec_from_file_location(f"_metric_{path.stem}", path)
+    assert spec and spec.loader, "every .py file has a loader"
+    _search_first(path.parent)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _search_first(folder: Path) -> None:
+    """Put a folder on the import path for good: the metric may import from it when called."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+
+
+def _check_signature(reference: str, function: Callable[..., Any]) -> None:
+    try:
+        inspect.signature(function).bind("row", "reply")
+    except ValueError:
+        return  # Compiled functions may have no signature to check.
+    except TypeError as error:
+        raise ConfigError(
+            f"The metric {reference} must take two arguments, (row, reply): {error}."
+        ) from None
+
+
+# Resolves a metric's name, or picks the metric that suits the answers.
+
+
+METRIC_NAMES = (
+    "label", "exact", "contains", "number", "choice", "list", "set", "json", "assertions", "judge",
+)  # fmt: skip
+
+# The built-in metrics return (score, feedback). A user's may return anything, so check it.
+Metric: TypeAlias = Callable[[Row, str], Any] | Judge | Scaled
+
+# Enough for 0/1 classes and 0-5 ratings. More values than this are likely to be results.
+_MAX_NUMERIC_LABELS = 6
+_MAX_NAMED_LABELS = 1_000
+# Above this share, the other answers are more likely slips than a different kind of task.
+_MOSTLY = 0.75
+_WORDS_IN_A_SENTENCE = 7
+_USE_A_JUDGE = "--metric judge --rubric-file FILE"
+
+
+def choose_metric(
+    name: str | None,
+    dataset: Dataset,
+    *,
+    rubric: str | None = None,
+    schema: Mapping[str, Any] | None = None,
+    score_range: Sequence[float] | None = None,
+) -> tuple[str, Metric]:
+    """Return the metric called `name`, or the default for `dataset`, and its name.
+
+    `score_range` is the worst score and then the best.
+    """
+    if name is None and (rubric is not None or schema is not None):
+        name = "json" if rubric is None else "judge"
+    own = name is not None and ":" in name
+    name = default_name(dataset.used) if name is None else name if own else name.strip().lower()
+    if not own and name not in METRIC_NAMES:
+        raise ConfigError(
+            f"There is no metric {name!r}. Use {', '.join(METRIC_NAMES)}, "
+            "or your own as module:function or file.py:function."
+        )
+    for flag, value, used, users in (
+        ("--rubric-file", rubric, name == "judge", "--metric judge"),
+        ("--schema", schema, name in ("json", "judge"), "--metric json or judge"),
+        ("--score-range", score_range, own or name == "judge", "a judge or a metric of your own"),
+    ):
+        if value is not None and not used:
+            raise ConfigError(f"{flag} is for {users}, and the metric is {name}.")
+    if own:
+        function = import_metric(name)
+        return name, Scaled(function, *score_range) if score_range else function
+    if name == "judge":
+        if rubric is None:
+            raise ConfigError("A judge needs --rubric-file FILE, saying what makes a reply good.")
+        worst, best = score_range or (1, 5)
+        return name, Judge(rubric, worst=worst, best=best, schema=schema)
+    if not dataset.answer and schema is None:
+        raise ConfigError(
+            "Rows with no answer need a metric of your own (--metric file.py:function), "
+            f"or a judge ({_USE_A_JUDGE})."
+        )
+    return name, built_in(name, dataset.used, dataset.place_of, schema)
+
+
+def default_name(rows: Sequence[Row]) -> str:
+    """Return the name of the built-in metric that suits these rows."""
+    answers = [row["answer"] for row in rows]
+    if any("assertions" in row for row in rows) or 2 * sum(map(is_assertion, answers)) > len(rows):
+        return "assertions"
+    if any("options" in row for row in rows) or _mostly(list(map(_names_an_option, rows))):
+        return "choice"
+    if _mostly([bool(re.match(r"(```\w*\s*)?(\[\s*)?\{\s*['\"}]|\[\]\Z", a)) for a in answers]):
+        return "json"
+    distinct = set(answers)
+    # 007 is a code, which 7 does not answer.
+    numbers = {a for a in distinct if expected_number(a) and not re.match(r"0\d", a)}
+    numeric = _mostly([answer in numbers for answer in answers])
+    if any("answers" in row for row in rows):
+        return "number" if numeric else "label" if _list_labels(rows) else "contains"
+    if not numeric and (kind := list_kind(answers)):
+        return kind
+    if look_like_labels(answers) and not (numeric and len(distinct) > _MAX_NUMERIC_LABELS):
+        return "label"
+    return "number" if numeric else "contains"
+
+
+def built_in(
+    name: str,
+    rows: Sequence[Row],
+    place_of: Callable[[Row], str],
+    schema: Mapping[str, Any] | None = None,
+) -> PureMetric:
+    """Make the built-in metric of this name, or refuse the first row that it cannot score."""
+    if name != "assertions" and any("assertions" in row for row in rows):
+        raise ConfigError(
+            f"The answers are promptfoo's assertions, which {name} would take for text. "
+            "Leave out --metric."
+        )
+    if name == "label":
+        return _label([answer for row in rows for answer in accepted_answers(row)])
+    if name == "number":
+        _check_numbers(rows, place_of)
+    metric = {
+        "number": Number(),
+        "exact": Exact(),
+        "contains": Contains(),
+        "choice": Choice(),
+        "list": Items(ordered=True),
+        "set": Items(ordered=False),
+        "json": JsonFields(schema),
+        "assertions": Assertions(),
+    }[name]
+    check_rows(metric, rows, place_of)
+    return metric
+
+
+def check_rows(metric: object, rows: Sequence[Row], place_of: Callable[[Row], str]) -> None:
+    """Refuse the first row whose answer a metric for options, JSON or assertions cannot read."""
+    if isinstance(metric, Choice | JsonFields | Assertions):
+        for row in rows:
+            try:
+                metric.describe(row)
+            except ConfigError as error:
+                raise ConfigError(f"{place_of(row)}: {str(error).rstrip('.')}.") from None
+
+
+def metric_warnings(metric: Metric, dataset: Dataset) -> list[str]:
+    """Say, before anything is spent, why a metric may score these rows badly."""
+    return list(doubts(metric, dataset.used, dataset.place_of))
+
+
+def doubts(metric: Metric, rows: Sequence[Row], place_of: Callable[[Row], str]) -> Iterator[str]:
+    """Yield the warnings of `metric_warnings`, for any rows."""
+    if isinstance(metric, Contains | Exact):
+        shortest = [min(accepted_answers(row), key=len) for row in rows]
+        if 2 * len(sentences := list(filter(_is_a_sentence, shortest))) > len(rows):
+            yield (
+                f"The answers are whole sentences, such as {excerpt(sentences[0], 60)}. The "
+                f"{type(metric).__name__.lower()} metric wants them word for word, so it will "
+                f"score nearly every reply 0. Use a judge: {_USE_A_JUDGE} (in Python, Judge)."
+            )
+    if isinstance(metric, Label | Contains) and _list_labels(rows):
+        yield (
+            "Some answers list several labels, and any one of them counts as right. "
+            "If a reply must name them all, use --metric set."
+        )
+    if isinstance(metric, JsonFields) and metric.schema:
+        for row in rows:
+            wanted = expected_json(row)
+            if wanted is not NO_JSON and (faults := schema_faults(metric.schema, wanted)):
+                yield (
+                    f"{place_of(row)}: the answer itself breaks the schema ({faults[0]}), "
+                    "so no reply can score 1 there."
+                )
+                return
+
+
+def describe_scoring(metric: Metric, row: Row) -> str:
+    """Say how a reply to this row will be scored."""
+    if isinstance(metric, PureMetric | Judge):
+        return metric.describe(row)
+    function = metric.function if isinstance(metric, Scaled) else metric
+    scale = "Higher is better, and 1 is taken as perfect unless --score-range says otherwise."
+    if isinstance(metric, Scaled):
+        scale = f"{metric.worst:g} is the worst score, and {metric.best:g} the best."
+    return f"Your function {getattr(function, '__name__', 'object')} scores it. {scale}"
+
+
+def score_range(metric: object) -> tuple[float, float] | None:
+    """Return the worst and best scores on a metric's own scale, if it declares one."""
+    return (metric.worst, metric.best) if isinstance(metric, Judge | Scaled) else None
+
+
+def _mostly(passed: Sequence[bool]) -> bool:
+    return sum(passed) >= _MOSTLY * len(passed)
+
+
+def _names_an_option(row: Row) -> bool:
+    """Say whether the answer is written as (B), or is a letter that the input lists."""
+    letter = letter_of(row["answer"])
+    return letter is not None and (")" in row["answer"] or letter in options_in(row["input"]))
+
+
+def _list_labels(rows: Sequence[Row]) -> bool:
+    """Say whether lists of answers draw on one small set, and are not each row's synonyms."""
+    lists = {tuple(accepted_answers(row)) for row in rows}
+    labels = [answer for answers in lists for answer in answers]
+    return len(labels) > len(lists) and look_like_labels(labels)
+
+
+def _is_a_sentence(answer: str) -> bool:
+    unspaced = len(re.findall("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]", answer))
+    words = len(answer.split()) + unspaced // 2
+    return words >= _WORDS_IN_A_SENTENCE or (words >= 4 and answer.endswith(tuple(".!?。")))
+
+
+def _label(answers: Sequence[str]) -> Label:
+    labels = distinct_labels(answers)
+    if not 2 <= len(labels) <= _MAX_NAMED_LABELS:
+        raise ConfigError(
+            f"The label metric needs 2 to {_MAX_NAMED_LABELS:,} different answers, and the data "
+            f"has {len(labels):,}. Check the --answer column, or use --metric exact or contains."
+        )
+    return Label(labels)
+
+
+def _check_numbers(rows: Sequence[Row], place_of: Callable[[Row], str]) -> None:
+    continental = next(filter(has_decimal_comma, {row["answer"]: 0 for row in rows}), None)
+    for row in {row["answer"]: row for row in reversed(rows)}.values():
+        answer = row["answer"]
+        if not any(map(expected_number, accepted_answers(row))):
+            problem = "is not a number. Correct it, or use --metric exact or contains"
+        elif continental and reads_either_way(answer):
+            problem = (
+                f"is ambiguous, since {excerpt(continental)} has a decimal comma. "
+                "Write the answers like 1234.5"
+            )
+        else:
+            continue
+        raise ConfigError(f"{place_of(row)}: the answer {excerpt(answer)} {problem}.")

@@ -1,0 +1,219 @@
+"""Scores short answers: a label, an option, exact text, contained text or a number."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from flashevolve.errors import ConfigError
+from flashevolve.log.ids import logged_as
+from flashevolve.metrics.base import PureMetric
+from flashevolve.rows.answers import (
+    LETTER,
+    Quantity,
+    expected_number,
+    final_labels,
+    final_number,
+    label_key,
+    label_mentions,
+)
+from flashevolve.rows.options import Options, letter_of, named_option, options_in
+from flashevolve.rows.row import accepted_answers
+from flashevolve.rows.table import excerpt, listing
+
+# The built-in metrics for short answers: a label, exact text, contained text and a number.
+
+
+def _as_labels(labels: Iterable[str]) -> tuple[str, ...]:
+    values = () if isinstance(labels, str) else tuple(labels)
+    if not values or not all(isinstance(label, str) and label.strip() for label in values):
+        raise ConfigError(f"'labels' must be a list of non-empty strings, not {labels!r}")
+    return values
+
+
+@logged_as("flashevolve.data.metrics:Label", behaviour=2)
+@attrs.frozen
+class Label(PureMetric):
+    """Right when the reply settles on the right label, as whole words in any case.
+
+    A stated answer outranks labels that are mentioned on the way. Without one, the reply must hold
+    no other label.
+    """
+
+    labels: tuple[str, ...] = attrs.field(converter=_as_labels)
+
+    def _score(self, row: Mapping[str, Any], reply: str) -> tuple[float, str]:
+        answers, text = accepted_answers(row), unicodedata.normalize("NFKC", reply)
+        found = final_labels(text, label_mentions((*self.labels, *answers), text))
+        answer, allowed = " or ".join(answers), f"Allowed answers: {listing(self.labels, most=40)}."
+        if found and set(map(label_key, found)) <= set(map(label_key, answers)):
+            return 1.0, f"Correct. {allowed}"
+        if len(found) == 1:
+            return 0.0, f"Wrong: the answer is {answer}, not {found[0]}. {allowed}"
+        fault = "several answers" if found else "no allowed answer"
+        return 0.0, f"Wrong: the reply gave {fault}. The answer is {answer}. {allowed}"
+
+    def describe(self, row: Mapping[str, Any]) -> str:
+        return (
+            f"1 if the reply settles on the label {_quoted(accepted_answers(row))}, in any case; "
+            f"else 0. The labels are {listing(self.labels, most=12)}."
+        )
+
+
+@logged_as("flashevolve.data.metrics:Exact", behaviour=2)
+@attrs.frozen
+class Exact(PureMetric):
+    """Right when the reply is the answer, apart from white space at either end."""
+
+    def _score(self, row: Mapping[str, Any], reply: str) -> tuple[float, str]:
+        given, *wanted = (_composed(text).strip() for text in (reply, *accepted_answers(row)))
+        if given in wanted:
+            return 1.0, "Correct."
+        return 0.0, f"Wrong: the reply must be exactly {_quoted(wanted)}, with nothing else."
+
+    def describe(self, row: Mapping[str, Any]) -> str:
+        return f"1 if the reply is exactly {_quoted(accepted_answers(row))}; else 0."
+
+
+@logged_as("flashevolve.data.metrics:Contains", behaviour=2)
+@attrs.frozen
+class Contains(PureMetric):
+    """Right when the reply holds the answer in the same case, from the start of a word.
+
+    So "cat" is in "cats", but "valid" is not in "invalid". A number must be whole.
+    """
+
+    def _score(self, row: Mapping[str, Any], reply: str) -> tuple[float, str]:
+        answers, text = accepted_answers(row), _composed(reply)
+        for answer in answers:
+            if _holds(text, _composed(answer)):
+                return 1.0, f"Correct: the reply contains '{answer}'."
+        context = (
+            f"{key}: {value}" for key, value in (row.get("additional_context") or {}).items()
+        )
+        miss = f"Wrong: the reply must contain the answer {_quoted(answers)}, exactly as written."
+        return 0.0, "\n".join([miss, *context])
+
+    def describe(self, row: Mapping[str, Any]) -> str:
+        answers = _quoted(accepted_answers(row))
+        return f"1 if the reply contains {answers}, in the same case; else 0."
+
+
+@logged_as("flashevolve.data.metrics:Number", behaviour=2)
+@attrs.frozen
+class Number(PureMetric):
+    """Right when the reply's final number has the answer's value."""
+
+    def _score(self, row: Mapping[str, Any], reply: str) -> tuple[float, str]:
+        wanted, given = _numbers(row), final_number(reply)
+        shown = " or ".join(number.text for number in wanted)
+        if given and any(map(given.matches, wanted)):
+            return 1.0, f"Correct: the answer is {shown}."
+        fault = f"the reply's final number is {given.text}" if given else "the reply has no number"
+        solution = f"\nWorked solution: {row['answer']}" if "\n" in str(row["answer"]) else ""
+        return 0.0, f"Wrong: {fault}. The answer is {shown}.{solution}"
+
+    def describe(self, row: Mapping[str, Any]) -> str:
+        shown = " or ".join(number.text for number in _numbers(row))
+        return f"1 if the reply's final number is {shown}, with no rounding; else 0."
+
+
+def _numbers(row: Mapping[str, Any]) -> list[Quantity]:
+    """Return the answers that are numbers. A list may also spell one out."""
+    if found := list(filter(None, map(expected_number, accepted_answers(row)))):
+        return found
+    raise ConfigError(f"The number metric cannot score the answer {excerpt(str(row['answer']))}.")
+
+
+def _holds(text: str, answer: str) -> bool:
+    if answer not in text:
+        return False
+    letter = rf"(?!\d){LETTER}"
+    before = after = ""
+    if answer[:1].isdigit():  # 250 is not in 1250, 1,250, 0.250 or -250
+        before = r"(?<!\d)(?<!\d\.)(?<!(?<![\w%)-])[-−])" + r"(?<!\d,)" * _is_thousands(answer)
+    elif re.match(letter, answer):
+        before = f"(?<!{letter})"
+    if answer[-1:].isdigit():  # nor in 2500, 250,000 or 250.5
+        zeros = "0*+" if re.search(r"\.\d+\Z", answer) else ""
+        after = zeros + r"(?!\d|,\d{3}(?!\d)|\.\d*[1-9])"
+    return re.search(before + re.escape(answer) + after, text) is not None
+
+
+def _is_thousands(answer: str) -> bool:
+    return re.match(r"\d{3}(?!\d)", answer) is not None
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _quoted(answers: Iterable[str]) -> str:
+    return " or ".join(f"'{answer}'" for answer in answers)
+
+
+# Scores multiple-choice questions.
+
+
+_USUAL_LETTERS = "ABCDE"
+
+
+@logged_as("flashevolve:choice")
+@attrs.frozen
+class Choice(PureMetric):
+    """Right when the reply settles on the right option, by its letter, its text, or both.
+
+    The options are the row's `options`, or else those that its input lists.
+    """
+
+    def _score(self, row: Mapping[str, Any], reply: str) -> tuple[float, str]:
+        options = options_of(row)
+        right = right_letters(row, options)
+        chosen = _chosen(options, right, reply)
+        answer = _named(options, right[0])
+        if len(chosen) == 1 and chosen[0] in right:
+            return 1.0, f"Correct: the answer is {_named(options, chosen[0])}."
+        if len(chosen) == 1:
+            return 0.0, f"Wrong: the answer is {answer}, not {_named(options, chosen[0])}."
+        fault = f"did not choose among {listing(chosen)}" if chosen else "named no option"
+        return 0.0, f"Wrong: the reply {fault}. The answer is {answer}."
+
+    def describe(self, row: Mapping[str, Any]) -> str:
+        options = options_of(row)
+        answer = " or ".join(_named(options, letter) for letter in right_letters(row, options))
+        return f"1 if the reply settles on {answer}, by letter or text; else 0."
+
+
+def options_of(row: Mapping[str, Any]) -> Options:
+    given = row.get("options")
+    return dict(given) if isinstance(given, Mapping) else options_in(row.get("input", ""))
+
+
+def right_letters(row: Mapping[str, Any], options: Options) -> list[str]:
+    """Return the letters of a row's answers, or raise `ConfigError` if one has none."""
+    letters = [named_option(options, each) or letter_of(each) for each in accepted_answers(row)]
+    if letters[0] is None:
+        raise ConfigError(f"the answer {excerpt(str(row['answer']))} names no option")
+    return list(dict.fromkeys(filter(None, letters)))
+
+
+def _chosen(options: Options, right: list[str], reply: str) -> list[str]:
+    letters = {letter: letter for letter in (*(options or _USUAL_LETTERS), *right)}
+    # A text that two options share, or that is itself a letter, tells nothing.
+    uses = Counter(map(label_key, [*letters, *options.values()]))
+    texts = {text: letter for letter, text in options.items() if uses[label_key(text)] == 1}
+    meant = {**letters, **{text: letter for text, letter in texts.items() if text.strip()}}
+    text = unicodedata.normalize("NFKC", reply)
+    mentions = [m._replace(label=meant[m.label]) for m in label_mentions(tuple(meant), text)]
+    if len(chosen := final_labels(text, mentions)) < 2:
+        return chosen
+    # Beside a capital or an option's text, a small letter is more likely a variable.
+    sure = [m for m in mentions if m.end - m.start > 1 or not text[m.start].islower()]
+    return final_labels(text, sure) or chosen
+
+
+def _named(options: Options, letter: str) -> str:
+    return f"{letter} ({options[letter]})" if options.get(letter) else letter

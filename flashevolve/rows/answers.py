@@ -1,0 +1,325 @@
+"""Finds the label, number or statement that a reply settles on."""
+
+import functools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from typing import NamedTuple
+
+import attrs
+
+# Recognises answers that are labels, and finds them in a reply. Old runs replay through this.
+
+
+_MAX_LABELS = 200
+_MAX_LABEL_LENGTH = 80
+
+# Thai, Japanese, Chinese and Korean mark no boundary between a word and what follows it.
+LETTER = r"[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
+_JOINER = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
+_WORD_AHEAD = re.compile(
+    r" +[\"'*]*(?!(?:is|was|and|or|because|since|as|seems|fits|would be)\b)(\w)"
+)
+_SENTENCE_START = re.compile(r"(?:\A|[.!?:\n])[\s\"'*(-]*\Z")
+_INSIDE_WORD_BEFORE = re.compile(r"(?:\w['’]|\b[A-Za-z]\.)\Z")
+_INSIDE_WORD_AFTER = re.compile(r"['’]\w|\.[A-Za-z]\.|-[a-z]")
+
+
+class Mention(NamedTuple):
+    """A label, and where a text has it."""
+
+    label: str
+    start: int
+    end: int
+
+
+def label_key(label: str) -> str:
+    """Return one key for "Not spam", "not_spam" and "NOT-SPAM."."""
+    return _JOINER.sub(" ", _bare(label)).casefold()
+
+
+def distinct_labels(answers: Iterable[str]) -> tuple[str, ...]:
+    """List each label once, in its most common spelling, sorted."""
+    spellings: dict[str, str] = {}
+    for answer, _ in Counter(answers).most_common():
+        spellings.setdefault(label_key(answer), answer)
+    return tuple(spellings[key] for key in sorted(spellings))
+
+
+def look_like_labels(answers: Sequence[str]) -> bool:
+    """Say whether the answers are short and few, and mostly come up more than once."""
+    if any(len(answer) > _MAX_LABEL_LENGTH for answer in answers):
+        return False
+    counts = Counter(map(label_key, answers))
+    seen_once = sum(count == 1 for count in counts.values())
+    return 2 <= len(counts) <= _MAX_LABELS and 3 * seen_once <= len(answers)
+
+
+def find_labels(labels: tuple[str, ...], reply: str) -> list[str]:
+    """List the labels that `reply` holds as whole words, each once, in order of appearance."""
+    found = label_mentions(labels, unicodedata.normalize("NFKC", reply))
+    return list(dict.fromkeys(mention.label for mention in found))
+
+
+def label_mentions(labels: tuple[str, ...], text: str) -> list[Mention]:
+    """List every place where a text in NFKC form holds a label as whole words."""
+    pattern, by_group = _compile(labels)
+    matches = (match for match in pattern.finditer(text) if not _is_prose_letter(match))
+    return [Mention(by_group[match.lastgroup or ""], *match.span()) for match in matches]
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(labels: tuple[str, ...]) -> tuple[re.Pattern[str], dict[str, str]]:
+    # Longest first, so that "not spam" is used up before "spam" can match inside it.
+    ordered = sorted(distinct_labels(labels), key=len, reverse=True)
+    by_group = {f"label{index}": label for index, label in enumerate(ordered)}
+    choices = (f"(?P<{group}>{_whole_word(label)})" for group, label in by_group.items())
+    return re.compile("|".join(choices), re.IGNORECASE), by_group
+
+
+def _bare(label: str) -> str:
+    text = unicodedata.normalize("NFKC", label).strip()
+    return text.rstrip(".") or text
+
+
+def _whole_word(label: str) -> str:
+    text = _bare(label)
+    pattern = r"[\s_-]+".join(map(re.escape, _JOINER.split(text)))
+    if re.match(LETTER, text[:1]):
+        pattern = f"(?<!{LETTER})" + (r"(?<!\d[.,])" if text[0].isdigit() else "") + pattern
+    if re.match(LETTER, text[-1:]):
+        pattern += (r"(?:\.0+)?(?![.,]\d)" if text[-1].isdigit() else "") + f"(?!{LETTER})"
+    return pattern
+
+
+def _is_prose_letter(match: re.Match[str]) -> bool:
+    """Say whether a one-letter match is the article "a", the pronoun "I", or part of "I'd"."""
+    letter, text = match[0], match.string
+    if not re.fullmatch("[A-Za-z]", letter):
+        return False
+    before = text[max(0, match.start() - 20) : match.start()]
+    if _INSIDE_WORD_BEFORE.search(before) or _INSIDE_WORD_AFTER.match(text, match.end()):
+        return True
+    word = _WORD_AHEAD.match(text, match.end())
+    if word is None:
+        return False
+    if letter == "A":
+        return word[1].islower() and _SENTENCE_START.search(before) is not None
+    return letter in "aIi"
+
+
+# Read numbers as people and models write them. Old runs replay through this.
+
+
+_UNITS = {
+    "%": Fraction(1, 100),
+    "percent": Fraction(1, 100),
+    "thousand": Fraction(10**3),
+    "million": Fraction(10**6),
+    "billion": Fraction(10**9),
+    "trillion": Fraction(10**12),
+}
+_CURRENCY = "[$€£¥₹]"
+_NUMBER = re.compile(
+    rf"""(?<![a-z\d^])(?<!\d\.)
+    (?P<minus>(?<![)%])-)?(?:{_CURRENCY}[ ]?(?P<late_minus>-)?)?
+    (?P<digits>(?:[1-9]\d{{0,2}}(?:,\d{{2,3}}){{0,20}},\d{{3}}(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)
+    (?P<exponent>e[-+]?\d{{1,3}}(?!\d))?
+    (?:/(?P<divisor>[1-9]\d*))?
+    (?:[ ]?(?P<unit>%|(?:percent|thousand|million|billion|trillion)\b))?""",
+    re.VERBOSE | re.IGNORECASE | re.ASCII,
+)
+_MARKER = re.compile(
+    r"(?P<formal>####|\\boxed\s*\{)|\b(?:answer|result)\b[*\s]{0,4}(?:is\b:?|:|=)", re.IGNORECASE
+)
+_LEAD_IN = re.compile(
+    r"(?:[\s*_`$({\[~≈+]|\\[(\[]|\\(?:text|math)\w*|approximately|about|[a-z] ?=)*", re.IGNORECASE
+)
+_LIST_ITEM = re.compile(r"\d+[.)] +\S")
+_SUM_AHEAD = re.compile(r" *(?:[-+*/x×÷]|\\times|\\cdot)[ $(]*\d[^=\n]{0,200}=| *=")
+_AFFIX = re.compile(rf"(?:{_CURRENCY}|USD|EUR|GBP|[\s.+])*")
+_REWRITES = [
+    (re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}"), r"\1/\2"),
+    (re.compile(r"\{,\}|,\\!"), ","),
+    (re.compile(r"(?<=\d)(?:\\,|[\u00a0\u202f\u2009'’])(?=\d{3}(?!\d))"), ""),
+    (re.compile(r"\\([$%])"), r"\1"),
+    (re.compile("[−–]"), "-"),
+]
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．－％", "0123456789.-%")
+# Only what cannot be read the English way: 1,5 and 1.234,5 and 1.200.000, but not 1,234.
+_CONTINENTAL = re.compile(
+    r"(?<!\d)(?<!\d[.,])(?![1-9]\d{0,2},\d{3}(?!\d))"
+    r"(?:(?:\d{1,3}(?:\.\d{3})+|\d+),\d+|\d{1,3}(?:\.\d{3}){2,})(?![.,]?\d)"
+)
+_EITHER_WAY = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*")
+_LEDGER_NEGATIVE = re.compile(rf"\(({_CURRENCY}?[\d.,]+)\)|([\d.,]+)-")
+
+
+@attrs.frozen
+class Quantity:
+    """A number as written. `figure` is the part before a unit such as "%" or "million"."""
+
+    text: str
+    figure: Fraction
+    unit: Fraction = Fraction(1)
+
+    def matches(self, other: "Quantity") -> bool:
+        """Compare two values. 15% matches 0.15, and also 15, whose unit is in the question."""
+        if 1 in (self.unit, other.unit) and _same(self.figure, other.figure):
+            return True
+        return _same(self.figure * self.unit, other.figure * other.unit)
+
+
+def final_number(reply: str) -> Quantity | None:
+    """Return the number that a reply marks as its answer or, failing that, its last."""
+    text = _plain(reply)
+    match = _marked(text, formal=True) or _marked(text, formal=False)
+    if match is None:
+        match = next(reversed(list(_NUMBER.finditer(text))), None)
+    return _quantity(match) if match else None
+
+
+def expected_number(answer: str) -> Quantity | None:
+    """Read an answer that is one number, or a solution that ends in #### or a box."""
+    if marked := _marked(_plain(answer), formal=True):
+        return _quantity(marked)
+    # In a reply, brackets and spaces are prose. Around a lone number they are notation.
+    text = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", "", answer)
+    negative = _LEDGER_NEGATIVE.fullmatch(text)
+    text = _plain(negative.expand(r"-\1\2") if negative else text)
+    match = _NUMBER.search(text)
+    if match and _AFFIX.fullmatch(text[: match.start()] + text[match.end() :]):
+        return _quantity(match)
+    return None
+
+
+def has_decimal_comma(answer: str) -> bool:
+    return "####" not in answer and _CONTINENTAL.search(answer) is not None
+
+
+def reads_either_way(answer: str) -> bool:
+    """Say whether the value turns on the decimal mark, as that of 1,234 or 1.234 does."""
+    return _EITHER_WAY.fullmatch(answer) is not None
+
+
+def _plain(text: str) -> str:
+    text = text.translate(_FULL_WIDTH)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return _CONTINENTAL.sub(lambda match: match[0].replace(".", "").replace(",", "."), text)
+
+
+def _marked(text: str, *, formal: bool) -> re.Match[str] | None:
+    for marker in reversed(list(_MARKER.finditer(text))):
+        if bool(marker["formal"]) == formal and (number := _number_after(text, marker.end())):
+            is_heading = marker[0] == "####" or "\n" in text[marker.end() : number.start()]
+            if not (is_heading and _LIST_ITEM.match(text, number.start())):
+                return number
+    return None
+
+
+def _number_after(text: str, start: int) -> re.Match[str] | None:
+    """Find the number at `start` or, if a sum begins there, the result that it states."""
+    while (lead_in := _LEAD_IN.match(text, start)) and (
+        number := _NUMBER.match(text, lead_in.end())
+    ):
+        working = _SUM_AHEAD.match(text, number.end())
+        if working is None:
+            return number
+        start = working.end()
+    return None
+
+
+def _quantity(match: re.Match[str]) -> Quantity:
+    figure = Fraction(Decimal(match["digits"].replace(",", "") + (match["exponent"] or "")))
+    figure /= Fraction(Decimal(match["divisor"] or 1))
+    sign = -1 if match["minus"] or match["late_minus"] else 1
+    return Quantity(match[0], sign * figure, _UNITS.get((match["unit"] or "").lower(), Fraction(1)))
+
+
+def _same(a: Fraction, b: Fraction) -> bool:
+    if a.denominator == b.denominator == 1:
+        return a == b
+    # Forgives only floating-point noise, as in 0.30000000000000004.
+    return abs(a - b) * 10**14 <= max(abs(a), abs(b))
+
+
+# Finds the answer that a reply settles on, among those that it mentions on the way.
+
+
+_NOUN = (
+    "answer|label|choice|option|category|class|classification|sentiment|intent|diagnosis|verdict"
+)
+_IS = r"""["'*_\s]{0,4}(?:(?:is|would be|should be|must be)\b:?|[:=])"""
+# From the firmest way of stating an answer to the loosest.
+_STATEMENTS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"\\boxed\s*\{{|<answer>|\bfinal[ _](?:{_NOUN}){_IS}",
+        rf"\b(?:answer|(?:correct|best|right) (?:{_NOUN})){_IS}"
+        r"|(?:答案|答え|正解)(?:是|为|は|:)"
+        r"|\bI(?:'d|'ll| would| will)? (?:choose|pick|select|go with)\b",
+        rf"\b(?:{_NOUN}){_IS}|^####",
+    )
+]
+_FILLER = re.compile(
+    r"""(?:[\s"'“”‘’*_`$:(\[{]|\\(?:text|math)\w*"""
+    r"|(?:option|choice|clearly|definitely|probably|therefore|most|likely|the|an?)\b)*+",
+    re.IGNORECASE,
+)
+_ALTERNATIVE = re.compile(r"""[\s"'*)\],]*+(?:or|and|/|&)[\s"'*(\[]*+(?:option )?\(?""", re.I)
+_COMMA = re.compile(r"""["'*)\]]*+,[\s"'*(\[]*+""")
+_ENDS_ITEM = re.compile(r"""["'*)\] ]*+(?:[,.\n]|or\b|and\b|\Z)""")
+_SENTENCE_BREAK = re.compile(r"[.!。\n]")
+_LOOK_AROUND = 40
+
+
+def final_labels(text: str, mentions: Sequence[Mention]) -> list[str]:
+    """Return the labels that a reply gives as its answer. More than one is a hedge.
+
+    A statement such as "the answer is B" wins, then a label that makes up a whole sentence.
+    With neither, every label that is mentioned counts.
+    """
+    starting = {mention.start: index for index, mention in enumerate(mentions)}
+    for start in statement_ends(text):
+        filler = _FILLER.match(text, start)
+        assert filler is not None
+        found = (starting[at] for at in range(start, filler.end() + 1) if at in starting)
+        if (first := next(found, None)) is not None:
+            return _distinct(_alternatives(text, mentions[first:]))
+    alone = _distinct([mention for mention in mentions if _stands_alone(text, mention)])
+    return alone if len(alone) == 1 else _distinct(mentions)
+
+
+def statement_ends(text: str) -> Iterator[int]:
+    """Yield where each statement's answer would start, the firmest and latest first."""
+    for pattern in _STATEMENTS:
+        yield from reversed([found.end() for found in pattern.finditer(text)])
+
+
+def _alternatives(text: str, mentions: Sequence[Mention]) -> list[Mention]:
+    """Return the first mention, and those that follow it as in "A, B or C"."""
+    joined = [mentions[0]]
+    for mention in mentions[1:]:
+        gap = joined[-1].end, mention.start
+        listed = _COMMA.fullmatch(text, *gap) or _ALTERNATIVE.fullmatch(text, *gap)
+        same = mention.label == joined[0].label and gap[1] - gap[0] <= 4  # as in "(B) Paris"
+        hedged = listed and ("or" in listed[0].lower() or _ENDS_ITEM.match(text, mention.end))
+        if not (same or hedged):
+            break
+        joined.append(mention)
+    return joined
+
+
+def _stands_alone(text: str, mention: Mention) -> bool:
+    before = _SENTENCE_BREAK.split(text[max(0, mention.start - _LOOK_AROUND) : mention.start])[-1]
+    after = _SENTENCE_BREAK.split(text[mention.end : mention.end + _LOOK_AROUND])[0]
+    before = re.sub(r"\(?\b[A-Z]\)", "", before)
+    return not re.search(r"[^\W_]|\?", before + after)
+
+
+def _distinct(mentions: Sequence[Mention]) -> list[str]:
+    return list(dict.fromkeys(mention.label for mention in mentions))

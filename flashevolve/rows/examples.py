@@ -1,0 +1,241 @@
+"""Turns a table's records into the rows that a run works on."""
+
+import hashlib
+import json
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from flashevolve.errors import ConfigError
+from flashevolve.rows.cells import ImageReader, as_plain, as_structure, as_text
+from flashevolve.rows.layout import Layout
+from flashevolve.rows.options import read_options, written
+from flashevolve.rows.row import Row, images_of, is_chat, labelled_lines, read_turns, turns_of
+from flashevolve.rows.table import Record, Table, excerpt, find_column, listing, name_key
+
+_IMAGE_IN_A_PROMPT = "[the attached image]"
+
+
+@attrs.frozen
+class Example:
+    """A row, with where it came from. Rows with one `key` would give each other's answer away."""
+
+    row: Row
+    position: str
+    key: str
+    usable: bool
+
+
+@attrs.frozen
+class Examples:
+    """One file's rows. `usable` lacks those with no input or no answer."""
+
+    source: str
+    every: list[Example]
+    usable: list[Example]
+    warnings: tuple[str, ...]
+
+
+@attrs.frozen(kw_only=True)
+class RowMaker:
+    """Makes rows from the tables of one run, which all have one layout.
+
+    `metric` is the name that the user gave, if any, since it decides how answers are kept.
+    `also_as_columns` go under "columns" even if they are the input or the answer.
+    """
+
+    layout: Layout
+    metric: str = ""
+    also_as_columns: Collection[str] = ()
+    needs_answer: bool = True
+
+    def examples(self, table: Table, images: ImageReader) -> Examples:
+        table = _respelled(table, self.layout, self.also_as_columns)
+        every = [self._example(table, record, images) for record in table.records]
+        usable = [example for example in every if example.usable]
+        if not usable:
+            names = " and ".join(map(repr, dict.fromkeys(self.layout.required)))
+            raise ConfigError(f"{table.source}: no row has a value in {names}. Fill them in.")
+        return Examples(table.source, every, usable, (*table.warnings, *_oddities(table, every)))
+
+    def _example(self, table: Table, record: Record, images: ImageReader) -> Example:
+        layout, cells, place = self.layout, record.cells, f"{table.source}, {record.position}"
+        texts = {name: as_text(cells.get(name)) for name in layout.inputs}
+        text = "".join(texts.values()) if len(texts) == 1 else labelled_lines(texts)
+        row: Row = {"input": text, "answer": "", "additional_context": {}}
+        if layout.chat:
+            row |= self._conversation(place, cells, images, before=text)
+        attached = [url for name in layout.images for url in images.urls(place, cells.get(name))]
+        if attached:
+            row["images"] = [*row.get("images", ()), *attached]
+        said = [row["input"]] if layout.chat else list(texts.values())
+        if layout.variables:
+            row["variables"] = {
+                name: _IMAGE_IN_A_PROMPT if column in layout.images else as_text(cells.get(column))
+                for name, column in layout.variables.items()
+            }
+            unique = set(layout.variables.values()) - {*layout.images, *layout.options}
+            said += [as_text(cells.get(column)) for column in unique]
+        has_input = any(map(str.strip, said)) or bool(images_of(row))
+        if layout.answer and layout.answer != layout.chat:
+            row |= self._answer(place, cells.get(layout.answer), images)
+        if layout.assertions:
+            found = [each for name in layout.assertions for each in _assertions(cells.get(name))]
+            row |= {"answer": "; ".join(found), "assertions": found}
+        if layout.options:
+            row |= self._question(place, cells, row)
+        if layout.variables and not (layout.inputs or layout.chat or row["input"]):
+            row |= {"input": labelled_lines(row["variables"]), "template": True}
+        used = {*layout.sent, layout.answer} - set(self.also_as_columns)
+        if others := [name for name in table.columns if name not in used]:
+            row["columns"] = {name: as_plain(cells.get(name)) for name in others}
+        expected = self.needs_answer and bool(layout.answer or layout.assertions)
+        usable = has_input and (bool(row["answer"]) or not expected)
+        return Example(row, record.position, _key(row, said), usable)
+
+    def _conversation(
+        self, place: str, cells: Mapping[str, object], images: ImageReader, *, before: str
+    ) -> Row:
+        layout, answer = self.layout, ""
+        turns = read_turns(place, cells.get(layout.chat), images)
+        if system := next((as_text(v) for k, v in cells.items() if name_key(k) == "system"), ""):
+            turns.insert(0, {"role": "system", "content": system})
+        replies = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
+        ends_with_a_reply = replies[-1:] == [len(turns) - 1]
+        if layout.answer == layout.chat and replies:
+            turns, answer = turns[: replies[-1]], turns[replies[-1]]["content"].strip()
+        elif ends_with_a_reply and name_key(layout.answer) in ("", "ideal"):
+            turns.pop()
+        elif ends_with_a_reply:  # the answer is about the conversation, and not its next turn
+            whole = {"turns": turns, "input": ""}
+            text = "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+            turns = [{"role": "user", "content": text, "images": images_of(whole)}]
+        last = turns.pop() if turns else {"content": ""}
+        text = "\n\n".join(filter(None, [before, last["content"]]))
+        optional = {"turns": turns, "images": last.get("images")}
+        return {"input": text, "answer": answer, **{k: v for k, v in optional.items() if v}}
+
+    def _answer(self, place: str, cell: object, images: ImageReader) -> Row:
+        typed = as_text(cell).strip()
+        if is_chat(cell):
+            return {"answer": read_turns(place, cell, images)[-1]["content"].strip()}
+        if (answers := _alternatives(as_structure(cell))) is None:
+            return {"answer": typed}
+        if ":" in self.metric or self.metric in ("json", "list", "set"):
+            return {"answer": typed, "answers": answers}
+        return {"answer": "".join(answers[:1]), **({"answers": answers} if answers[1:] else {})}
+
+    def _question(self, place: str, cells: Mapping[str, object], row: Row) -> Row:
+        layout = self.layout
+        options = read_options([cells.get(name) for name in layout.options])
+        changes: Row = {"options": options}
+        if not set(layout.options) <= set(layout.variables.values()):
+            changes["input"] = f"{row['input']}\n\n{written(options)}".strip()
+        if layout.reading and row["answer"]:
+            letter = layout.reading(options, row["answer"])
+            if letter is None:
+                raise ConfigError(
+                    f"{place}: the answer {excerpt(row['answer'])} is none of the row's options "
+                    f"({listing(options)}). Correct it, or fill in the option."
+                )
+            if self.metric in ("", "choice", "judge"):
+                changes["answer"] = letter
+        return changes
+
+
+def shared_system_turn(examples: Examples) -> str:
+    """Return the system turn with which every row opens, if there is one."""
+    texts = list(dict.fromkeys(_system_turn(example.row) for example in examples.usable))
+    return texts[0] if len(set(map(_plain, texts))) == 1 else ""
+
+
+def drop_system_turn(row: Row, text: str) -> None:
+    """Take from a row the system turn that has become the seed."""
+    if text and _plain(_system_turn(row)) == _plain(text):
+        del row["turns"][0]
+        if not row["turns"]:
+            del row["turns"]
+
+
+def with_columns(row: Row, kept: Collection[str]) -> Row:
+    """Copy a row without the other columns that nothing reads, so that they are never logged."""
+    columns = {name: value for name, value in row.get("columns", {}).items() if name in kept}
+    rest = {key: value for key, value in row.items() if key != "columns"}
+    return {**rest, "columns": columns} if columns else rest
+
+
+def _system_turn(row: Row) -> str:
+    match row.get("turns"):
+        case [{"role": "system", "content": str(text)}, *_]:
+            return text.strip()
+    return ""
+
+
+def _alternatives(value: object) -> list[str] | None:
+    """Return the texts in a list of answers, or in the objects of SQuAD and TriviaQA."""
+    match value:
+        case {"text": list(texts), "answer_start": _}:
+            value = texts
+        case {"value": str(first), "aliases": list(texts)}:
+            value = [first, *texts]
+        case [{"text": _, "answer_start": _}, *_]:
+            value = [each.get("text") for each in value if isinstance(each, dict)]
+    if not isinstance(value, list) or any(isinstance(each, dict | list) for each in value):
+        return None
+    return list(filter(None, (as_text(each).strip() for each in value)))
+
+
+def _assertions(cell: Any) -> list[str]:
+    """Write a cell's assertions in the notation of promptfoo's CSV files."""
+    if isinstance(cell, list):
+        return [text for each in cell for text in _assertions(each)]
+    if isinstance(cell, dict) and "type" in cell:
+        return [f"{cell['type']}: {as_text(cell.get('value'))}".removesuffix(": ")]
+    return [text] if (text := as_text(cell).strip()) else []
+
+
+def _key(row: Row, texts: list[str]) -> str:
+    """Digest what a row asks, whichever columns hold it and whatever its system turn is."""
+    earlier = [turn["content"] for turn in turns_of(row) if turn["role"] != "system"]
+    parts = [*texts, *earlier, *row.get("options", {}).values()]
+    alike = sorted(filter(None, (_plain(part).casefold() for part in parts)))
+    return hashlib.blake2b(json.dumps([alike, images_of(row)]).encode(), digest_size=16).hexdigest()
+
+
+def _plain(text: str) -> str:
+    """Drop the differences of spacing and Unicode form that nobody means."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
+
+
+def _respelled(table: Table, layout: Layout, more: Collection[str]) -> Table:
+    """Give a second file's columns the names that they have in the first."""
+    present = set(map(name_key, table.columns))
+    optional = [*layout.options[2:], *layout.assertions[1:]]
+    needed = [*layout.required, *more, *layout.options[:2], *layout.assertions[:1]]
+    wanted = [*needed, *(name for name in optional if name_key(name) in present)]
+    names = {found: name for name in wanted if (found := find_column(table, name)) != name}
+    if not names:
+        return table
+    records = [
+        Record(record.position, {names.get(key, key): cell for key, cell in record.cells.items()})
+        for record in table.records
+    ]
+    return attrs.evolve(
+        table, columns=tuple(names.get(c, c) for c in table.columns), records=records
+    )
+
+
+def _oddities(table: Table, examples: list[Example]) -> Iterator[str]:
+    if skipped := [example.position for example in examples if not example.usable]:
+        yield (
+            f"{table.source}: left out {len(skipped):,} of {len(examples):,} rows "
+            f"for an empty input or answer ({listing(skipped, most=5)})."
+        )
+    last = examples[-1]
+    if last.usable and name_key(last.row["input"][:100]).rstrip(":") in {"total", "grand total"}:
+        yield (
+            f"{table.source}, {last.position}: this looks like a total, "
+            "but is used as an example. Delete it if it is not one."
+        )

@@ -1,0 +1,243 @@
+"""Defines the row that a run works on, and the messages that put it to a model.
+
+A row is plain JSON, and always has text under `input` and `answer`. It may also have:
+
+- `answers`: texts, any of which is right.
+- `options`: a question's options by letter. They are already written into `input`.
+- `turns`: the chat turns before `input`, each with a `role`, `content` and perhaps `images`.
+- `images`: URLs or data URLs that go with `input`.
+- `variables`: the text of each of the prompt's variables.
+- `template`: true if `input` only lists the variables, so that the prompt is the whole request.
+- `assertions`: checks on the reply, in promptfoo's notation.
+- `columns`: the file's other columns, as far as a metric may read them.
+
+Rows from Python may use these keys for other things, so each reader checks the shape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flashevolve.backend import Message
+from flashevolve.errors import ConfigError
+from flashevolve.rows.cells import ImageReader, as_structure, as_text
+from flashevolve.rows.table import excerpt, is_answer_name
+from flashevolve.rows.variables import fill, variables_in
+from flashevolve.values import Json
+
+# Defines the row that a run works on, and reads its optional parts.
+
+
+Row = dict[str, Any]
+
+_OWN_KEYS = {"input", "additional_context", "columns", "options", "turns", "images", "assertions"}
+
+
+def accepted_answers(row: Mapping[str, Any]) -> list[str]:
+    """Return the answers that count as right. The first is the one to show."""
+    answer = row["answer"]
+    given = [*(answer if isinstance(answer, list) else [answer]), *texts_under(row, "answers")]
+    return list(dict.fromkeys(map(str, given)))
+
+
+def texts_under(row: Mapping[str, Any], key: str) -> list[str]:
+    """Return the list of texts under a key, or none if it holds anything else."""
+    found = row.get(key)
+    return found if isinstance(found, list) and all(isinstance(x, str) for x in found) else []
+
+
+def turns_of(row: Mapping[str, Any]) -> list[Row]:
+    """Return the chat turns that come before a row's input."""
+    found = row.get("turns")
+    if not isinstance(found, list):
+        return []
+    return [t for t in found if isinstance(t, dict) and t.keys() >= {"role", "content"}]
+
+
+def images_of(row: Mapping[str, Any]) -> list[str]:
+    """Return all of a row's images, those of its earlier turns first."""
+    return [url for each in (*turns_of(row), row) for url in own_images(each)]
+
+
+def own_images(turn: Mapping[str, Any]) -> list[str]:
+    """Return the images that go with one turn, or with a row's input."""
+    return [url for url in texts_under(turn, "images") if url.startswith(("data:image/", "http"))]
+
+
+def variable_values(row: Mapping[str, Any]) -> dict[str, str]:
+    """Return what may fill a prompt's variables. A row from Python offers its own keys."""
+    if isinstance(found := row.get("variables"), Mapping):
+        return {name: as_text(value) for name, value in found.items()}
+    return {
+        key: as_text(value)
+        for key, value in row.items()
+        if isinstance(key, str) and key not in _OWN_KEYS and not is_answer_name(key)
+    }
+
+
+def labelled_lines(parts: Mapping[str, str]) -> str:
+    """Write several texts as `name: text` lines, without the empty ones."""
+    return "\n".join(f"{name}: {text}" for name, text in parts.items() if text.strip())
+
+
+def shown_input(row: Mapping[str, Any]) -> str:
+    """Write all that a row gives the task model as one text, with a placeholder for images."""
+    variables = row.get("variables")
+    listed = isinstance(variables, Mapping) and row.get("template") is not True
+    parts = [labelled_lines(variable_values(row)) if listed else ""]
+    if turns := turns_of(row):
+        parts += [f"{turn['role']}: {turn['content']}" for turn in turns]
+    parts.append(f"user: {row['input']}" if turns else row["input"])
+    if images := len(images_of(row)):
+        parts.append(f"[{images} image{'s' * (images > 1)}]")
+    return "\n\n".join(filter(None, parts))
+
+
+# Reads a cell that holds a conversation, as OpenAI, Anthropic and ShareGPT files write them.
+
+
+_ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human", "customer"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "ai", "model", "bot", "agent"], "assistant"),
+    **dict.fromkeys(["tool", "function", "observation"], "tool"),
+}
+
+
+def is_chat(cell: object) -> bool:
+    """Say whether a cell is a list of chat turns."""
+    match as_structure(cell):
+        case [dict() as turn, *_]:
+            keys = _fields(turn).keys()
+            return keys >= {"role", "content"} or keys >= {"from", "value"}
+    return False
+
+
+def role_of(turn: object) -> str | None:
+    """Return the role of a turn as a file has it, or None if no model knows that role."""
+    fields = _fields(turn)
+    return _ROLES.get(as_text(fields.get("role", fields.get("from"))).strip().lower())
+
+
+def read_turns(place: str, cell: object, images: ImageReader) -> list[Row]:
+    """Return a conversation as system, user and assistant turns. Plain text is one user turn."""
+    value = as_structure(cell)
+    if isinstance(value, list):
+        return [_turn(place, each, images) for each in value]
+    if (text := as_text(cell).strip()).startswith("[{"):
+        raise ConfigError(f"{place}: the list of turns is not valid JSON. Correct it there.")
+    return [{"role": "user", "content": text}] if text else []
+
+
+def _turn(place: str, given: object, images: ImageReader) -> Row:
+    turn = _fields(given)
+    if (role := role_of(given)) is None:
+        raise ConfigError(
+            f"{place}: the turn {excerpt(as_text(given), 60)} has no role that a model knows. "
+            'Write each as {"role": "system", "user" or "assistant", "content": "..."}.'
+        )
+    content = turn.get("content", turn.get("value"))
+    texts, urls = [], []
+    for part in content if isinstance(content, list) else [content]:
+        if image := _image_in(part):
+            urls += images.urls(place, image)
+        else:
+            texts.append(_text_of(place, part))
+    # A server refuses tool turns unless it is given the tools, so they are told in words.
+    texts += [f"[Called a tool: {as_text(call)}]" for call in turn.get("tool_calls") or ()]
+    text = "\n".join(filter(None, texts))
+    if role == "tool":
+        role, text = "user", f"[The tool answered: {text}]"
+    return {"role": role, "content": text, **({"images": urls} if urls else {})}
+
+
+def _fields(turn: object) -> dict[str, Any]:
+    return {str(k).strip().lower(): v for k, v in turn.items()} if isinstance(turn, dict) else {}
+
+
+def _image_in(part: object) -> Any:
+    match part:
+        case {"image_url": {"url": str(url)} | str(url)}:
+            return url
+        case {"type": "image", "source": {"data": str(url)} | {"url": str(url)}}:
+            return url
+        case {"type": "image", "image": image}:
+            return image
+    return None
+
+
+def _text_of(place: str, part: object) -> str:
+    match part:
+        case {"type": _, "text": str(text)}:
+            return as_text(text)
+        case {"type": "thinking" | "redacted_thinking"}:
+            return ""
+        case {"type": "input_audio" | "file" | "input_file" | "document" | "image" as kind}:
+            raise ConfigError(
+                f"{place}: a turn holds a part of type {kind!r}, which cannot be sent. "
+                "Keep text, and images that have a URL or data."
+            )
+    return as_text(part)
+
+
+# Builds the messages that put a row to a model.
+
+
+def messages(prompt: str, row: Json) -> list[Message]:
+    """Return a row's request: the filled prompt as the system turn, then the row's own turns.
+
+    If the prompt's variables hold all that the row has, the prompt is the user's message.
+    """
+    if row.get("template") is not True:
+        return chat(filled(prompt, row), row, row["input"])
+    used = variables_in(prompt)
+    if rest := labelled_lines({k: v for k, v in variable_values(row).items() if k not in used}):
+        return chat(filled(prompt, row), row, rest)
+    return chat(None, row, filled(prompt, row))
+
+
+def chat(system: str | None, row: Json, text: str) -> list[Message]:
+    """Return a system turn, the row's earlier turns, and `text` with the row's images.
+
+    The row's own system turns join the first, since many servers take only one.
+    """
+    turns = turns_of(row)
+    systems = [] if system is None else [system]
+    systems += [turn["content"] for turn in turns if turn["role"] == "system"]
+    return [
+        *([{"role": "system", "content": "\n\n".join(systems)}] if systems else []),
+        *(
+            {"role": turn["role"], "content": with_images(turn["content"], own_images(turn))}
+            for turn in turns
+            if turn["role"] != "system"
+        ),
+        {"role": "user", "content": with_images(text, own_images(row))},
+    ]
+
+
+def filled(text: str, row: Json) -> str:
+    """Return a prompt with its variables filled from a row."""
+    if "{" not in text:
+        return text
+    values = variable_values(row)
+    # A plain prompt may speak of "{input}", so a row from Python fills it only beside others.
+    if "variables" not in row and values.keys() & set(variables_in(text)):
+        values["input"] = row["input"]
+    return fill(text, values)
+
+
+def fenced(text: str, language: str = "") -> str:
+    """Put a text in a code fence that nothing in it can close."""
+    fence = "```"
+    while fence in text:
+        fence += "`"
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def with_images(text: str, images: Sequence[str]) -> Any:
+    """Return a message's content: plain text, or content parts if there are images."""
+    if not images:
+        return text
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in images]
+    return [{"type": "text", "text": text}, *parts] if text else parts

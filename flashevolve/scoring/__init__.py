@@ -1,0 +1,1 @@
+"""Scores whole candidates, compares them, and decides whether the winner should ship."""

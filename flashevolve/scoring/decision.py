@@ -1,0 +1,187 @@
+"""Decides between a run's winner and its seed, and gathers the evidence that is shown beside it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+import attrs
+
+from flashevolve._util import text as words
+from flashevolve.history.result_format import ResultFormat, online_scores, why_stopped
+from flashevolve.pool import Artifact, Member
+from flashevolve.result import Result
+from flashevolve.scoring import statistics
+from flashevolve.scoring.held_out import HeldOut
+
+_FEW_ROWS, _MOST_ROWS_TO_SUGGEST = 30, 10_000
+
+
+@attrs.frozen
+class Decision:
+    """What to do with the winner, and why. `comparison` is the evidence, if there is any."""
+
+    action: Literal["ship", "keep_seed", "undecided"]
+    headline: str
+    reason: str
+    comparison: statistics.Comparison | None = None
+
+
+@attrs.frozen
+class Lesson:
+    """A lesson that the winner kept, and its `gain`.
+
+    The 95% `interval` reaches `margin` to each side, but no further than the scale allows.
+    """
+
+    component: str
+    text: str
+    gain: float
+    margin: float
+    interval: tuple[float, float]
+
+    @property
+    def is_clear(self) -> bool:
+        return self.interval[0] > 0 or self.interval[1] < 0
+
+    @property
+    def wording(self) -> str:
+        """The text without its bullet, which would read as a sign beside the figures."""
+        return re.sub(r"\A[-*+] +", "", self.text)
+
+
+def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decision:
+    """Ship the winner only if it beats the seed on held-out rows by more than noise."""
+    seed, winner = result.pool.members[0], form.winner(result.pool)
+    if seed.provisional and not tested:
+        return Decision("undecided", "No decision yet", "The seed has not been scored.")
+    if form.online and (tested is None or winner is seed):
+        return _online(form.settled(result), form)
+    if winner is seed:
+        if result.stop_reason in (None, "error", "cancelled", "paused"):
+            return Decision("undecided", "No decision yet", "Nothing has beaten the seed so far.")
+        return Decision("keep_seed", "Keep the seed", _why_unbeaten(result, form))
+    if tested is None:
+        return _untested(seed, winner, form)
+    found = tested.comparison
+    reason = f"On {words.count(found.rows, 'held-out row')} {change(found, form)}"
+    if not found.is_clear:
+        headline = "Keep the seed for now" if found.gain > 0 else "Keep the seed"
+        return Decision("keep_seed", headline, f"{reason} {_doubt(found)}", found)
+    if found.gain < 0:
+        return Decision("keep_seed", "Keep the seed", f"{reason} The winner is worse.", found)
+    rough = " With so few rows, the size of the gain is rough." * (found.rows < _FEW_ROWS)
+    return Decision("ship", "Ship it", f"{reason} That is more than noise.{rough}", found)
+
+
+def _why_unbeaten(result: Result, form: ResultFormat) -> str:
+    seed = result.pool.members[0]
+    if not result.proposals:
+        why = why_stopped(result.stop_reason or "", result.detail).partition("; ")[0]
+        return f"No other {form.noun} was proposed. {why[:1].upper()}{why[1:]}."
+    where = " on the validation rows" * (len(seed.scores) > 1)
+    luck = " by more than luck" * any(each.mean > seed.mean for each in result.pool.confirmed)
+    return f"After {words.count(result.proposals, 'proposal')}, nothing has beaten it{where}{luck}."
+
+
+def change(found: statistics.Comparison, form: ResultFormat) -> str:
+    """Describe a difference and its interval, as the end of a sentence."""
+    low, high = sorted(map(form.shown_change, found.interval))
+    direction = " (lower is better)" * (form.shown_change(1) < 0)
+    return (
+        f"the score{direction} changed by {words.gain(form.shown_change(found.gain))}, with a 95% "
+        f"interval of {words.gain(low)} to {words.gain(high)}."
+    )
+
+
+def _doubt(found: statistics.Comparison) -> str:
+    changed = len(found.fixed) + len(found.broken)
+    if not changed:
+        return "No row changed its score."
+    if abs(found.gain) > found.margin:
+        return (
+            f"That rests on {words.count(changed, 'changed row')}, and chance would do as much "
+            f"{found.p_value:.0%} of the time. More rows would settle it."
+        )
+    doubt = "That is within noise, so the winner may be no better."
+    if found.gain <= 0:
+        return doubt
+    # Twice the rows at which the interval would just clear zero gives four chances in five.
+    needed = 10 * math.ceil(2 * found.rows * (found.margin / found.gain) ** 2 / 10)
+    advice = f" A gain of this size takes about {needed:,} rows to show."
+    return doubt + advice * (needed <= _MOST_ROWS_TO_SUGGEST)
+
+
+def _online(result: Result, form: ResultFormat) -> Decision:
+    rows, first = len(online_scores(result.pool)), len(result.pool.members[0].scores)
+    best, seed = (words.score(form.shown(s)) for s in (result.best_score, result.seed_score))
+    reason = (
+        f"The online score is {best}: each of {words.count(rows, 'row')} was scored before it was "
+        f"learned from. The seed scored {seed} on the first {first:,}."
+    )
+    return Decision("undecided", "No held-out comparison", reason)
+
+
+def _untested(seed: Member, winner: Member, form: ResultFormat) -> Decision:
+    if winner.provisional or not seed.scores.keys() & winner.scores.keys():
+        reason = f"The new {form.noun} has not been scored on the seed's rows."
+        return Decision("undecided", "No decision yet", reason)
+    if len(winner.scores) == 1:
+        gain = words.gain(form.shown_change(winner.mean - seed.mean))
+        reason = (
+            f"Its score changed by {gain}. It was chosen by that one score, so check that it "
+            "solves the task, and does not just satisfy the scoring."
+        )
+        return Decision("undecided", "Read it before you ship it", reason)
+    found = statistics.compare(seed.scores, winner.scores)
+    reason = (
+        f"On {words.count(found.rows, 'validation row')} {change(found, form)} The winner was "
+        "chosen on these rows, which flatters it, and it has no held-out score."
+    )
+    return Decision("undecided", "Test it before you ship it", reason, found)
+
+
+def length(artifact: Artifact) -> int:
+    return sum(map(len, artifact.values()))
+
+
+def price_of_winning(seed: Artifact, winner: Artifact, tested: HeldOut | None) -> dict[str, str]:
+    """Describe how the winner's length and cost per call differ from the seed's, by label."""
+    facts = {"Length": _from_to(length(seed), length(winner), "characters")}
+    if tested and (was := tested.seed_call) and (now := tested.best_call):
+        facts["Per call"] = _from_to(was.tokens, now.tokens, "tokens")
+        if was.cost and now.cost:
+            thousand = f"${words.money(1000 * was.cost)} to ${words.money(1000 * now.cost)}"
+            facts["Per call"] += f"; {thousand} for 1,000 calls{_percent(was.cost, now.cost)}"
+    return facts
+
+
+def _from_to(was: float, now: float, unit: str) -> str:
+    return f"{was:,.0f} to {now:,.0f} {unit}{_percent(was, now)}"
+
+
+def _percent(was: float, now: float) -> str:
+    return f" ({now / was - 1:+,.0%})" if was else ""
+
+
+def lessons_of(member: Member, seed: Member, form: ResultFormat) -> list[Lesson]:
+    """Return the lessons that a member's search credited, the most valuable first."""
+    largest = statistics.largest_change([*seed.scores.values(), *member.scores.values()])
+    lessons = _lessons(member, form, largest)
+    return sorted(lessons, key=lambda lesson: -lesson.gain / form.shown_change(1))
+
+
+def _lessons(member: Member, form: ResultFormat, largest: float) -> Iterator[Lesson]:
+    def shown(change: float) -> float:
+        return form.shown_change(max(-largest, min(change, largest)))
+
+    listed = member.data.get("lessons") if isinstance(member.data, Mapping) else None
+    for each in listed if isinstance(listed, list | tuple) else ():
+        match each:
+            case {"text": str(text), "gain": float() | int() as gain, "error": float() | int()}:
+                half, component = statistics.Z * each["error"], str(each.get("component", ""))
+                low, high = sorted((shown(gain - half), shown(gain + half)))
+                margin = abs(form.shown_change(half))
+                yield Lesson(component, text, shown(gain), margin, (low, high))

@@ -1,0 +1,1 @@
+"""Holds what all algorithms share: running a candidate, reflecting on it, and reading replies."""

@@ -1,0 +1,348 @@
+"""Runs a candidate on rows and scores it, as a prompt or through a user's adapter."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import reprlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import Any, Literal, NotRequired, Protocol, TypeAlias, TypedDict
+
+import attrs
+
+from flashevolve._util.reasoning import without_reasoning
+from flashevolve.backend import Message, Reply
+from flashevolve.context import Context
+from flashevolve.errors import RequestRefused
+from flashevolve.log.ids import logged_as
+from flashevolve.log.serialization import USER_CODE
+from flashevolve.metrics import scoring
+from flashevolve.metrics.base import bad_score, is_score
+from flashevolve.metrics.judge import Judge
+from flashevolve.metrics.scoring import Verdict
+from flashevolve.pool import Artifact
+from flashevolve.rows.row import images_of, messages, shown_input
+from flashevolve.tasks import inputs
+from flashevolve.values import Json
+
+# Runs a candidate prompt on a row, and scores the reply.
+
+
+Split: TypeAlias = Literal["train", "val"]
+
+ANY_COMPONENT = "*"
+
+
+class Trace(TypedDict):
+    """One run of a candidate. `records` has what the reflection model is shown, by component.
+
+    `images` are URLs to show it too. `refused` says why a row got no reply, and so scored 0.
+    `output` is an adapter's, and `error` is what it raised in place of giving records.
+    """
+
+    row: int
+    score: float
+    records: dict[str, list[Json]]
+    objectives: NotRequired[dict[str, float]]
+    images: NotRequired[list[str]]
+    refused: NotRequired[str]
+    output: NotRequired[Json]
+    error: NotRequired[str]
+
+
+@logged_as("flashevolve.adapters.gepa.tasks:PromptTask", behaviour=2)
+@attrs.frozen(kw_only=True)
+class PromptTask:
+    """Puts rows to the task model, with a candidate's components joined as the prompt.
+
+    `metric` is one of `flashevolve.data`'s, and `evaluator` is the user's bare function in its
+    place. `originals` has the rows to give that function, where they are not the plain ones.
+    """
+
+    train: Sequence[Json]
+    val: Sequence[Json]
+    metric: Any = None
+    evaluator: Callable[..., Any] | None = attrs.field(default=None, metadata=USER_CODE)
+    originals: Any = attrs.field(default=None, metadata=USER_CODE)
+
+    async def run(
+        self,
+        ctx: Context,
+        artifact: Artifact,
+        split: Split,
+        index: int,
+        *,
+        traced: bool = False,
+        components: Sequence[str] | None = None,
+        model: str = "task",
+    ) -> Trace:
+        """Run a candidate on one row with the model of that role, for one metric call.
+
+        The result has the `score`, and under `records["*"]` the input, reply and feedback.
+        """
+        row = getattr(self, split)[index]
+        request = messages("\n\n".join(artifact.values()), row)
+        schema = getattr(self.metric, "schema", None)
+        reply = await self.ask(ctx, split, index, request, model=model, schema=schema)
+        score, feedback, objectives = await self._verdict(ctx, split, index, reply)
+        if reply.finish == "length" and score < 1:
+            feedback = f"The reply ran out of tokens. {feedback}"
+        answer = without_reasoning(reply.text)
+        record = {"Input": shown_input(row), "Reply": answer, "Feedback": feedback}
+        trace = Trace(row=index, score=score, records={ANY_COMPONENT: [record]})
+        if objectives:
+            trace["objectives"] = dict(objectives)
+        if traced and (images := images_of(row)):
+            trace["images"] = images
+        if reply.finish == "refusal":
+            trace["refused"] = _refusal(reply)
+        return trace
+
+    async def ask(
+        self,
+        ctx: Context,
+        split: Split,
+        index: int,
+        request: Sequence[Message],
+        *,
+        model: str = "task",
+        **settings: Any,
+    ) -> Reply:
+        """Make a row's metric call. A request that the server rejects comes back as a refusal."""
+        try:
+            reply = await ctx.complete(model, request, metric_call=True, **settings)
+        except RequestRefused as error:
+            reply = Reply("", finish="refusal", note=str(error))
+        if reply.finish == "refusal":
+            ctx.report_bad_reply("refused", f"{row_name(split, index)}: {_refusal(reply)}")
+        return reply
+
+    async def judge(
+        self, ctx: Context, split: Split, index: int, reply: Reply | str
+    ) -> tuple[float, str]:
+        """Return the score of a reply to a row, and the feedback on it. A refusal scores 0."""
+        verdict = await self._verdict(
+            ctx, split, index, Reply(reply) if isinstance(reply, str) else reply
+        )
+        return verdict.score, verdict.feedback
+
+    async def _verdict(self, ctx: Context, split: Split, index: int, reply: Reply) -> Verdict:
+        if reply.finish == "refusal":
+            return Verdict(0.0, f"The request was refused: {_refusal(reply)}")
+        if scoring.is_pure(self.metric) or isinstance(self.metric, Judge):
+            row = getattr(self, split)[index]
+            return await scoring.score(ctx, self.metric, row, reply.text, row_name(split, index))
+        return Verdict(*await ctx.call(self._evaluate, split, index, reply.text))
+
+    def _evaluate(self, split: Split, index: int, text: str) -> Any:
+        row = (self.originals[split] if self.originals else getattr(self, split))[index]
+        metric = self.evaluator if self.metric is None else self.metric
+        return scoring.call_user_metric(metric, row, row_name(split, index), text)
+
+
+def prompt_task(
+    train: Any,
+    val: Any = None,
+    metric: Any = None,
+    *,
+    seed: str | Mapping[str, str] = "",
+    names: tuple[str, str] = ("trainset", "valset"),
+    labelled: bool = True,
+) -> PromptTask:
+    """Make a task from a user's rows and metric, or raise `ConfigError` if it could not run.
+
+    `seed` is the prompt whose variables the rows must fill. Without `val`, the training rows also
+    validate. Unless `labelled`, the training rows need no answers.
+    """
+    prompt = seed if isinstance(seed, str) else "\n\n".join(seed.values())
+    sets = [(names[0], train), *([] if val is None else [(names[1], val)])]
+    rows, metric = inputs.checked(sets, metric, prompt, labelled=labelled)
+    if inputs.is_ours(metric):
+        return PromptTask(train=rows[0], val=rows[-1], metric=metric)
+    return PromptTask(train=rows[0], val=rows[-1], evaluator=metric)
+
+
+def _refusal(reply: Reply) -> str:
+    return reply.note or "the model refused"
+
+
+def row_name(split: Split, index: int) -> str:
+    return f"{'training' if split == 'train' else 'validation'} example {index}"
+
+
+def checked_objectives(given: Any, split: Split, index: int, row: Any) -> dict[str, float]:
+    named = given.items() if isinstance(given, Mapping) else ()
+    return {str(name): checked_score(score, split, index, row) for name, score in named}
+
+
+def checked_score(score: Any, split: Split, index: int, row: Any) -> float:
+    if is_score(score):
+        return float(score)
+    shown = reprlib.repr(row.get("input", row) if isinstance(row, Mapping) else row)
+    raise bad_score(score, f"{row_name(split, index)} ({shown})")
+
+
+def records_of(traces: Sequence[Trace], component: str) -> list[Json]:
+    """Return what a reflection on one component is shown of some runs, the worst first."""
+    return [
+        record
+        for trace in sorted(traces, key=lambda trace: trace["score"])
+        for record in trace["records"].get(component) or trace["records"].get(ANY_COMPONENT, [])
+    ]
+
+
+# Runs a candidate on rows, as a system prompt or through a gepa adapter.
+
+
+class Task(Protocol):
+    """Runs a candidate on one row of the training or validation set, and scores it."""
+
+    @property
+    def train(self) -> Sequence[Json]: ...
+
+    @property
+    def val(self) -> Sequence[Json]: ...
+
+    async def run(
+        self,
+        ctx: Context,
+        artifact: Artifact,
+        split: Split,
+        index: int,
+        *,
+        traced: bool,
+        components: Sequence[str] | None = None,
+    ) -> Trace:
+        """Make one metric call. A traced run has records for `components`, or else for all."""
+
+
+class Program(Protocol):
+    """Calls a user's gepa adapter, outside the event loop, and returns plain data."""
+
+    @property
+    def adapter(self) -> Any: ...
+
+    def evaluate(
+        self,
+        artifact: Artifact,
+        split: Split,
+        index: int,
+        traced: bool,
+        components: Sequence[str] | None = None,
+    ) -> Trace:
+        """Run a candidate on one row."""
+
+    def evaluate_batch(
+        self,
+        artifact: Artifact,
+        split: Split,
+        indices: Sequence[int],
+        traced: bool,
+        components: Sequence[str] | None = None,
+    ) -> list[Trace]:
+        """Run a candidate on several rows in one call. The first trace has all the records."""
+
+    def propose(self, artifact: Artifact, records: Json, components: list[str]) -> Any:
+        """Return the adapter's own new texts, by component."""
+
+
+@logged_as("flashevolve.adapters.gepa.tasks:AdapterTask")
+@attrs.frozen(kw_only=True)
+class AdapterTask:
+    """Runs candidates through a gepa adapter, as a recorded call for each row or each batch.
+
+    `train` and `val` are the rows' fingerprints. With `proposes`, the adapter writes new texts.
+    The program maps its scores from `score_range` to 0 to 1, and the log keeps the range here.
+    """
+
+    train: Sequence[str]
+    val: Sequence[str]
+    proposes: bool
+    program: Program = attrs.field(metadata=USER_CODE)
+    whole_batches: bool = False
+    score_range: tuple[float, float] | None = None
+
+    async def run(
+        self,
+        ctx: Context,
+        artifact: Artifact,
+        split: Split,
+        index: int,
+        *,
+        traced: bool,
+        components: Sequence[str] | None = None,
+    ) -> Trace:
+        evaluate = functools.partial(self.program.evaluate, components=components)
+        trace: Trace = await ctx.call(evaluate, artifact, split, index, traced, metric_call=True)
+        return trace
+
+
+Scorer: TypeAlias = Callable[[Context, int], Awaitable[float]]
+
+
+def scorer(task: Task, artifact: Artifact, split: Split) -> Scorer:
+    """Return a function that scores a candidate on one row, as a branch of a fan-out."""
+
+    async def score(branch: Context, row: int) -> float:
+        return (await task.run(branch, artifact, split, row, traced=False))["score"]
+
+    return score
+
+
+@contextlib.asynccontextmanager
+async def runs(
+    ctx: Context,
+    task: Task,
+    artifact: Artifact,
+    split: Split,
+    rows: Sequence[int],
+    *,
+    records_for: Sequence[str] | None = None,
+) -> AsyncIterator[AsyncIterator[tuple[int, Trace]]]:
+    """Run a candidate on rows, and yield each row's position and trace as it finishes.
+
+    The runs are traced if `records_for` is a list of components.
+    """
+    traced = records_for is not None
+
+    async def run(branch: Context, row: int) -> Trace:
+        return await task.run(branch, artifact, split, row, traced=traced, components=records_for)
+
+    if rows and isinstance(task, AdapterTask) and task.whole_batches:
+        evaluate = functools.partial(task.program.evaluate_batch, components=records_for)
+        yield _Finished(
+            await ctx.call(evaluate, artifact, split, rows, traced, metric_call=len(rows))
+        )
+    else:
+        async with ctx.fan_out(run, rows) as results:
+            yield results
+
+
+async def all_runs(
+    ctx: Context,
+    task: Task,
+    artifact: Artifact,
+    split: Split,
+    rows: Sequence[int],
+    *,
+    records_for: Sequence[str] | None = None,
+) -> list[Trace]:
+    """Run a candidate on rows, and return the traces in the order of the rows."""
+    async with runs(ctx, task, artifact, split, rows, records_for=records_for) as results:
+        finished = {index: trace async for index, trace in results}
+    return [finished[index] for index in range(len(rows))]
+
+
+class _Finished:
+    """Iterates over finished traces. Unlike an async generator, it needs no clean-up."""
+
+    def __init__(self, traces: Sequence[Trace]) -> None:
+        self._left = enumerate(traces)
+
+    def __aiter__(self) -> _Finished:
+        return self
+
+    async def __anext__(self) -> tuple[int, Trace]:
+        if (following := next(self._left, None)) is None:
+            raise StopAsyncIteration
+        return following
