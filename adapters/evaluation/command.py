@@ -26,13 +26,11 @@ from flashevolve.adapters.evaluation.api import (
     read,
 )
 from flashevolve.budget import Budget
-from flashevolve.cli import dry_run, flags, inputs, model_flags, summary
+from flashevolve.cli import dry_run, flags, inputs, summary
 from flashevolve.cli import dry_run as estimate
-from flashevolve.cli.answer import Answer
-from flashevolve.cli.commands import DEFAULT_MODEL
-from flashevolve.cli.driving import drive
-from flashevolve.cli.flags import number, price, text
-from flashevolve.cli.starting import new_job
+from flashevolve.cli.command import Answer
+from flashevolve.cli.flags import DEFAULT_MODEL, number, price, text
+from flashevolve.cli.running import drive, new_job
 from flashevolve.errors import ConfigError, FlashEvolveError
 from flashevolve.history.history import History
 from flashevolve.log.files import save
@@ -119,7 +117,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="show what would be run, and call no model")
     add("--run-dir", metavar="DIR", help="where to keep the log; the same one resumes")
     flags.add_budget(parser)
-    model_flags.add_to(parser, DEFAULT_MODEL, roles=("task", "judge"), model_action="append")
+    flags.add_model_flags(parser, DEFAULT_MODEL, roles=("task", "judge"), model_action="append")
     of_two = "of the first of two models; --price is the second's"
     add("--baseline-price", type=price, metavar="IN,OUT", help=of_two)
     flags.add_code_flags(parser)
@@ -160,7 +158,7 @@ def _planned(options: argparse.Namespace) -> tuple[Job, data.Dataset]:
     metric_name, metric = scoring.metric_for(dataset, options)
     sources = options.model or [DEFAULT_MODEL]
     tasks = [
-        model_flags.applied({"task": inputs.suited(Model(source), metric)}, options)["task"]
+        flags.with_settings({"task": inputs.suited(Model(source), metric)}, options)["task"]
         for source in sources
     ]
     if len(set(sources)) > 1:
@@ -172,7 +170,7 @@ def _planned(options: argparse.Namespace) -> tuple[Job, data.Dataset]:
         prices = {task.source: task.price for task in tasks}
         judge = {"judge": Model(source, price=prices.get(source))}
         unpriced = argparse.Namespace(**{**vars(options), "price": None})  # it is the task's
-        models |= model_flags.applied(judge, unpriced)
+        models |= flags.with_settings(judge, unpriced)
     notes = gate_notes(workflow, _names(given, sources), options.min_score, options.fail_if_worse)
     notes |= {"metric": metric_name, "places": list(map(dataset.place_of, dataset.val))}
     return new_job(options, workflow, models, notes, default=Budget()), dataset

@@ -23,11 +23,10 @@ from flashevolve.adapters.evolve.agent.api import (
 )
 from flashevolve.adapters.evolve.agent.runner import Scoring
 from flashevolve.algorithm import Algorithm
-from flashevolve.cli import flags, inputs, model_flags
-from flashevolve.cli.answer import Answer
-from flashevolve.cli.driving import drive
+from flashevolve.cli import flags, inputs
+from flashevolve.cli.command import Answer
 from flashevolve.cli.flags import amount, given, path, price, text, whole
-from flashevolve.cli.starting import new_job
+from flashevolve.cli.running import drive, new_job
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
@@ -70,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hint", type=text, metavar="TEXT", help="advice for the reflection model")
     add("--max-prompt-tokens", type=whole, metavar="N", help="the most in all the files together")
     flags.add_run_flags(parser)
-    model_flags.add_to(parser, "none; the agent chooses its own", roles=("reflection", "judge"))
+    flags.add_model_flags(parser, "none; the agent chooses its own", roles=("reflection", "judge"))
     flags.add_code_flags(parser)
     for action in parser._actions:
         if action.dest == "max_threads":
@@ -105,7 +104,7 @@ def run(options: argparse.Namespace) -> Answer:
         )
     for warning in sets.warnings:
         note(f"warning: {warning}")
-    named = model_flags.named(
+    named = flags.named_models(
         options, options.reflection_model, judge=isinstance(metric, data.Judge)
     )
     del named["task"]
@@ -121,7 +120,7 @@ def run(options: argparse.Namespace) -> Answer:
     )
     form = attrs.evolve(FORMAT, score_range=data.score_range(metric) or scoring.score_range)
     notes = {**planned.notes, **form.as_notes(), "metric": name, "test": sets.test}
-    models = model_flags.applied({**planned.models, **named}, options)
+    models = flags.with_settings({**planned.models, **named}, options)
     job = new_job(options, planned.workflow, models, notes)
     _describe(planned.workflow.seed, sets, name)
     return drive(attrs.evolve(job, max_threads=options.max_threads or ROLLOUTS))

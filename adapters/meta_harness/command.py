@@ -19,7 +19,7 @@ from flashevolve.adapters.meta_harness.sessions import START_AGAIN
 from flashevolve.adapters.meta_harness.workflow import MetaHarness, scoring_on
 from flashevolve.algorithm import Algorithm, Brief, Effort, unified_diff
 from flashevolve.budget import Budget
-from flashevolve.cli import flags as flag_values
+from flashevolve.cli import flags
 from flashevolve.cli.flags import amount, given, whole
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
@@ -39,7 +39,7 @@ class MetaHarnessAlgorithm(Algorithm):
     def add_arguments(self, group: argparse._ArgumentGroup) -> None:
         add, limits = group.add_argument, Limits()
         seeds = "a harness to start from, in place of no-memory and few-shot; may be repeated"
-        add("--harness", action="append", type=flag_values.path, metavar="FILE", help=seeds)
+        add("--harness", action="append", type=flags.path, metavar="FILE", help=seeds)
         add("--training", choices=["offline", "online"], help="online predicts before it learns")
         add("--batch-size", type=whole, metavar="N", help="rows learnt at once; default: 1")
         add("--epochs", type=whole, metavar="N", help="passes over the training rows; default: 1")

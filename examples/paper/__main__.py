@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from flashevolve.cli import model_flags, terminal
-from flashevolve.cli.answer import Answer
+from flashevolve.cli import flags, terminal
+from flashevolve.cli.command import Answer
 from flashevolve.cli.flags import amount, whole
 from flashevolve.errors import ConfigError, FlashEvolveError
 
@@ -34,7 +34,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--max-metric-calls", type=whole, metavar="N", help="runs of the program on one row")
     add("--max-tokens", type=whole, metavar="N")
     add("--max-cost", type=amount, metavar="X", help="needs --price")
-    model_flags.add_to(parser, default="none")
+    flags.add_model_flags(parser, default="none")
     options = parser.parse_args(argv)
     if not options.model:
         parser.error("name a model, as in --model openai/gpt-6-luna")

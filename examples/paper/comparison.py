@@ -12,9 +12,9 @@ from typing import Any
 import attrs
 
 from flashevolve import Budget, History, Job, Model
-from flashevolve.cli import model_flags
-from flashevolve.cli.answer import Answer
-from flashevolve.cli.driving import drive
+from flashevolve.cli import flags
+from flashevolve.cli.command import Answer
+from flashevolve.cli.running import drive
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError, ResumeMismatch
 
@@ -55,7 +55,7 @@ def _models(options: argparse.Namespace) -> dict[str, Model]:
         "task": Model(options.model),
         "reflection": Model(options.reflection_model or options.model),
     }
-    models = model_flags.applied(named, options)
+    models = flags.with_settings(named, options)
     if options.max_cost and not all(model.price for model in models.values()):
         raise ConfigError(
             "--max-cost needs --price IN,OUT, the prices of a million tokens, and with a second "

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import flashevolve
 from flashevolve.cli import terminal
-from flashevolve.cli.answer import Answer, failure
 from flashevolve.cli.arguments import parse
+from flashevolve.cli.command import Answer, failure
 from flashevolve.errors import ConfigError, FlashEvolveError
 
 

@@ -11,8 +11,8 @@ import trio
 
 from flashevolve._util.diagnostics import describe_error
 from flashevolve.backend import Reply
-from flashevolve.cli import model_flags
-from flashevolve.cli.answer import Answer
+from flashevolve.cli import flags
+from flashevolve.cli.command import Answer
 from flashevolve.cli.progress import diagnostics_as_notes
 from flashevolve.errors import ConfigError, ModelError, TransientError
 from flashevolve.models import prices
@@ -42,7 +42,7 @@ def check(options: argparse.Namespace) -> Answer:
     """Call each role's model once, with its settings and no retries."""
     if not options.model:
         raise ConfigError("name the model to check, as in --model openai/gpt-6-luna")
-    models = model_flags.applied(model_flags.named(options, options.model), options)
+    models = flags.with_settings(flags.named_models(options, options.model), options)
     with diagnostics_as_notes():
         checks = [trio.run(_call, *each, options.timeout or _SECONDS) for each in models.items()]
     failed = [each for each in checks if each.status]
@@ -101,7 +101,7 @@ def _lines(done: _Check) -> Iterator[str]:
 
 def _price_text(done: _Check) -> str:
     if (price := prices.price_of(done.model)) is None:
-        flag = model_flags.price_flag(done.role)
+        flag = flags.price_flag(done.role)
         return f"unknown, so --max-cost needs {flag} IN,OUT, the prices of a million tokens"
     rates = [f"${price.input:g} in", f"${price.output:g} out"]
     if price.cached != price.input:

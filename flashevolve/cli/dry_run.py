@@ -17,7 +17,7 @@ from flashevolve._util.text import clip, money
 from flashevolve.algorithm import Brief, Effort, algorithm_of, has_finalists
 from flashevolve.backend import Message
 from flashevolve.cli import summary
-from flashevolve.cli.answer import Answer
+from flashevolve.cli.command import Answer
 from flashevolve.cli.inputs import column_flags
 from flashevolve.cli.terminal import content_text, indented
 from flashevolve.errors import ModelUnavailable, RunFailed

@@ -1,24 +1,32 @@
-"""Reads the prompt, the rows and the metric that the flags name."""
+"""Reads the prompt, the rows, the metric and the policy that the flags name."""
 
 from __future__ import annotations
 
 import argparse
 import codecs
+import dataclasses
+import importlib
 import os
 import re
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from flashevolve import data
+from flashevolve._util.diagnostics import describe_error
 from flashevolve.algorithm import PromptFile
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.models.model import Model, is_small
+from flashevolve.policy import StalenessPolicy
 from flashevolve.rows import readers
 from flashevolve.values import Json
+
+# Reads the prompt, the rows and the metric that the flags name.
+
 
 _TOKENS_AROUND_A_LABEL = 8
 _FILE_NAME = re.compile(r"\S+\.(md|txt|prompt|j2|jinja2?)", re.IGNORECASE)
@@ -133,3 +141,40 @@ def describe(dataset: data.Dataset, metric: str, sizes: str) -> None:
     if dataset.guessed:
         note(f"Guessed the columns: {column_flags(dataset)}")
     note(f"Examples: {sizes}. Metric: {metric}.")
+
+
+# Loads the staleness policy that a user names as `module:Class` or `file.py:Class`.
+
+
+def own_policy(reference: str) -> StalenessPolicy:
+    """Import the class, and return an instance with its default settings."""
+    location, _, name = reference.rpartition(":")
+    try:
+        kind = getattr(_imported(location), name)
+        policy: StalenessPolicy = kind() if isinstance(kind, type) else kind
+    except (Exception, SystemExit) as error:
+        raise ConfigError(
+            f"cannot load --staleness {reference}: {describe_error(error)}. Name a class that "
+            "needs no arguments, or an instance, as module:NAME or file.py:NAME."
+        ) from None
+    if not callable(getattr(policy, "judge", None)):
+        raise ConfigError(
+            f"--staleness {reference} has no `judge` method. See docs/guides/test-a-policy.md."
+        )
+    if not attrs.has(type(policy)) and not dataclasses.is_dataclass(policy):
+        raise ConfigError(
+            f"--staleness {reference} must be an attrs class or a dataclass, so that the log can "
+            "hold its settings. Put @dataclasses.dataclass(frozen=True) above it."
+        )
+    return policy
+
+
+def _imported(location: str) -> Any:
+    file = Path(location).expanduser().resolve() if location.endswith(".py") else None
+    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+        sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    module = importlib.import_module(file.stem if file else location)
+    if file and Path(module.__file__ or "").resolve() != file:
+        raise ImportError(f"the name {file.stem} belongs to another module, so rename the file")
+    return module

@@ -15,12 +15,11 @@ from flashevolve import data
 from flashevolve._util import registry
 from flashevolve._util.text import count
 from flashevolve.algorithm import Brief, PromptFile, algorithm_named, has_own_command, notes_for
-from flashevolve.cli import dry_run, inputs, model_flags
-from flashevolve.cli.answer import Answer
-from flashevolve.cli.commands import DEFAULT_MODEL
-from flashevolve.cli.driving import drive
+from flashevolve.cli import dry_run, flags, inputs
+from flashevolve.cli.command import Answer
+from flashevolve.cli.flags import DEFAULT_MODEL
 from flashevolve.cli.inputs import Scoring
-from flashevolve.cli.starting import new_job
+from flashevolve.cli.running import drive, new_job
 from flashevolve.cli.summary import require_search
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
@@ -202,7 +201,7 @@ def _prompt(
 def _models(
     options: argparse.Namespace, metric: object, earlier: EarlierRun | None
 ) -> dict[str, Model]:
-    models = model_flags.named(options, DEFAULT_MODEL, judge=isinstance(metric, data.Judge))
+    models = flags.named_models(options, DEFAULT_MODEL, judge=isinstance(metric, data.Judge))
     if earlier and not options.model:
         named = {"reflection": options.reflection_model, "judge": options.judge_model}
         for role in models:
@@ -212,7 +211,7 @@ def _models(
             models["judge"] = models["reflection"]
     else:
         models["task"] = inputs.suited(models["task"], metric)
-    return model_flags.applied(models, options)
+    return flags.with_settings(models, options)
 
 
 def _is_from_first_release(folder: str | None) -> bool:

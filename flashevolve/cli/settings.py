@@ -12,15 +12,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from flashevolve.cli import flags as flag_values
-from flashevolve.cli import model_flags
+from flashevolve.cli import flags
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.rows.readers import HUB_PREFIX, read_text, unfence
 from flashevolve.rows.table import excerpt
 
-_FRACTIONS: dict[object, str] = {float: "0.5", flag_values.number: "0.5", flag_values.amount: "2.5"}
-_NUMBERS = _FRACTIONS | {int: "7", flag_values.whole: "500", flag_values.natural: "1"}
+_FRACTIONS: dict[object, str] = {float: "0.5", flags.number: "0.5", flags.amount: "2.5"}
+_NUMBERS = _FRACTIONS | {int: "7", flags.whole: "500", flags.natural: "1"}
 _PATHS = ("data", "val", "test", "run_dir")
 
 
@@ -77,7 +76,7 @@ def _unknown(key: str, name: str, value: object, known: Mapping[str, object]) ->
 
 
 def _takes_json(flag: argparse.Action) -> bool:
-    return flag.type in model_flags.READ_AS_JSON
+    return flag.type in flags.READ_AS_JSON
 
 
 def _checked(flag: argparse.Action, value: object) -> object:
@@ -104,9 +103,9 @@ def _single(flag: argparse.Action, value: object) -> object:
             expected, example = "true or false", "true"
         case _ if flag.type in _NUMBERS:
             return _number(flag, value)
-        case _ if flag.type is flag_values.price:
+        case _ if flag.type is flags.price:
             parts = value if isinstance(value, list) else [value]
-            return flag_values.price(",".join(map(str, parts)))
+            return flags.price(",".join(map(str, parts)))
         case str() if "\0" in value:  # no flag can hold one, and no path may
             raise argparse.ArgumentTypeError("holds a NUL character")
         case _ if flag.choices and value not in list(flag.choices):
@@ -145,7 +144,7 @@ def _located(flag: argparse.Action, value: Any, folder: Path) -> Any:
         return [_located(flag, each, folder) for each in value]
     if name in _PATHS and value.startswith(HUB_PREFIX):
         return _if_folder(HUB_PREFIX, value, folder)
-    if (name in _PATHS or flag.type is flag_values.path) and value:
+    if (name in _PATHS or flag.type is flags.path) and value:
         return _beside(folder, value)
     if name == "metric" and value.rpartition(":")[0].endswith(".py"):
         # A run knows its metric by this name, from whichever folder it is resumed.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import pkgutil
 import shlex
 import textwrap
@@ -13,23 +15,76 @@ import attrs
 
 from flashevolve._util import registry
 from flashevolve._util import text as words
-from flashevolve._util.text import clip_end, count, one_line
+from flashevolve._util.text import clip_end, count, encodable, one_line
 from flashevolve.algorithm import algorithm_of
 from flashevolve.bad_replies import CUT_OFF_EFFECT
 from flashevolve.budget import Budget
-from flashevolve.cli import winner_files
-from flashevolve.cli.answer import Answer
-from flashevolve.cli.command import Command
-from flashevolve.cli.terminal import duration, indented, score
+from flashevolve.cli.command import Answer, Command
+from flashevolve.cli.terminal import duration, indented, note, score
 from flashevolve.errors import ConfigError
 from flashevolve.history.history import History, entries_of
 from flashevolve.history.result_format import ResultFormat, is_unscored, online_scores, why_stopped
+from flashevolve.log.files import save
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
 from flashevolve.rows.row import shown_input
 from flashevolve.scoring import decision, held_out
 from flashevolve.scoring.held_out import HeldOut
 from flashevolve.values import Json, plain
+
+# Writes a run's winner into its folder, and never over a file that the user made or edited.
+
+
+_CHECKSUMS = ".written"  # of all that we wrote here, to tell it from the user's work
+
+
+def write_winner(result: Result, notes: Json) -> list[Path]:
+    """Write the winner's files, and return their paths. One that cannot be written is a warning."""
+    folder, files = result.run_dir, _winner_files(result, notes)
+    if not folder or not files or not folder.is_dir():
+        return []
+    ours: set[str] = set()
+    with contextlib.suppress(OSError, ValueError):
+        ours = set((folder / _CHECKSUMS).read_text("ascii").split())
+    checksums = "\n".join(sorted(ours | set(map(_checksum, files.values()))))
+    written = []
+    for path, content in {folder / _CHECKSUMS: checksums.encode(), **files}.items():
+        is_list = path not in files
+        try:
+            if path.is_symlink() or not path.resolve().is_relative_to(folder.resolve()):
+                raise ConfigError("it leads out of the run's folder")
+            save(path, content, lambda old: is_list or _checksum(old) in ours)  # noqa: B023
+        except ConfigError as error:
+            cause = "it holds other work" if path.is_file() else str(error).partition(". ")[0]
+            note(f"warning: {path} was not written: {cause}. `flashevolve export` has the winner.")
+        else:
+            written += [] if is_list else [path]
+    return written
+
+
+def _existing_files(result: Result, notes: Json) -> list[Path]:
+    """Return the paths of those of the winner's files that are there and up to date."""
+    found = []
+    for path, content in _winner_files(result, notes).items():
+        with contextlib.suppress(OSError):
+            found += [path] * (path.is_file() and path.read_bytes() == content)
+    return found
+
+
+def _winner_files(result: Result, notes: Json) -> dict[Path, bytes]:
+    form = ResultFormat.in_notes(notes)
+    if not result.run_dir or form.winner(result.pool) is result.pool.members[0]:
+        return {}
+    texts = algorithm_of(notes).winner_files(form.settled(result), notes)
+    return {result.run_dir / name: encodable(text).encode() for name, text in texts.items()}
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+# Puts a run's result into words for a person, and into fields for a program.
+
 
 Line = tuple[str, str]
 """A label, and the text beside it."""
@@ -50,7 +105,7 @@ def of_run(result: Result, notes: Json, tested: HeldOut | None = None) -> Answer
     if (command := command_of(notes)) and command.summarize:
         answer: Answer = pkgutil.resolve_name(command.summarize)(result, notes)
         return answer
-    files = winner_files.existing(result, notes)
+    files = _existing_files(result, notes)
     return Answer(_as_text(result, notes, tested, files), _as_json(result, notes, tested, files))
 
 

@@ -32,7 +32,7 @@ from flashevolve.cli.command import Command
 GREET = Command("say hello", "their_greeting:add_arguments", "their_greeting:run", "Ada")
 """
 GREETING = """
-from flashevolve.cli.answer import Answer
+from flashevolve.cli.command import Answer
 def add_arguments(parser): parser.add_argument("name")
 def run(options): return Answer("", {"hello": options.name})
 """

@@ -12,16 +12,15 @@ from rich.console import Console
 
 import flashevolve as fe
 from flashevolve import events as ev
-from flashevolve.cli import live_view, progress
-from flashevolve.cli import status as status_text
-from flashevolve.cli.status import Cap, Monitor, StageLoad
+from flashevolve.cli import progress
+from flashevolve.cli.progress import Cap, Monitor, StageLoad
 
 OPTIMIZE = "optimize quiz.csv --search paper --model openai/m --run-dir run"
 
 
 def drawn(status, width):
     console = Console(file=io.StringIO(), width=width, color_system=None)
-    console.print(live_view.render(status, width))
+    console.print(progress.render(status, width))
     return console.file.getvalue()
 
 
@@ -76,7 +75,7 @@ def test_the_view_fits_and_keeps_names_as_text(run, width):
         "2 in flight, oldest 41 s",
         "1 accepted, 2 repaired, 3 discarded",
     ):
-        assert fact in view and fact in status_text.line(status)
+        assert fact in view and fact in progress.status_line(status)
     assert view.splitlines()[-1].split() == [r"[/b]:cat:\x1b[2J", "3", "2", "1"]
     assert max(map(len, view.splitlines())) <= width
 
@@ -97,4 +96,7 @@ def test_a_slow_load_is_announced_once(run, monkeypatch, capsys):
     with progress.shown(ready.result.best_score) as shown:
         for now in range(60):
             shown.searching(attrs.evolve(ready, loading=now < 59))
-    assert capsys.readouterr().err.splitlines() == [status_text.LOADING, status_text.line(ready)]
+    assert capsys.readouterr().err.splitlines() == [
+        progress.LOADING,
+        progress.status_line(ready),
+    ]

@@ -15,11 +15,10 @@ from flashevolve.adapters.evolve.program.edits import split
 from flashevolve.adapters.evolve.program.state import Edits, challenger, program_in, scored
 from flashevolve.adapters.evolve.program.workflow import ROLE
 from flashevolve.algorithm import Algorithm, unified_diff
-from flashevolve.cli import flags, model_flags
-from flashevolve.cli.answer import Answer
-from flashevolve.cli.driving import drive
+from flashevolve.cli import flags
+from flashevolve.cli.command import Answer
 from flashevolve.cli.flags import amount, given, number, path, text, whole
-from flashevolve.cli.starting import new_job
+from flashevolve.cli.running import drive, new_job
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
@@ -55,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     unsafe = "let model-written code reach your files and network"
     add("--run-code-without-sandbox", action="store_true", help=unsafe)
     flags.add_run_flags(parser)
-    model_flags.add_to(parser, "none", roles=("task", "reflection"))
+    flags.add_model_flags(parser, "none", roles=("task", "reflection"))
     flags.add_code_flags(parser)
 
 
@@ -66,7 +65,7 @@ def run(options: argparse.Namespace) -> Answer:
         )
     model = Model(name)
     for role in ("reflection", ROLE):  # there is one model, and the flags of either role set it
-        model = model_flags.applied({role: model}, options)[role]
+        model = flags.with_settings({role: model}, options)[role]
     settings = given(**{name: getattr(options, name) for name in _SETTINGS})
     planned = prepare(options.program, options.evaluator, model=model, **settings)
     if not split(program_in(planned.workflow.seed)).marked:

@@ -1,0 +1,379 @@
+"""The commands that read a run's folder: `show`, `watch`, `replay`, `report` and `export`."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import shlex
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import attrs
+
+from flashevolve import events as ev
+from flashevolve._util.text import count, encodable, one_line, visible
+from flashevolve.algorithm import PromptFile, algorithm_of
+from flashevolve.cli import summary
+from flashevolve.cli.command import Answer
+from flashevolve.cli.progress import TICK_SECONDS, Monitor, diagnostics_as_notes, shown
+from flashevolve.cli.summary import additions, require_search
+from flashevolve.cli.terminal import content_text, duration, indented, note
+from flashevolve.errors import ConfigError, ReplayDiverged
+from flashevolve.history.history import History, entries_of, events_until, state_of, story_of
+from flashevolve.history.index import Entry, is_listed
+from flashevolve.history.result_format import ResultFormat, is_passing, is_unscored
+from flashevolve.history.stories import Story, stories
+from flashevolve.ledger.state import begun, result_of
+from flashevolve.log.files import LOG_NAME, File, save
+from flashevolve.pool import Artifact, Member, Pool
+from flashevolve.report import exports
+from flashevolve.report.page import HEADER, page
+from flashevolve.report.run import Run, read
+from flashevolve.result import Result
+from flashevolve.runtime import replaying
+from flashevolve.scoring import held_out
+from flashevolve.scoring.held_out import FOLDER
+from flashevolve.values import Json, plain
+
+# `flashevolve show`: lists a run's pool and items, or tells one item's history.
+
+
+_REASON_WIDTH = 100
+_MOST_IN_FULL = 10_000  # items in --json; more would be hundreds of megabytes
+
+
+@diagnostics_as_notes()
+def show(options: argparse.Namespace) -> Answer:
+    history = History(options.folder)
+    result = history.result(options.at)
+    if options.item is not None:
+        story = _story(history, options.item, options.at)
+        return Answer("\n".join(_story_lines(story)), _story_json(story))
+    status, notes = _status(history, result, options.at), state_of(history).began.notes
+    answer, listed = summary.of_recorded(result, notes), _listed(history, options)
+    form = ResultFormat.in_notes(notes)
+    stages = state_of(history).successes if options.at is None else {}
+    if summary.is_not_a_search(notes):
+        return Answer(answer.text, {**answer.fields, "status": status})
+    if not options.json:
+        return Answer("\n".join(_overview(result, form, answer.text, status, listed, stages)), {})
+    members = [_member_json(member, result.pool, form) for member in result.pool.members]
+    fields = {"status": status, "members": members, "items": list(map(_story_json, listed))}
+    return Answer("", {**answer.fields, **fields})
+
+
+def _story(history: History, item: int, at: int | None) -> Story:
+    if at is None:
+        story = story_of(history, item)
+    else:
+        story = stories(events_until(history.events(), at), every_call=item).get(item)
+    if story is None:
+        raise ConfigError(f"there is no item {item}; `flashevolve show` lists them")
+    return story
+
+
+def _listed(history: History, options: argparse.Namespace) -> Sequence[Story | Entry]:
+    """Return the items to list: brief entries from the index, or whole stories from the log."""
+    entries = entries_of(history)
+    if options.at is None and (not options.json or len(entries) > _MOST_IN_FULL):
+        return entries
+    return list(filter(is_listed, stories(events_until(history.events(), options.at)).values()))
+
+
+def _status(history: History, result: Result, at: int | None) -> str:
+    if at is not None:
+        return "past"
+    return "stopped" if result.stop_reason else "running" if history.is_live() else "killed"
+
+
+def _overview(
+    result: Result,
+    form: ResultFormat,
+    summarized: str,
+    status: str,
+    listed: Sequence[Story | Entry],
+    stages: Mapping[str, int],
+) -> Iterator[str]:
+    yield f"Pool at version {result.pool.version}:"
+    yield "  member  score  parents"
+    yield from _pool_lines(result.pool, form)
+    if listed:
+        yield "\nProposals and repairs:"
+        yield "    item  metric calls   tokens  fate        why"
+    for story in listed:
+        why = one_line(_repair_of(story.sources) + story.reason, _REASON_WIDTH)
+        yield f"  {story.item:6}  {story.metric_calls:12}  {story.tokens:7}  {story.fate:10}  {why}"
+    if any("its gap is" in story.reason for story in listed):
+        yield "  An item's gap is how many versions the pool moved on while it was under way."
+    if stages:
+        done = ", ".join(f"{stage} {number:,}" for stage, number in stages.items())
+        yield f"\nItems through each stage: {done}"
+    yield ""
+    yield summarized
+    folder = shlex.quote(str(result.run_dir))
+    if status == "running":
+        yield "Status       running"
+    elif status == "past":
+        yield f"Fork here    flashevolve fork {folder} --at {result.pool.version}"
+    elif status == "killed":
+        yield f"Status       killed; carry on with: flashevolve resume {folder}"
+    yield f"One item     flashevolve show {folder} --item N"
+
+
+def _repair_of(sources: Sequence[int]) -> str:
+    if not sources:
+        return ""
+    return f"repair of {f'item {sources[0]}' if len(sources) == 1 else f'{len(sources)} items'}: "
+
+
+def _pool_lines(pool: Pool, form: ResultFormat) -> Iterator[str]:
+    """Yield a line for each member, and one for each stretch of unscored amendments."""
+    for between, group in itertools.groupby(pool.members, lambda m: is_passing(m, pool)):
+        members = list(group)
+        if between:
+            span = "-".join(dict.fromkeys(str(each.serial) for each in (members[0], members[-1])))
+            yield f"{span:>8}  {'-':>5}  {_numbers(members[0].parents):7}  amended, not scored"
+            continue
+        for member in members:
+            mean = f"{form.shown(member.mean):.3f}" if member.scores else "-"
+            mark = _mark(member, pool, form)
+            yield f"  {member.serial:6}  {mean:>5}  {_numbers(member.parents):7}  {mark}".rstrip()
+
+
+def _mark(member: Member, pool: Pool, form: ResultFormat) -> str:
+    if is_unscored(member):
+        return "newest, not scored"
+    if form.online and member.scores:
+        return f"on {count(len(member.scores), 'new row')}"
+    return "provisional" if member.provisional else "best" * (member is form.winner(pool))
+
+
+def _story_lines(story: Story) -> Iterator[str]:
+    yield f"Item {story.item}: {story.fate}; {story.reason}"
+    yield f"Parents      {_numbers(story.parents)}"
+    if story.origin is not None:
+        yield f"Split from   item {story.origin}"
+    if story.sources:
+        yield f"Repairs      items {_numbers(story.sources)}"
+    yield f"Spent        {summary.amounts(story.metric_calls, story.tokens, story.cost)}\n"
+    for seconds, step in story.steps:
+        yield f"  {duration(seconds):>6}  {indented(step, ' ' * 10).lstrip()}"
+    if story.artifact:
+        yield f"\nCandidate:\n{summary.artifact_text(story.artifact, '--json')}"
+    for call in story.calls:
+        yield from _call_lines(call)
+
+
+def _call_lines(call: ev.Call) -> Iterator[str]:
+    who = f"the {call.request['model']} model" if isinstance(call, ev.ModelCalled) else "code"
+    yield f"\nAt {duration(call.time)}, after {call.seconds:.1f} s, from {who}:"
+    if isinstance(call, ev.ModelCalled):
+        for message in call.request["messages"]:
+            # A turn may hold nothing but tool calls.
+            content = message.get("content") or json.dumps(message, ensure_ascii=False)
+            speaker = message.get("role") or message.get("type")
+            yield f"  {speaker}:\n{indented(content_text(content))}"
+        if call.reply:
+            yield f"  reply ({call.reply.finish}):\n{indented(call.reply.text or call.reply.note)}"
+    elif isinstance(call, ev.CodeCalled):
+        yield f"  given: {json.dumps(call.request, ensure_ascii=False)}"
+        yield f"  returned: {json.dumps(call.value, ensure_ascii=False)}"
+    if call.failure:
+        yield f"  failed: {call.failure.message}"
+
+
+def _story_json(story: Story | Entry) -> Json:
+    return plain(attrs.asdict(story, recurse=False))
+
+
+def _member_json(member: Member, pool: Pool, form: ResultFormat) -> Json:
+    """Describe a member. A superseded amendment has no text, since each nearly repeats the last."""
+    text = {"artifact": None} if is_passing(member, pool) else {}
+    return {**plain(member), **text, "score": form.shown(member.mean) if member.scores else None}
+
+
+def _numbers(numbers: Sequence[int]) -> str:
+    return ", ".join(map(str, numbers)) or "-"
+
+
+@diagnostics_as_notes()
+def watch(options: argparse.Namespace) -> Answer:
+    run_dir = Path(options.folder).expanduser()
+    monitor = Monitor(run_dir)
+    _follow(monitor, File(run_dir))
+    state = begun(monitor.state)
+    result = result_of(state, run_dir)
+    answer = summary.of_recorded(result, state.began.notes)
+    status, text = "stopped", answer.text
+    if not result.stop_reason:
+        status, again = "killed", f"flashevolve resume {shlex.quote(str(run_dir))}"
+        text += f"\nStatus       killed; carry on with: {again}"
+    return Answer(text, {**answer.fields, "status": status})
+
+
+def _follow(monitor: Monitor, log: File) -> None:
+    """Show progress until the log has no writer: the run has stopped, or its process has died."""
+    status = monitor.read()
+    with shown(status.result.best_score if status else None) as progress:
+        while log.has_writer():
+            if status := monitor.read():
+                progress.searching(status)
+            time.sleep(TICK_SECONDS)
+    monitor.read()
+
+
+# `flashevolve replay`: checks a run and its held-out scorings against the code.
+
+
+def replay(options: argparse.Namespace) -> Answer:
+    run_dir = Path(options.folder).expanduser()
+    logs = sorted(run_dir.glob(f"{FOLDER}/*/{LOG_NAME}"))
+    # A kill can leave a scoring's log without its first record.
+    scorings = [log.parent for log in logs if log.read_bytes().count(b"\n") > 1]
+    records = calls = 0
+    unchecked: list[str] = []
+    for folder in (run_dir, *scorings):
+        try:
+            replayed = replaying.replay(folder)
+        except ReplayDiverged as error:
+            fields = {"agrees": False, "run_dir": str(folder), **plain(vars(error))}
+            return Answer("", fields, 1, f"{folder} does not replay: {error}")
+        records, calls = records + replayed.records, calls + replayed.calls
+        unchecked += replayed.unchecked
+    for name in unchecked:
+        note(f"warning: {name} could not be loaded, so its recorded verdicts were used.")
+    return Answer(
+        f"The code agrees with all {records:,} records, which hold {calls:,} calls.",
+        {"agrees": True, "records": records, "calls": calls, "unchecked": unchecked},
+    )
+
+
+# `flashevolve report` and `flashevolve export`: write a run to files.
+
+
+# The byte-order mark tells a spreadsheet that the file is UTF-8.
+_TABLES = {".csv": (exports.as_csv, "utf-8-sig"), ".jsonl": (exports.as_jsonl, "utf-8")}
+_NOT_TEXT = (*_TABLES, ".tsv", ".xlsx", ".parquet")
+
+
+@diagnostics_as_notes()
+def report(options: argparse.Namespace) -> Answer:
+    if options.output == "-":
+        raise ConfigError("a report does not go to stdout. Give -o the name of a file.")
+    given = (Path(folder).expanduser() for folder in (options.folder, *options.others))
+    folders = {folder.resolve(): folder for folder in given}.values()
+    runs = _named([_with_extras(_search_in(folder)) for folder in folders])
+    path = Path(options.output or runs[0].folder / "report.html").expanduser()
+    fields = {"runs": [str(run.folder) for run in runs]}
+    content, opening = page(runs).encode(), HEADER.encode()
+    return _saved(path, content, lambda old: old.startswith(opening), "the report", fields)
+
+
+def export(options: argparse.Namespace) -> Answer:
+    path = None if options.output in (None, "-") else Path(options.output).expanduser()
+    if options.history and path and path.suffix.lower() not in _TABLES:
+        raise ConfigError(f"cannot tell the format of {path}. End its name in .csv or .jsonl.")
+    if not options.history and path and path.suffix.lower() in _NOT_TEXT:
+        raise ConfigError(
+            f"{path} names a table. Add --history for one as .csv or .jsonl, or write the best "
+            "artifact as .txt or .json."
+        )
+    run = _search_in(options.folder).choosing(options.member)
+    return _history(run, path) if options.history else _best(run, path, options)
+
+
+def _search_in(folder: str | Path) -> Run:
+    run = read(folder)
+    require_search(run.began.notes, folder)
+    return run
+
+
+def _history(run: Run, path: Path | None) -> Answer:
+    rows = exports.history(run)
+    if path is None:
+        return Answer(exports.as_csv(rows).removesuffix("\n"), {"history": rows})
+    write, encoding = _TABLES[path.suffix.lower()]
+    content, what = write(rows).encode(encoding), count(len(rows), "row")
+    return _saved(path, content, exports.is_history, what, {"rows": len(rows)})
+
+
+def _best(run: Run, path: Path | None, options: argparse.Namespace) -> Answer:
+    best, program = run.best, algorithm_of(run.began.notes).exported(run.best, run.models)
+    text = program or exports.as_text(best.artifact)
+    fields = {"best": text, "components": dict(best.artifact), "member": best.serial}
+    fields["best_score"] = run.result_format.shown(run.result.best_score)
+    by_component = path is not None and path.suffix.lower() == ".json"
+    if best is run.seed and run.chosen is None:
+        note("This is the seed: nothing has beaten it.")
+    if program and not by_component:
+        return _program(text, path, f"member {best.serial}", fields, options.overwrite)
+    if not by_component and (path or not options.json):
+        _warn_of_losses(run, encodable(text) if path else visible(text))
+    if path is None:
+        return Answer(text, fields)
+    file = PromptFile.in_notes(run.began.notes)
+
+    def write(artifact: Artifact) -> str:
+        if by_component:
+            return exports.as_json(artifact)
+        return file.holding(exports.as_text(artifact)) if file else exports.as_text(artifact)
+
+    # A file that holds the seed is more likely the user's own than an export.
+    earlier = {encodable(write(member.artifact)).encode() for member in run.members[1:]}
+    content = encodable(write(best.artifact)).encode()
+    what = f"member {best.serial}"
+    try:
+        return _saved(path, content, lambda old: options.overwrite or old in earlier, what, fields)
+    except ConfigError as error:
+        advice = " --overwrite replaces it." * ("left alone" in str(error))
+        raise ConfigError(f"{error}{advice}") from None
+
+
+def _program(
+    text: str, path: Path | None, what: str, fields: dict[str, Json], overwrite: bool
+) -> Answer:
+    """Write an exported program. Its text up to the first colon marks it as an export."""
+    if path is None:
+        return Answer(text, fields)
+    mark = text.partition(":")[0].encode()
+    return _saved(path, text.encode(), lambda old: overwrite or old.startswith(mark), what, fields)
+
+
+def _warn_of_losses(run: Run, written: str) -> None:
+    if len(run.best.artifact) > 1:
+        note(f"Joining {len(run.best.artifact)} components. -o FILE.json keeps them apart.")
+    if written != exports.as_text(run.best.artifact):
+        note("Some characters are escaped or changed here. -o FILE.json keeps the exact text.")
+
+
+def _saved(
+    path: Path, content: bytes, is_ours: Callable[[bytes], bool], what: str, fields: dict[str, Json]
+) -> Answer:
+    replaced = save(path, content, is_ours)
+    text = f"Wrote {what} to {path}{', in place of an earlier one' * replaced}"
+    return Answer(text, {"path": str(path), "bytes": len(content), "replaced": replaced, **fields})
+
+
+def _with_extras(run: Run) -> Run:
+    """Add the held-out scores, and the lists of records in the algorithm's summary as tables."""
+    tested = held_out.recorded(run.began.notes, run.result)
+    fields = additions(run.result, run.began.notes, tested)[1]
+    tables = {name: value for name, value in fields.items() if _is_table(value)}
+    folders = [each.run_dir for each in tested.scorings if each.run_dir] if tested else []
+    scorings = {folder: read(folder) for folder in dict.fromkeys(folders)}
+    return attrs.evolve(
+        run, tables=tables, held_out=tested, scorings=[scorings[f] for f in folders]
+    )
+
+
+def _is_table(value: Json) -> bool:
+    return isinstance(value, list) and {dict} == set(map(type, value))
+
+
+def _named(runs: Sequence[Run]) -> list[Run]:
+    """Name runs by their paths where their folders have the same name."""
+    uses = Counter(run.name for run in runs)
+    return [attrs.evolve(r, name=str(r.folder)) if uses[r.name] > 1 else r for r in runs]
