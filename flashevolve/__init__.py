@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from flashevolve.backend import Backend, Reply, Request
     from flashevolve.budget import Budget
     from flashevolve.context import Context
+    from flashevolve.history.edits import EditRecord, TrialRecord
     from flashevolve.history.history import History
     from flashevolve.items import Amend, Commit, Drop, Item, Work
     from flashevolve.models.model import Model
@@ -41,6 +42,7 @@ __all__ = [
     "Context",
     "Discard",
     "Drop",
+    "EditRecord",
     "HeldOut",
     "History",
     "Host",
@@ -60,6 +62,7 @@ __all__ = [
     "Stage",
     "StageLoad",
     "Staleness",
+    "TrialRecord",
     "Work",
     "Workflow",
     "fork",
@@ -75,7 +78,7 @@ _HOMES = (
     "backend", "budget", "pool", "items", "policy", "workflow", "result", "history.history",
     "models.model", "usercode.handle", "usercode.executor", "context", "runtime.job",
     "runtime.forking", "runtime.running", "runtime.host", "runtime.replaying",
-    "runtime.collector", "scoring.held_out",
+    "runtime.collector", "scoring.held_out", "history.edits",
 )  # fmt: skip
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from flashevolve import events as ev
 from flashevolve.errors import ConfigError
+from flashevolve.history.edits import EditRecord, fold_edits, shown_edits
 from flashevolve.history.index import Entry, Index, Listing, Snapshot, ended_by
 from flashevolve.history.stories import Story, tell
 from flashevolve.ledger.state import State, begun, fold, fold_all, result_of
@@ -68,6 +69,16 @@ class History:
     def result(self, at: int | None = None) -> Result:
         """Return where the run stands, or stood at the last moment of the pool's version `at`."""
         return result_of(self._state_at(at), self.run_dir)
+
+    def edits(self, at: int | None = None) -> list[EditRecord]:
+        """Return the edits that the run has reported, or had by the pool's version `at`."""
+        if at is None:
+            reader = self._caught_up()
+            return shown_edits(reader.listing.edits, begun(reader.state))
+        records: dict[int, EditRecord] = {}
+        for event in events_until(self.events(), at):
+            fold_edits(records, event)
+        return shown_edits(records, self._state_at(at))
 
     def is_live(self) -> bool:
         """Say whether a process is writing to the run now."""

@@ -25,7 +25,8 @@ from flashevolve import events as ev
 from flashevolve._util import packing
 from flashevolve._util.diagnostics import describe_error, logger
 from flashevolve._util.packing import Flattener, Unflattener
-from flashevolve.history import stories
+from flashevolve.history import edits, stories
+from flashevolve.history.edits import EditRecord, fold_edits
 from flashevolve.history.stories import Story, tell
 from flashevolve.ledger import state
 from flashevolve.ledger.ledger import Ledger
@@ -54,9 +55,10 @@ class Listing:
     _ended: list[Entry] = attrs.Factory(list)
     _open: dict[int, Story] = attrs.Factory(dict)
     _segments: list[tuple[int, ...]] = attrs.Factory(list)  # the next item, and the place
+    edits: dict[int, EditRecord] = attrs.Factory(dict)
 
     def __len__(self) -> int:
-        return len(self._ended)
+        return len(self._ended) + len(self.edits)
 
     def entries(self) -> list[Entry]:
         """Return the entries in order of item."""
@@ -75,6 +77,7 @@ class Listing:
         if isinstance(event, ev.Call):
             self._open[event.item].calls.clear()
         else:
+            fold_edits(self.edits, event)
             self._ended += map(_entry, filter(is_listed, map(self._open.pop, ended_by(event))))
 
     def add_segment(self, place: Place, next_item: int) -> None:
@@ -82,7 +85,7 @@ class Listing:
 
     def copy(self) -> Listing:
         stories = {item: attrs.evolve(s, steps=[], calls=[]) for item, s in self._open.items()}
-        return Listing(self._ended.copy(), stories, self._segments.copy())
+        return Listing(self._ended.copy(), stories, self._segments.copy(), self.edits.copy())
 
 
 def is_listed(story: Story) -> bool:
@@ -110,7 +113,7 @@ def _entry(story: Story) -> Entry:
 INDEX_NAME = "index.jsonl"
 
 _EDGE = 1 << 16  # the bytes that a reader compares, at each end of what the index covers
-_MODULES = (backend, bad_replies, budget, events, items, packing, pool, state, stories)
+_MODULES = (backend, bad_replies, budget, edits, events, items, packing, pool, state, stories)
 _CLASSES = tuple(
     kind
     for module in (*_MODULES, sys.modules[__name__])
