@@ -89,10 +89,12 @@ class Amend:
     """End the item by changing the pool's newest member, whichever that is by then.
 
     The ledger passes `change` to the workflow's `amend`, so concurrent changes all land. The
-    result joins the pool unscored, until an item with that artifact and parent commits scores.
+    result joins the pool unscored, until an item with that artifact commits scores. `of` is the
+    serial of a member to change in place of the newest.
     """
 
     change: Json = attrs.field(converter=plain, hash=False)
+    of: int | None = attrs.field(default=None, kw_only=True)
 
 
 @attrs.frozen

@@ -27,11 +27,16 @@ class Stage:
     `max_workers`, which also bounds the control policy. Staleness is judged before the last stage,
     or before the one that is marked `judged`. That stage waits until `gather` items are queued for
     it, or more than are still on their way.
+
+    Where items differ in cost, `reserve(state, item, spare)` gives the calls to reserve for one, in
+    place of `cost`. `spare` is what the caps are likely to leave once the later stages are paid
+    for, or None without a cap.
     """
 
     run: Callable[[Context, Item], Awaitable[Outcome]]
     workers: int = attrs.field(default=1, kw_only=True, validator=at_least(1))
     cost: int = attrs.field(default=0, kw_only=True, validator=at_least(0))
+    reserve: Callable[[Any, Item, int | None], int] | None = attrs.field(default=None, kw_only=True)
     optional: bool = attrs.field(default=False, kw_only=True)
     judged: bool = attrs.field(default=False, kw_only=True)
     gather: int = attrs.field(default=1, kw_only=True, validator=at_least(1))
@@ -53,7 +58,8 @@ class AdmissionContext:
 
     `calls_likely` also reckons with the caps on tokens and cost, from what calls have used so far.
     `cost_by_role` is the money spent on each model. `calls_in_time` is how many more metric calls a
-    cap in minutes leaves at the pace so far, once there is one.
+    cap in minutes leaves at the pace so far, once there is one. `tokens_by_role` has the tokens
+    that each model has read and written, and `calls_spent` the metric calls so far.
     """
 
     pool: Pool
@@ -63,6 +69,8 @@ class AdmissionContext:
     calls_likely: int | None = None
     cost_by_role: Mapping[str, float] = FrozenMap()
     calls_in_time: int | None = None
+    tokens_by_role: Mapping[str, tuple[int, int]] = FrozenMap()
+    calls_spent: int = 0
 
 
 Opening = AdmissionContext  # its released name

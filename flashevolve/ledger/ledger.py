@@ -193,7 +193,8 @@ class Ledger:
             yield ev.Published(live.item.id, self._member(live, partial, provisional=True))
 
     def _amend(self, item: Item, amend: Amend) -> ev.Amended | ev.Dropped:
-        state, newest = self.state, self.state.pool.newest
+        state = self.state
+        newest = state.pool.newest if amend.of is None else state.pool[amend.of]
         artifact = self.workflow.amend(self._algorithm, newest.artifact, amend.change)
         if artifact == newest.artifact:
             return ev.Dropped(item.id, f"it changes nothing in member {newest.serial}")
@@ -220,8 +221,9 @@ class Ledger:
 
     def _is_scored_by(self, twin: Member, item: Item, commit: Commit) -> bool:
         """Say whether the scores are for a member that the pool has already."""
-        is_open = twin.serial in self.state.unscored or (commit.extend and not twin.provisional)
-        return is_open and twin.serial in item.parents
+        if twin.serial in item.parents:
+            return twin.serial in self.state.unscored or (commit.extend and not twin.provisional)
+        return commit.extend and twin.serial in self.state.unscored
 
     def _twins(self, live: Live) -> list[Member]:
         return [x for x in self.state.members_with(live.item.artifact) if x.serial != live.serial]
@@ -276,8 +278,19 @@ class Ledger:
                     continue
                 if not self._has_room(stage):
                     break
-                if self._affords(self.plan.cost_from(stage.name) - live.tape.paid):
-                    yield ev.Started(live.item.id, stage.name, stage.cost)
+                own, later = self._costs(live.item)
+                if self._affords(own + later - live.tape.paid):
+                    yield ev.Started(live.item.id, stage.name, own)
+
+    def _costs(self, item: Item) -> tuple[int, int]:
+        """Return the metric calls that an item needs at its stage, and at those after it."""
+        stage = self.plan.stages[item.stage]
+        later = self.plan.cost_from(stage.name) - stage.cost
+        if stage.reserve is None:
+            return stage.cost, later
+        likely = self.state.calls_likely
+        spare = None if likely is None else max(0, likely - later)
+        return stage.reserve(self._algorithm, item, spare), later
 
     def _admit(self) -> Events:
         state, first = self.state, self.plan.pipeline[0]
@@ -297,7 +310,7 @@ class Ledger:
             return
         if (work := self.workflow.conclude(self._algorithm, self._admission_context())) is not None:
             item = self._admitted(work)
-            if self._affords(self.plan.cost_from(item.stage)):
+            if self._affords(sum(self._costs(item))):
                 yield ev.Queued(item, proposal=self._is_proposal(work))
 
     def _admission_context(self) -> AdmissionContext:
@@ -309,7 +322,8 @@ class Ledger:
         if minutes and calls and state.time:
             in_time = max(0, int(calls * (60 * minutes / state.time - 1)))
         left = state.calls_left
-        return AdmissionContext(state.pool, live, left, rng, state.calls_likely, costs, in_time)
+        likely, tokens = state.calls_likely, FrozenMap(state.tokens_by_role)
+        return AdmissionContext(state.pool, live, left, rng, likely, costs, in_time, tokens, calls)
 
     def _is_proposal(self, work: Work) -> bool:
         return self.state.is_novel(work.artifact) and bool(self.workflow.is_proposal(work))

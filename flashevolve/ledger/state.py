@@ -158,6 +158,7 @@ class State:
     usable: set[str] = attrs.Factory(set)  # the roles that have given a sound reply
     retries: int = 0
     cost_by_role: dict[str, float] = attrs.Factory(dict)
+    tokens_by_role: dict[str, tuple[int, int]] = attrs.Factory(dict)  # read and written
     cached_tokens: int = 0
     cache_saving: float = 0.0
     bad_replies: Counter[str] = attrs.Factory(Counter)  # by cause, as are the next two
@@ -322,6 +323,9 @@ class State:
             role = call.request["model"]
             self.answered.add((role, stage, bool(call.charge)))
             self.cost_by_role[role] = self.cost_by_role.get(role, 0.0) + call.cost
+            read, written = self.tokens_by_role.get(role, (0, 0))
+            read, written = read + call.reply.prompt_tokens, written + call.reply.completion_tokens
+            self.tokens_by_role[role] = read, written
             self.retries += call.retries
             self.reply_lengths[role, stage] = call.reply.completion_tokens
             replies, cost = replies + 1, cost + call.cost
@@ -417,11 +421,12 @@ class State:
             live = self.live[event.item]
             live.serial, live.handed_on = serial, True
             return
+        was_counted = self.live[event.item].item.artifact is not None
         self._remove(event.item)
         self.unscored.discard(serial)
         if isinstance(event, ev.Amended):
             self.unscored.add(serial)
-            self.proposals, self.fruitless = self.proposals + 1, 0
+            self.proposals, self.fruitless = self.proposals + (not was_counted), 0
 
     def _remember(self, artifact: Artifact, *serials: int) -> bool:
         """Remember an artifact, and return whether it is new."""
