@@ -1,3 +1,4 @@
+# ruff: noqa: E501
 """The commands, Python calls and scripted model behind the runs in `release_0_1/`.
 
 The model's replies are untidy on purpose, and it refuses long prompts, so that the logs hold the
@@ -203,3 +204,56 @@ def _propose(text, messages):
         return f'<think>Try it.</think>\n{{"tool": "try", "args": {{"name": "hint"}}}}\n{source}'
     submit = '```json\n{"tool": "submit", "name": "hint", "hypothesis": "A hint helps.",}\n```'
     return f"<think>Good.</think>\n{submit}\n{source}"
+
+
+# Runs of the last build of 0.1, which had the lesson search, `eval` and `evolve`.
+
+_AGENT = """\
+import json, os, socket, sys
+row = json.load(sys.stdin)
+turns = [{"role": "system", "content": open("SKILL.md").read()}]
+body = json.dumps({"model": "task", "messages": [*turns, {"role": "user", "content": row["input"]}]})
+_, _, address, path = os.environ["OPENAI_BASE_URL"].split("/", 3)
+with socket.create_connection(address.split(":")) as server:
+    server.sendall(f"POST /{path}/chat/completions HTTP/1.0\\r\\nContent-Length: {len(body)}\\r\\n"
+        f"Authorization: Bearer {os.environ['OPENAI_API_KEY']}\\r\\n\\r\\n{body}".encode())
+    reply = json.loads(server.makefile().read().partition("\\n\\n")[2])
+said = reply["choices"][0]["message"]["content"]
+print(json.dumps({"score": said == row["answer"], "feedback": f"It goes to {row['answer']}."}))
+"""
+_TICKETS = [
+    {"input": f"Ticket {n}: my {TOPICS[n % 4]} is wrong.", "answer": desk(TOPICS[n % 4])}
+    for n in range(24)
+]
+PROJECT = {
+    "tickets.jsonl": "".join(json.dumps(row) + "\n" for row in _TICKETS),
+    "SKILL.md": f"Route the ticket.\n{lesson('billing')}\n",
+    "agent.py": _AGENT,
+    "program.py": "# EVOLVE-BLOCK-START\nx = 1\n# EVOLVE-BLOCK-END\n",
+    "evaluator.py": "import runpy\ndef evaluate(p):\n    return {'combined_score': runpy.run_path(p)['x']}",
+}
+"""The files that the commands below read."""
+
+_PROMPT = "tickets.jsonl --prompt-file SKILL.md --metric contains --model openai/task"
+_REFLECTOR = "--reflection-model openai/reflector"
+LATER_COMMANDS = {
+    "search": f"optimize {_PROMPT} {_REFLECTOR}",
+    "eval": f"eval {_PROMPT}",
+    "agent": f"evolve SKILL.md --run 'python3 -I -S agent.py' --tasks tickets.jsonl {_REFLECTOR}",
+    "program": "evolve program.py --evaluator evaluator.py --model openai/coder --proposers 1 "
+    "--run-code-without-sandbox",
+}
+
+
+def later_model(body):
+    """Routes a ticket if the prompt names its desk, adds the lessons that it lacks, and codes."""
+    text = "\n".join(message["content"] for message in body["messages"])
+    if body["model"] == "coder":
+        best = max(map(int, re.findall(r"x = (\d+)", text)))
+        return 200, completion(f"```\nx = {best + 1}\n```")
+    if body["model"] == "task":
+        answer = desk(_topics(text)[-1])
+        return 200, completion(answer if answer in text else "the front office")
+    current = re.search(r"```\n(.*?)\n```", text, re.DOTALL)[1]
+    new = [lesson(topic) for topic in dict.fromkeys(_topics(text)) if lesson(topic) not in current]
+    return 200, completion("\n".join(["```", current, *new[:1], "```"]))
