@@ -126,7 +126,7 @@ class Effort:
 class Algorithm:
     """An algorithm as the commands see it. Define `workflow` and `scoring`; the rest is optional.
 
-    The entry point names a subclass, or a module that has these methods as functions.
+    The entry point names a subclass.
     """
 
     def add_arguments(self, group: argparse._ArgumentGroup) -> None:
@@ -205,14 +205,9 @@ class RunsCommands(Protocol):
 def algorithm_named(name: str) -> Algorithm:
     """Load an installed algorithm."""
     found = registry.load("algorithms", name, hint=f"there is no algorithm {name!r}; choose from:")
-    if isinstance(found, type) and issubclass(found, Algorithm):
-        return found()
-    algorithm = Algorithm()
-    names = {method: method for method in vars(Algorithm) if not method.startswith("_")}
-    for function, method in {**names, "terms": "result_format"}.items():  # its released name
-        if hasattr(found, function):
-            setattr(algorithm, method, getattr(found, function))
-    return algorithm
+    if not (isinstance(found, type) and issubclass(found, Algorithm)):
+        raise ConfigError(f"the entry point of the algorithm {name!r} must name an Algorithm class")
+    return found()
 
 
 def algorithm_of(notes: Json) -> Algorithm:

@@ -15,7 +15,7 @@ import attrs
 
 from flashevolve._util.packing import LONG, STORED_AS, Recent, Stored, text_of, utf8
 from flashevolve.errors import ConfigError
-from flashevolve.values import FrozenMap, Json, fields_of, frozen_map, restore_fields
+from flashevolve.values import FrozenMap, Json, frozen_map
 
 Artifact: TypeAlias = Mapping[str, str]
 """Text by component name."""
@@ -107,8 +107,6 @@ class Member:
     def mean(self) -> float:
         return math.fsum(self.scores.values()) / len(self.scores) if self.scores else 0.0
 
-    __getstate__, __setstate__ = fields_of, restore_fields
-
 
 def _rank(member: Member) -> tuple[float, float, int]:
     return member.mean, member.tiebreak, -member.serial
@@ -162,8 +160,6 @@ class Pool:
     members: tuple[Member, ...]
     changes: tuple[Change, ...] = attrs.field(default=(), repr=False)
     named_best: int | None = attrs.field(default=None, repr=False)
-
-    __getstate__, __setstate__ = fields_of, restore_fields
 
     @property
     def version(self) -> int:

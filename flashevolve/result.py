@@ -8,7 +8,7 @@ from pathlib import Path
 import attrs
 
 from flashevolve.pool import Artifact, Pool
-from flashevolve.values import FrozenMap, fields_of, restore_fields
+from flashevolve.values import FrozenMap
 
 
 @attrs.frozen(kw_only=True)
@@ -45,5 +45,3 @@ class Result:
     cache_saving: float = 0.0
     unrecorded_tokens: int = 0
     unrecorded_cost: float = 0.0
-
-    __getstate__, __setstate__ = fields_of, restore_fields

@@ -66,12 +66,6 @@ def at_least(floor: int) -> Callable[[object, attrs.Attribute[Any], object], Non
     return check
 
 
-def restore_fields(value: Any, fields: Mapping[str, Any]) -> None:
-    """Unpickle an attrs instance. Users keep pickled results, and older ones lack newer fields."""
-    for field in attrs.fields(type(value)):
-        object.__setattr__(value, field.name, fields.get(field.name, field.default))
-
-
 def fields_of(value: object) -> dict[str, Any] | None:
     """Return the constructor's fields of an attrs or dataclass instance, by attribute name."""
     kind = type(value)

@@ -7,11 +7,9 @@ from collections.abc import Sequence
 
 import attrs
 
-from flashevolve.log.ids import logged_as
 from flashevolve.policy import StageLoad
 
 
-@logged_as("flashevolve.policies.control:Adaptive")
 @attrs.frozen
 class Adaptive:
     """Move workers towards the slow stages, one at a time, every `interval` seconds.

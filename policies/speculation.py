@@ -17,7 +17,6 @@ from collections.abc import Sequence
 
 import attrs
 
-from flashevolve.log.ids import logged_as
 from flashevolve.pool import Pool, Scores
 
 # Decides when a stage may hand on its output before all its requests have finished.
@@ -26,7 +25,6 @@ from flashevolve.pool import Pool, Scores
 _SHARE = [attrs.validators.gt(0.0), attrs.validators.le(1.0)]
 
 
-@logged_as("flashevolve.policies.speculation:Speculation")
 @attrs.frozen
 class Speculation:
     """The share of its requests after which each stage hands on. At 1 it waits for them all."""
@@ -49,7 +47,6 @@ class Speculation:
         return math.fsum(score - best[row] for row, score in partial.items()) > 0
 
 
-@logged_as("flashevolve.policies.speculation:Reordering")
 @attrs.frozen
 class Reordering:
     """Validate last the rows that each of the last `rounds` members passed.
@@ -76,7 +73,6 @@ class Reordering:
 _TIMID, _BOLD = 0.15, 0.45  # stakes under 0.5, so that wealth stays positive
 
 
-@logged_as("flashevolve.policies.early_stop:EarlyStop")
 @attrs.frozen
 class EarlyStop:
     """Stops hopeless validations. `error_rate` bounds the chance of stopping a winner."""

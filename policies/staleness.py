@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import attrs
 
-from flashevolve.log.ids import logged_as
 from flashevolve.policy import Accept, Discard, Repair, Staleness
 
 
-@logged_as("flashevolve.policies.staleness:Full")
 @attrs.frozen
 class Full:
     """Validate every proposal, whatever its gap."""
@@ -17,7 +15,6 @@ class Full:
         return Accept("every gap is allowed")
 
 
-@logged_as("flashevolve.policies.staleness:Guarded")
 @attrs.frozen
 class Guarded:
     """Discard a proposal that is more than `max_gap` versions behind, or has lost its parent."""
@@ -32,7 +29,6 @@ class Guarded:
         return Accept(f"its gap is within the limit of {self.max_gap}")
 
 
-@logged_as("flashevolve.policies.staleness:Reflective")
 @attrs.frozen
 class Reflective:
     """Have the model carry a stale proposal's lessons over to the current artifact.

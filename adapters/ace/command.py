@@ -9,9 +9,6 @@ from typing import Any
 
 import attrs
 
-from flashevolve.adapters.ace import (
-    frozen as frozen,  # importing it registers the classes that earlier runs name
-)
 from flashevolve.adapters.ace.api import format_of, prepare
 from flashevolve.adapters.ace.playbook import Playbook
 from flashevolve.adapters.ace.state import COMPONENT

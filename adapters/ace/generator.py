@@ -12,7 +12,6 @@ from flashevolve.adapters.ace.prompts import Prompts
 from flashevolve.adapters.ace.replies import ANSWER, Reader
 from flashevolve.backend import Reply
 from flashevolve.context import Context
-from flashevolve.log.ids import logged_as
 from flashevolve.metrics.structured import JsonFields
 from flashevolve.tasks.task import PromptTask, Split
 from flashevolve.values import Json
@@ -33,7 +32,6 @@ class Attempt(TypedDict):
     refused: NotRequired[bool]
 
 
-@logged_as("flashevolve.adapters.ace.generator:Generator", behaviour=2)
 @attrs.frozen(kw_only=True)
 class Generator:
     """Asks the task model. If `compact`, it gets plain text, and cites the nearest bullet."""

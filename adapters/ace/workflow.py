@@ -36,7 +36,6 @@ from flashevolve.errors import CallFailed, RequestRefused, StageFailed
 from flashevolve.events import Event
 from flashevolve.items import Amend, Commit, Drop, Item, Outcome, Work
 from flashevolve.ledger.state import SEED_ITEM
-from flashevolve.log.ids import logged_as
 from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
@@ -414,7 +413,6 @@ class Validate:
 _LEARNERS, _COMPACT_LEARNERS = 32, 8
 
 
-@logged_as("flashevolve.adapters.ace.workflow:Ace", behaviour=2)
 @attrs.frozen(kw_only=True)
 class Ace(AceConfig):
     """Grows a playbook. With `max_live=1` and a `batch` of 1 it takes ACE's published steps."""

@@ -30,7 +30,6 @@ from flashevolve._util.diagnostics import describe_error
 from flashevolve.adapters.dspy import faults
 from flashevolve.adapters.dspy.routing import REFLECTION, Router, Routes
 from flashevolve.adapters.gepa import Image
-from flashevolve.adapters.gepa.plan import recorded_start
 from flashevolve.errors import StageFailed
 from flashevolve.values import Json
 
@@ -100,13 +99,13 @@ class Crashes:
 _TAG = "__dspy__"
 
 
-def has_media(program: dspy.Module, *, images: bool) -> bool:
-    """Say whether a predictor is declared to take audio or files or, if they count, images."""
+def has_media(program: dspy.Module) -> bool:
+    """Say whether a predictor is declared to take audio or files."""
     return any(
         kind.extract_custom_type_from_annotation(field.annotation)
         for predictor in program.predictors()
         for field in predictor.signature.input_fields.values()
-        for kind in (dspy.Audio, dspy.File, *([dspy.Image] if images else []))
+        for kind in (dspy.Audio, dspy.File)
     )
 
 
@@ -275,12 +274,7 @@ class ProgramAdapter:
         self.propose_new_texts: Callable[..., Any] | None = None
         self._shown = for_our_reflection
         proposer = options.custom_instruction_proposer
-        # Earlier releases left images to DSPy's proposer too, and their runs go on with it.
-        began = recorded_start(options.gepa_kwargs.get("run_dir", options.log_dir))
-        media = has_media(
-            student.program, images=bool(began and began.workflow.get("task", {}).get("proposes"))
-        )
-        if proposer or student.code_components or media:
+        if proposer or student.code_components or has_media(student.program):
             self.propose_new_texts = self._propose
             built_in = isinstance(proposer, InstructionProposer | None)
             self._shown = for_dspy_proposer if built_in else for_user_proposer

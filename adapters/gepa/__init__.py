@@ -2,7 +2,6 @@
 
 from flashevolve.adapters.gepa import optimize_anything
 from flashevolve.adapters.gepa.api import optimize, prepare
-from flashevolve.adapters.gepa.frozen import workflows as _earlier_behaviours  # noqa: F401  (registers them for old logs)
 from flashevolve.adapters.gepa.result import GEPAResult
 from flashevolve.adapters.gepa.stoppers import (
     CompositeStopper,

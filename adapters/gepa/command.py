@@ -12,69 +12,64 @@ from flashevolve.adapters.gepa.api import prepare
 from flashevolve.adapters.gepa.search.pacing import calls_per_reflection
 from flashevolve.adapters.gepa.search.workflow import LessonSearch
 from flashevolve.adapters.gepa.user_adapter import make_task
-from flashevolve.algorithm import Brief, Effort
+from flashevolve.algorithm import Algorithm, Brief, Effort
 from flashevolve.context import Context
 from flashevolve.items import Commit, Item
-from flashevolve.log.ids import logged_as
 from flashevolve.pool import Artifact
 from flashevolve.scoring.evaluation import Evaluation
-from flashevolve.tasks.task import AdapterTask, PromptTask, Task, prompt_task, scorer
+from flashevolve.tasks.task import AdapterTask, Task, prompt_task, scorer
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Plan, Stage, Workflow
 
 _PASSING = 1 / 3  # of proposals, which get as far as validation
 
 
-def workflow(brief: Brief) -> Workflow:
-    return prepare(
-        {"prompt": brief.prompt},
-        brief.dataset.train,
-        brief.dataset.val,
-        task_lm=brief.models["task"],
-        evaluator=brief.metric,
-        reflection_lm=brief.models["reflection"],
-        staleness=brief.staleness,
-        seed=brief.seed,
-        search=getattr(brief.options, "search", None),
-        hint=brief.hint or None,
-        max_prompt_tokens=brief.max_prompt_tokens,
-        models={role: model for role, model in brief.models.items() if role == "judge"},
-    ).workflow
+class GepaAlgorithm(Algorithm):
+    def workflow(self, brief: Brief) -> Workflow:
+        return prepare(
+            {"prompt": brief.prompt},
+            brief.dataset.train,
+            brief.dataset.val,
+            task_lm=brief.models["task"],
+            evaluator=brief.metric,
+            reflection_lm=brief.models["reflection"],
+            staleness=brief.staleness,
+            seed=brief.seed,
+            search=getattr(brief.options, "search", None),
+            hint=brief.hint or None,
+            max_prompt_tokens=brief.max_prompt_tokens,
+            models={role: model for role, model in brief.models.items() if role == "judge"},
+        ).workflow
 
+    def scoring(self, workflow: Any, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
+        task = workflow.task
+        if isinstance(task, AdapterTask):
+            return Scoring(seed=artifact, task=make_task(rows, rows, task.program.adapter, None))
+        metric = task.evaluator if task.metric is None else task.metric
+        task = prompt_task(rows, None, metric, seed=workflow.seed, names=("rows", "rows"))
+        return Evaluation(seed=artifact, task=attrs.evolve(task, train=[]))
 
-def scoring(workflow: Any, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
-    task = workflow.task
-    if isinstance(task, AdapterTask):
-        return Scoring(seed=artifact, task=make_task(rows, rows, task.program.adapter, None))
-    if type(task) is not PromptTask:  # the frozen one, whose run may hold a scoring to resume
-        return Scoring(seed=artifact, task=attrs.evolve(task, train=[], val=list(rows)))
-    metric = task.evaluator if task.metric is None else task.metric
-    task = prompt_task(rows, None, metric, seed=workflow.seed, names=("rows", "rows"))
-    return Evaluation(seed=artifact, task=attrs.evolve(task, train=[]))
-
-
-def effort(workflow: Workflow) -> Effort:
-    if isinstance(workflow, LessonSearch):
-        usual, least, most = calls_per_reflection(workflow)
+    def effort(self, workflow: Workflow) -> Effort:
+        if isinstance(workflow, LessonSearch):
+            usual, least, most = calls_per_reflection(workflow)
+            basis = (
+                f"About {usual:g} go with each reflection, to try its lessons in and out. "
+                "The search stops early once more is unlikely to pay."
+            )
+            return Effort(likely=usual, least=least, most=most, basis=basis)
+        plan = Plan(workflow)
+        cost = {name: stage.cost for name, stage in plan.stages.items()}
+        least = cost["rollout"] + cost.get("screen", 0)
+        # A stage's cost is its most, and proposals that are gathered share one validation.
+        later = cost.get("trim", 0) / 2 + plan.validation.cost / math.sqrt(plan.validation.gather)
+        most = round(least + later)
         basis = (
-            f"About {usual:g} go with each reflection, to try its lessons in and out. "
-            "The search stops early once more is unlikely to pay."
+            f"A proposal takes {least:,} if it fails its minibatch and about {most:,} if it "
+            "passes; one in three is taken to pass."
         )
-        return Effort(likely=usual, least=least, most=most, basis=basis)
-    plan = Plan(workflow)
-    cost = {name: stage.cost for name, stage in plan.stages.items()}
-    least = cost["rollout"] + cost.get("screen", 0)
-    # A stage's cost is its most, and proposals that are gathered share one validation.
-    later = cost.get("trim", 0) / 2 + plan.validation.cost / math.sqrt(plan.validation.gather)
-    most = round(least + later)
-    basis = (
-        f"A proposal takes {least:,} if it fails its minibatch and about {most:,} if it passes; "
-        "one in three is taken to pass."
-    )
-    return Effort(likely=round(least + _PASSING * later), least=least, most=most, basis=basis)
+        return Effort(likely=round(least + _PASSING * later), least=least, most=most, basis=basis)
 
 
-@logged_as("flashevolve.adapters.gepa.command:Scoring")
 @attrs.frozen(kw_only=True)
 class Scoring(Workflow):
     """Scores the seed on a task's validation rows, and ends."""

@@ -34,7 +34,7 @@ from flashevolve.adapters.gepa.anything_task import (
 )
 from flashevolve.adapters.gepa.arguments import Arguments, arguments, has_no_effect
 from flashevolve.adapters.gepa.held_out import held_out_scores
-from flashevolve.adapters.gepa.plan import choose_search, plan, recorded_start
+from flashevolve.adapters.gepa.plan import choose_search, plan
 from flashevolve.adapters.gepa.result import GEPAResult
 from flashevolve.adapters.gepa.stoppers import (
     MaxCandidateProposalsStopper,
@@ -55,7 +55,6 @@ __all__ = [
 
 SideInfo = dict[str, Any]
 
-_EARLIER_DEFAULT = "openai/gpt-5.1"
 _LIMITS = ("max_metric_calls", "max_minutes", "max_tokens", "max_cost", "stop_callbacks")
 _IN_TURN = "call optimize_anything once for each run, and compare the results' best_score"
 _NOT_HERE = {
@@ -113,7 +112,6 @@ def optimize_anything(
     seed = seed_candidate if named else {TEXT_KEY: seed_candidate or ""}
     task = {"seed_candidate": seed, "trainset": rows, "valset": valset, "adapter": adapter}
     given = arguments(**_translated(settings, bool(batch_evaluator)) | task | more)
-    given = _with_recorded_model(given)
     aims = objective, background
     planned = plan(_for_its_search(given, *aims, seedless=seed_candidate is None))
     if seed_candidate is None:
@@ -152,15 +150,6 @@ def _translated(settings: dict[str, Any], batched: bool) -> dict[str, Any]:
     if (score := settings.pop("stop_at_score")) is not None:
         stoppers.append(ScoreThresholdStopper(score))
     return settings
-
-
-def _with_recorded_model(given: Arguments) -> Arguments:
-    """Let a run that began with an earlier release's default model go on with it."""
-    began = recorded_start(given.run_dir)
-    recorded = began and began.models.get("reflection", {}).get("source")
-    if given.reflection_lm == ReflectionConfig.reflection_lm and recorded == _EARLIER_DEFAULT:
-        return attrs.evolve(given, reflection_lm=recorded)
-    return given
 
 
 def _for_its_search(

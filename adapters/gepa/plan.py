@@ -216,7 +216,6 @@ def _published(
         skip_perfect=given.skip_perfect_score,
         max_merges=given.max_merge_invocations if given.use_merge else 0,
         merge_overlap=given.merge_val_overlap_floor,
-        publish_merges=not given.use_merge,
         compact=is_compact(given, models),
         hint=given.hint,
         max_prompt_tokens=given.max_prompt_tokens,

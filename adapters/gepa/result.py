@@ -107,14 +107,6 @@ class GEPAResult:
     lessons: list[dict[str, Any]] = attrs.field(factory=list, repr=False)
     metadata: dict[str, Any] = attrs.field(factory=dict, repr=False, eq=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False)
-
-    def __setstate__(self, fields: Mapping[str, Any]) -> None:
-        """Restore a pickle. One from an earlier release lacks the newer fields."""
-        for name, value in {"search": None, "lessons": [], "metadata": {}, **fields}.items():
-            object.__setattr__(self, name, value)
-
     @best_idx.default
     def _first_maximum(self) -> int:
         return max(range(len(self.candidates)), key=self.val_aggregate_scores.__getitem__)

@@ -39,7 +39,6 @@ from flashevolve.context import Context
 from flashevolve.errors import StageFailed
 from flashevolve.items import Drop, Item, Outcome, Work
 from flashevolve.ledger.state import SEED_ITEM
-from flashevolve.log.ids import logged_as
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.pool import Pool
 from flashevolve.tasks.task import Trace, all_runs
@@ -253,7 +252,6 @@ class SteeredState(State):
     chosen: tuple[Json, ...] = ()
 
 
-@logged_as("flashevolve.adapters.gepa.dropin.steered:Steered", behaviour=2)
 @attrs.frozen(kw_only=True)
 class Steered(Gepa):
     """Asks the user's strategies, which `steered` names, at each choice that they decide.

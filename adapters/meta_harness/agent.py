@@ -17,7 +17,6 @@ from flashevolve.adapters.meta_harness.guest import interface
 from flashevolve.adapters.sandbox.process import call_closed
 from flashevolve.budget import given, positive
 from flashevolve.errors import ConfigError, StageFailed
-from flashevolve.log.ids import logged_as
 from flashevolve.metrics.json_replies import objects_in
 from flashevolve.usercode.handle import CallCancelled
 from flashevolve.values import Json
@@ -26,7 +25,6 @@ MANIFEST = "manifest.json"
 _KEPT_OUTPUT = 600
 
 
-@logged_as("flashevolve.adapters.meta_harness.agent:Agent")
 @attrs.frozen
 class Agent:
     command: Sequence[str]

@@ -9,9 +9,6 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from flashevolve.adapters.meta_harness import export, state
-from flashevolve.adapters.meta_harness import (
-    frozen as frozen,  # importing it registers the classes that earlier runs name
-)
 from flashevolve.adapters.meta_harness.api import RESULT_FORMAT, prepare, seeds_in_files
 from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of
 from flashevolve.adapters.meta_harness.sandbox import Limits

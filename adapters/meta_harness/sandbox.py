@@ -16,7 +16,6 @@ from flashevolve.backend import Reply
 from flashevolve.budget import given, whole
 from flashevolve.effects import model_request
 from flashevolve.errors import RequestRefused
-from flashevolve.log.ids import logged_as
 from flashevolve.rows.variables import fill
 from flashevolve.tasks.guards import too_long
 from flashevolve.usercode.handle import current_channel
@@ -28,7 +27,6 @@ from flashevolve.values import Json
 GUEST = Path(__file__).with_name("guest") / "child.py"
 
 
-@logged_as("flashevolve.adapters.meta_harness.sandbox:Limits")
 @attrs.frozen(kw_only=True)
 class Limits(ProcessLimits):
     """Bounds one process, which trains a harness or predicts up to 64 rows.
@@ -40,7 +38,6 @@ class Limits(ProcessLimits):
     prompt_characters: int = attrs.field(default=200_000, validator=[given, whole])
 
 
-@logged_as("flashevolve.adapters.meta_harness.sandbox:Sandbox")
 @attrs.frozen
 class Sandbox:
     """Starts a harness's processes. Unless `isolated`, they are plain ones with only the limits."""

@@ -16,7 +16,6 @@ from flashevolve._util.text import clip, one_line
 from flashevolve.adapters.meta_harness.sandbox import Prediction, Relayed, RemoteHarness
 from flashevolve.adapters.sandbox import GuestFailed
 from flashevolve.errors import StageFailed
-from flashevolve.log.ids import logged_as
 from flashevolve.rows.variables import variables_in
 from flashevolve.values import Json, at_least
 
@@ -70,7 +69,6 @@ START_AGAIN = "Mend the harness, and start a new run"
 _PERFECT = 1.0
 
 
-@logged_as("flashevolve.adapters.meta_harness.sessions:Training")
 @attrs.frozen
 class Training:
     """How a harness is trained. Online, it predicts each batch before it learns from it."""

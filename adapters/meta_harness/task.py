@@ -10,7 +10,6 @@ import attrs
 from flashevolve.adapters.meta_harness.sandbox import Relayed, ask_task_model
 from flashevolve.adapters.meta_harness.sessions import Training
 from flashevolve.context import Context
-from flashevolve.log.ids import logged_as
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.metrics import scoring
 from flashevolve.rows.row import labelled_lines, shown_input, variable_values
@@ -18,7 +17,6 @@ from flashevolve.tasks.guards import KEPT_PASSAGE
 from flashevolve.values import Json, at_least
 
 
-@logged_as("flashevolve.adapters.meta_harness.task:Task", behaviour=2)
 @attrs.frozen(kw_only=True)
 class Task:
     """The rows and their scoring, by one of `flashevolve.data`'s metrics or by an `evaluator`.

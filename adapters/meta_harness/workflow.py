@@ -32,7 +32,6 @@ from flashevolve.errors import RequestRefused, StageFailed
 from flashevolve.events import Event
 from flashevolve.items import Commit, Drop, Item, Outcome, Work
 from flashevolve.ledger.state import SEED_ITEM
-from flashevolve.log.ids import logged_as
 from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
@@ -133,7 +132,6 @@ def _failed(ctx: Context, item: Item, error: str) -> Drop:
 _PROPOSERS, _AGENTS, _COMPACT_PROPOSERS = 8, 4, 2
 
 
-@logged_as("flashevolve.adapters.meta_harness.workflow:MetaHarness", behaviour=2)
 @attrs.frozen(kw_only=True)
 class MetaHarness(HarnessConfig):
     """Searches for a harness, in three stages: propose, check and validate.
@@ -212,7 +210,6 @@ class MetaHarness(HarnessConfig):
 # Scores one harness on held-out rows, in a run of its own that no proposer reads.
 
 
-@logged_as("flashevolve.adapters.meta_harness.scoring:Scoring", behaviour=2)
 @attrs.frozen(kw_only=True)
 class Scoring(Workflow):
     """Scores its seed and ends. Without `states`, the harness is trained first."""

@@ -1,7 +1,4 @@
-"""Formats numbers and untrusted text for people and models, and marks where text is cut.
-
-Prompts hold these marks, so a change to them needs a new behaviour of each logged class that clips.
-"""
+"""Formats numbers and untrusted text for people and models, and marks where text is cut."""
 
 from __future__ import annotations
 

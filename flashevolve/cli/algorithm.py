@@ -1,4 +1,4 @@
-"""An import path of an earlier release."""
+"""The public names for adding an algorithm to the commands."""
 
 from flashevolve.algorithm import Algorithm, Brief, Effort
 

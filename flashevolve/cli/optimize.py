@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import shlex
 from collections.abc import Iterator
-from typing import Any
 
 import attrs
 
@@ -25,10 +23,8 @@ from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.history.history import History, state_of
 from flashevolve.history.result_format import ResultFormat
-from flashevolve.metrics import frozen_choice
 from flashevolve.models.model import Model, rebuild_model
 from flashevolve.pool import Artifact
-from flashevolve.rows import frozen_loading
 from flashevolve.runtime.job import Job
 from flashevolve.values import Json
 
@@ -138,18 +134,12 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
         raise ConfigError(
             f"--search chooses among GEPA's searches. Drop it for {options.algorithm}."
         )
-    has_later_flags = earlier or scoring != inputs.Scoring(options.metric)
-    if not has_later_flags and _is_from_first_release(options.run_dir):
-        prompt, file = _DEFAULT_PROMPT if options.prompt is None else options.prompt, None
-        prompt = inputs.read_prompt(options.prompt_file)[0] if options.prompt_file else prompt
-        dataset, metric_name, metric = _as_first_released(options)
-    else:
-        given, file = _prompt(options, earlier)
-        sets = {"val": options.val, "test": options.test, "seed": options.seed}
-        dataset = inputs.load(options, scoring, given or "", strict=file is not None, **sets)
-        dataset = earlier.without_leaks(dataset) if earlier else dataset
-        metric_name, metric = scoring.metric_for(dataset, options)
-        prompt = (dataset.system_prompt or _DEFAULT_PROMPT) if given is None else given
+    given, file = _prompt(options, earlier)
+    sets = {"val": options.val, "test": options.test, "seed": options.seed}
+    dataset = inputs.load(options, scoring, given or "", strict=file is not None, **sets)
+    dataset = earlier.without_leaks(dataset) if earlier else dataset
+    metric_name, metric = scoring.metric_for(dataset, options)
+    prompt = (dataset.system_prompt or _DEFAULT_PROMPT) if given is None else given
     brief = Brief(
         prompt,
         dataset,
@@ -212,23 +202,3 @@ def _models(
     else:
         models["task"] = inputs.suited(models["task"], metric)
     return flags.with_settings(models, options)
-
-
-def _is_from_first_release(folder: str | None) -> bool:
-    """Say whether release 0.1 started the run in this folder. It noted no settings."""
-    with contextlib.suppress(ConfigError):
-        notes = state_of(History(folder)).began.notes if folder else None
-        return (
-            isinstance(notes, dict) and "metric" in notes and not {"settings", "command"} & {*notes}
-        )
-    return False
-
-
-def _as_first_released(options: argparse.Namespace) -> tuple[data.Dataset, str, Any]:
-    """Return the rows, splits and metric as release 0.1 chose them, and choose its search."""
-    sets = {"val": options.val, "test": options.test, "seed": options.seed}
-    dataset = frozen_loading.load(options.data, inputs=options.input, answer=options.answer, **sets)
-    inputs.warn_of(dataset)
-    if options.algorithm == "gepa":
-        options.search = options.search or "paper"
-    return dataset, *frozen_choice.choose_metric(options.metric, dataset)

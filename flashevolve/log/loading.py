@@ -17,7 +17,7 @@ from typing import Any
 
 from flashevolve._util.diagnostics import describe_error, logger
 from flashevolve.errors import ConfigError
-from flashevolve.log.ids import LoggedName, find_logged, logged_name
+from flashevolve.log import upgrade
 
 _DELETING = {"rmtree", "unlink", "rmdir", "os.remove"}
 _loading = contextvars.ContextVar("loading a script", default=False)
@@ -34,10 +34,9 @@ def stop_if_loading() -> None:
 
 
 def name_of(thing: Any) -> str:
-    if ours := logged_name(thing):
-        return ours.id
     module = sys.modules.get(thing.__module__)
-    return f"{getattr(module, '__loaded_as__', thing.__module__)}:{thing.__qualname__}"
+    home = getattr(module, "__loaded_as__", thing.__module__)
+    return upgrade.id_of(f"{home}:{thing.__qualname__}")
 
 
 def file_of(thing: Any) -> str | None:
@@ -68,12 +67,12 @@ def moved_file(file: str, run_dir: Path) -> str:
     return file
 
 
-def find(name: str, file: str | None, behaviour: int = 1, *, prefer_imported: bool = False) -> Any:
+def find(name: str, file: str | None, *, prefer_imported: bool = False) -> Any:
     """Import the class or function that a log names.
 
     With `prefer_imported`, a run kept as a test checks this checkout, not its own.
     """
-    if ours := find_logged(LoggedName(name, behaviour)):
+    if ours := upgrade.class_with(name):
         return ours
     module, _, path = name.partition(":")
     try:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import operator
 import reprlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ import attrs
 
 from flashevolve._util.diagnostics import describe_error
 from flashevolve.errors import ConfigError
-from flashevolve.log.ids import logged_name
+from flashevolve.log import upgrade
 from flashevolve.log.loading import file_of, find, moved_file, name_of
 from flashevolve.log.loading import stop_if_loading as stop_if_loading
 from flashevolve.values import Json, fields_of, first_difference, plain
@@ -81,8 +82,6 @@ def _code(value: Any) -> Json:
 
 
 def _source(thing: Any) -> dict[str, Json]:
-    if ours := logged_name(thing):
-        return {"@behaviour": ours.behaviour}
     return {"@file": file} if (file := file_of(thing)) else {}
 
 
@@ -92,7 +91,7 @@ def rebuild(described: Json) -> Any:
         case list():
             return [rebuild(each) for each in described]
         case {"@type": _}:
-            return _instance(class_of(described), described)
+            return _instance(upgrade.migrated(described))
         case {"@code": _}:
             return Code(described)
         case {"@pairs": pairs}:
@@ -110,13 +109,8 @@ def rebuild(described: Json) -> Any:
     return described
 
 
-def class_of(described: Json) -> Any:
-    """Import the class of a described value, with the behaviour that it was recorded with."""
-    behaviour = described.get("@behaviour", 1)
-    return find(described["@type"], described.get("@file"), behaviour, prefer_imported=True)
-
-
-def _instance(kind: Any, described: Json) -> Any:
+def _instance(described: Json) -> Any:
+    kind = find(described["@type"], described.get("@file"), prefer_imported=True)
     marks = ("__attrs_attrs__", "__dataclass_fields__", "_asdict", "__members__")
     if not isinstance(kind, type) or not any(hasattr(kind, mark) for mark in marks):
         raise ConfigError(f"{described['@type']} is no longer an attrs class or a dataclass")
@@ -137,8 +131,7 @@ class Code:
         self.described = described
 
     def load(self) -> Any:
-        described = self.described
-        return find(described["@code"], described.get("@file"), described.get("@behaviour", 1))
+        return find(self.described["@code"], self.described.get("@file"))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.load()(*args, **kwargs)
@@ -174,8 +167,8 @@ def difference(recorded: Json, given: Json, inputs: Collection[str] = ()) -> str
 
     Numbers are often worked out from the data, so the `inputs` and other data are compared first.
     """
-    # A later release may add a field, and a resume takes up the recorded behaviour.
-    shared = [name for name in recorded if name in given and name != "@behaviour"]
+    recorded = upgrade.migrated(recorded) if "@type" in recorded else recorded
+    shared = [name for name in recorded if name in given]  # a class may have gained fields
     shared.sort(key=lambda x: (x not in ("@type", *inputs), isinstance(recorded[x], int | float)))
     old, new = ({name: _comparable(each[name]) for name in shared} for each in (recorded, given))
     old, new = _without_added_fields(new, old), _without_added_fields(old, new)
@@ -207,6 +200,38 @@ def _comparable(described: Json) -> Json:
         case {"@tuple": members} | [*members]:
             return [_comparable(each) for each in members]
         case dict():
-            kept = (key for key in described if key not in ("@file", "@behaviour"))
-            return {key: _comparable(described[key]) for key in kept}
+            fields = upgrade.migrated(described) if "@type" in described else described
+            return {key: _comparable(each) for key, each in fields.items() if key != "@file"}
     return described
+
+
+def as_recorded(value: Any, recorded: Json, lost: list[str]) -> Any:
+    """Return the value with each field that the log lacks at its default, as replay will have it.
+
+    The names of the settings that this changes are added to `lost`.
+    """
+    match recorded:
+        case {"@type": _} if attrs.has(type(value)):
+            return _with_recorded_fields(value, upgrade.migrated(recorded), lost)
+        case {"@tuple": held} | [*held] if type(value) in (list, tuple) and len(value) == len(held):
+            members = [as_recorded(*pair, lost) for pair in zip(value, held, strict=True)]
+            return value if all(map(operator.is_, members, value)) else type(value)(members)
+        case dict() if type(value) is dict:
+            named = {key: as_recorded(each, recorded.get(key), lost) for key, each in value.items()}
+            return value if all(map(operator.is_, named.values(), value.values())) else named
+    return value
+
+
+def _with_recorded_fields(value: Any, recorded: Json, lost: list[str]) -> Any:
+    fields = [field for field in attrs.fields(type(value)) if field.init]
+    kept = {
+        field: as_recorded(getattr(value, field.name), recorded.get(field.name), lost)
+        for field in fields
+        if field.name in recorded or field.default is attrs.NOTHING
+    }
+    if all(field in kept and kept[field] is getattr(value, field.name) for field in fields):
+        return value
+    earlier = type(value)(**{field.alias: each for field, each in kept.items()})
+    added = (field.name for field in fields if field not in kept)
+    lost += [name for name in added if getattr(earlier, name) != getattr(value, name)]
+    return earlier

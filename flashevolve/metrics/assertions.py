@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import attrs
 
 from flashevolve.errors import ConfigError
-from flashevolve.log.ids import logged_as
 from flashevolve.metrics.base import PureMetric
 from flashevolve.metrics.structured import NO_JSON, checked_schema, json_in, parsed, schema_faults
 from flashevolve.rows.cells import as_structure, as_text
@@ -35,7 +34,6 @@ class _Assertion(NamedTuple):
     wording: str  # completes "The reply must"
 
 
-@logged_as("flashevolve:assertions")
 @attrs.frozen
 class Assertions(PureMetric):
     """Scores the share of a row's `assertions`, such as "icontains: paris", that a reply meets."""

@@ -11,7 +11,6 @@ import attrs
 
 from flashevolve._util.reasoning import without_reasoning
 from flashevolve.errors import ConfigError, StageFailed
-from flashevolve.log.ids import logged_as
 from flashevolve.log.serialization import USER_CODE
 
 # Defines what the built-in metrics have in common.
@@ -35,7 +34,6 @@ class PureMetric:
 # Maps a metric's own scale to the 0 to 1 of a run, where higher is better.
 
 
-@logged_as("flashevolve:scaled")
 @attrs.frozen
 class Scaled:
     """A metric function of your own, whose scores run from `worst` to `best`.

@@ -17,7 +17,6 @@ from flashevolve._util.text import clip
 from flashevolve.backend import Reply
 from flashevolve.context import Context
 from flashevolve.errors import ConfigError, RequestRefused, StageFailed
-from flashevolve.log.ids import logged_as
 from flashevolve.metrics.base import check_range, to_unit
 from flashevolve.metrics.json_replies import object_schema, objects_in
 from flashevolve.metrics.structured import NO_JSON, checked_schema, json_in, schema_faults
@@ -57,7 +56,6 @@ what it lacks, by the rubric, in a few sentences that would help to improve it. 
 number from {worst:g} (worst) to {best:g} (best)."""
 
 
-@logged_as("flashevolve:judge")
 @attrs.frozen
 class Judge:
     """Has a model grade each reply by a `rubric`, and against the row's answer if it has one.

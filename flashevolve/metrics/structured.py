@@ -14,7 +14,6 @@ import attrs
 
 from flashevolve._util.text import clip_end
 from flashevolve.errors import ConfigError
-from flashevolve.log.ids import logged_as
 from flashevolve.metrics.base import PureMetric
 from flashevolve.rows.answers import expected_number, label_key, statement_ends
 from flashevolve.rows.cells import as_plain, as_structure, as_text
@@ -151,7 +150,6 @@ _ABSENT: Any = object()
 _MOST_FAULTS = 20
 
 
-@logged_as("flashevolve:json-fields")
 @attrs.frozen
 class JsonFields(PureMetric):
     """Scores the share of fields in which the reply's JSON equals the answer's.
@@ -253,7 +251,6 @@ _WRAPPING = " \t\"'`*“”[]{}."
 _LONGEST_ITEM = 200
 
 
-@logged_as("flashevolve:items")
 @attrs.frozen
 class Items(PureMetric):
     """Scores the share of a list's items that the reply has, in place if `ordered`.

@@ -9,7 +9,6 @@ from typing import Any
 import attrs
 
 from flashevolve.errors import ConfigError
-from flashevolve.log.ids import logged_as
 from flashevolve.metrics.base import PureMetric
 from flashevolve.rows.answers import (
     LETTER,
@@ -34,7 +33,6 @@ def _as_labels(labels: Iterable[str]) -> tuple[str, ...]:
     return values
 
 
-@logged_as("flashevolve.data.metrics:Label", behaviour=2)
 @attrs.frozen
 class Label(PureMetric):
     """Right when the reply settles on the right label, as whole words in any case.
@@ -63,7 +61,6 @@ class Label(PureMetric):
         )
 
 
-@logged_as("flashevolve.data.metrics:Exact", behaviour=2)
 @attrs.frozen
 class Exact(PureMetric):
     """Right when the reply is the answer, apart from white space at either end."""
@@ -78,7 +75,6 @@ class Exact(PureMetric):
         return f"1 if the reply is exactly {_quoted(accepted_answers(row))}; else 0."
 
 
-@logged_as("flashevolve.data.metrics:Contains", behaviour=2)
 @attrs.frozen
 class Contains(PureMetric):
     """Right when the reply holds the answer in the same case, from the start of a word.
@@ -102,7 +98,6 @@ class Contains(PureMetric):
         return f"1 if the reply contains {answers}, in the same case; else 0."
 
 
-@logged_as("flashevolve.data.metrics:Number", behaviour=2)
 @attrs.frozen
 class Number(PureMetric):
     """Right when the reply's final number has the answer's value."""
@@ -161,7 +156,6 @@ def _quoted(answers: Iterable[str]) -> str:
 _USUAL_LETTERS = "ABCDE"
 
 
-@logged_as("flashevolve:choice")
 @attrs.frozen
 class Choice(PureMetric):
     """Right when the reply settles on the right option, by its letter, its text, or both.

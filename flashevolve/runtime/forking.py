@@ -10,7 +10,6 @@ import attrs
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
 from flashevolve.history.history import History, state_of
-from flashevolve.log.behaviours import as_recorded
 from flashevolve.log.files import LOG_NAME, Folder
 from flashevolve.models.model import ModelLike
 from flashevolve.pool import Pool, as_artifact
@@ -40,14 +39,14 @@ def fork(
     """
     job = job or Job.load(source, models=models)
     history = History(source)
-    pool, recorded = history.result(at).pool, state_of(history).began.workflow
+    pool = history.result(at).pool
     rescore = rescore or as_artifact(changes.get("seed", job.workflow.seed)) != job.workflow.seed
     if not pool.confirmed and "seed" not in changes:
         raise ConfigError(f"at version {pool.version} nothing was fully scored; fork a later one")
     if rescore := rescore or not pool.confirmed:
         workflow = _changed(job.workflow, {"seed": pool.best.artifact, **changes})
-    else:  # the inherited scores hold only under the behaviour that gave them
-        workflow = _changed(as_recorded(job.workflow, recorded, [], new_fields=True), changes)
+    else:
+        workflow = _changed(job.workflow, changes)
     forked = attrs.evolve(
         job,
         workflow=workflow,

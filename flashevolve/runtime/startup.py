@@ -10,7 +10,6 @@ from flashevolve._util.diagnostics import logger
 from flashevolve.errors import ConfigError, ResumeMismatch
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.log import serialization
-from flashevolve.log.behaviours import as_recorded
 from flashevolve.models.model import connect, describe_model
 from flashevolve.models.prices import price_of
 from flashevolve.pool import Member
@@ -103,11 +102,11 @@ def scoring_roles(state: State, validation: str) -> set[str]:
 
 
 def continued(job: Job, began: ev.Began) -> Workflow:
-    """Return the job's workflow with its recorded behaviour, or refuse a different one."""
+    """Return the job's workflow with the fields that the log has, or refuse a different one."""
     given, inputs = serialization.describe(job.workflow), ("seed", *job.workflow.scored_by)
     _refuse(job, serialization.difference(began.workflow, given, inputs))
     lost: list[str] = []
-    workflow: Workflow = as_recorded(job.workflow, began.workflow, lost)
+    workflow: Workflow = serialization.as_recorded(job.workflow, began.workflow, lost)
     if lost:
         logger().warning(
             "this run began before a setting existed, and goes on without it",

@@ -10,7 +10,6 @@ import attrs
 from flashevolve._util.text import clip
 from flashevolve.context import Context
 from flashevolve.items import Commit, Item
-from flashevolve.log.ids import logged_as
 from flashevolve.tasks.task import ANY_COMPONENT, PromptTask
 from flashevolve.workflow import AdmissionContext, Stage, Workflow
 
@@ -26,7 +25,6 @@ class Outcome(TypedDict):
     refused: str | None
 
 
-@logged_as("flashevolve:evaluation")
 @attrs.frozen(kw_only=True)
 class Evaluation(Workflow):
     """Scores the seed on every validation row with the `task` model, and ends.

@@ -19,14 +19,13 @@ from flashevolve import events as ev
 from flashevolve._util.diagnostics import logger
 from flashevolve.algorithm import algorithm_of, name_of_algorithm
 from flashevolve.errors import ConfigError, LogDamaged
-from flashevolve.history.history import History, state_of
+from flashevolve.history.history import History
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.log.files import save
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
 from flashevolve.runtime.host import Host
 from flashevolve.runtime.job import Job
-from flashevolve.runtime.startup import continued
 from flashevolve.scoring import statistics
 from flashevolve.values import Json, plain
 
@@ -112,10 +111,6 @@ def scoring_jobs(job: Job, result: Result, rows: Sequence[Json] | None = None) -
     A damaged log of an earlier scoring is moved aside, so that the scoring runs again.
     """
     algorithm, workflow, jobs = algorithm_of(job.notes), job.workflow, []
-    if result.run_dir and rows_in(job.notes):
-        with contextlib.suppress(ConfigError):  # the folder has moved
-            # An old run is scored with the behaviour that it was recorded with.
-            workflow = continued(job, state_of(History(result.run_dir)).began)
     for member in {each.artifact: each for each in _finalists(job.notes, result)}.values():
         if folder := _folder(job.notes, result, member.artifact):
             _move_aside_if_damaged(folder)

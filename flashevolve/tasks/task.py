@@ -14,7 +14,6 @@ from flashevolve._util.reasoning import without_reasoning
 from flashevolve.backend import Message, Reply
 from flashevolve.context import Context
 from flashevolve.errors import RequestRefused
-from flashevolve.log.ids import logged_as
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.metrics import scoring
 from flashevolve.metrics.base import bad_score, is_score
@@ -50,7 +49,6 @@ class Trace(TypedDict):
     error: NotRequired[str]
 
 
-@logged_as("flashevolve.adapters.gepa.tasks:PromptTask", behaviour=2)
 @attrs.frozen(kw_only=True)
 class PromptTask:
     """Puts rows to the task model, with a candidate's components joined as the prompt.
@@ -246,7 +244,6 @@ class Program(Protocol):
         """Return the adapter's own new texts, by component."""
 
 
-@logged_as("flashevolve.adapters.gepa.tasks:AdapterTask")
 @attrs.frozen(kw_only=True)
 class AdapterTask:
     """Runs candidates through a gepa adapter, as a recorded call for each row or each batch.

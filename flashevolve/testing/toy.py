@@ -11,7 +11,6 @@ from flashevolve.backend import Message
 from flashevolve.budget import Budget
 from flashevolve.context import Context
 from flashevolve.items import Commit, Drop, Item, Outcome, Work
-from flashevolve.log.ids import logged_as
 from flashevolve.models.model import Model
 from flashevolve.policy import StalenessPolicy
 from flashevolve.runtime.job import Job
@@ -26,7 +25,6 @@ def toy_job(staleness: StalenessPolicy | None = None, *, metric_calls: int = 120
     return Job(workflow, {"model": Model(_model)}, budget=Budget(metric_calls=metric_calls))
 
 
-@logged_as("flashevolve.testing.toy:Toy")
 @attrs.frozen(kw_only=True)
 class Toy(Workflow):
     def stages(self) -> Sequence[Stage]:

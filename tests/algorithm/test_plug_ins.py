@@ -1,4 +1,4 @@
-"""Another package adds an algorithm in the released form, and a command."""
+"""Another package adds an algorithm and a command."""
 
 import json
 import sys
@@ -12,20 +12,21 @@ from flashevolve.cli import main
 
 ENTRY_POINTS = """
 [flashevolve.algorithms]
-theirs = their_algorithm
+theirs = their_algorithm:Theirs
 [flashevolve.commands]
 greet = their_commands:GREET
 """
 ALGORITHM = """
-from flashevolve.adapters.gepa.command import scoring, workflow
+from flashevolve.adapters.gepa.command import GepaAlgorithm
 from flashevolve.budget import Budget
 from flashevolve.cli.algorithm import Effort
 from flashevolve.history.result_format import ResultFormat
 
-def add_arguments(group): group.add_argument("--flair")
-def terms(workflow): return ResultFormat(noun="spell")
-def default_budget(workflow): return Budget(metric_calls=777)
-def effort(workflow): return Effort(likely=1, least=1, most=1, limit=5, basis="Theirs.")
+class Theirs(GepaAlgorithm):
+    def add_arguments(self, group): group.add_argument("--flair")
+    def result_format(self, workflow): return ResultFormat(noun="spell")
+    def default_budget(self, workflow): return Budget(metric_calls=777)
+    def effort(self, workflow): return Effort(likely=1, least=1, most=1, limit=5, basis="Theirs.")
 """
 COMMANDS = """
 from flashevolve.cli.command import Command
@@ -53,7 +54,7 @@ def installed(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
-def test_a_module_of_functions_is_an_algorithm(tmp_path, capsys):
+def test_an_entry_point_adds_an_algorithm(tmp_path, capsys):
     rows = quiz.write(tmp_path / "quiz.csv", quiz.rows("all", 60))
     flags = "--algorithm theirs --flair much --model openai/m --dry-run --json"
     assert main(["optimize", str(rows), *flags.split()]) == 0

@@ -22,7 +22,6 @@ from flashevolve.data import (
     score_range,
 )
 from flashevolve.errors import ConfigError
-from flashevolve.metrics import frozen
 
 PUBLIC_DATA = Path(__file__).parents[3] / "shared" / "data"
 SCHEMA = {"type": "object", "properties": {"total": {"type": "number"}}, "required": ["total"]}
@@ -51,11 +50,6 @@ def test_reasoning_is_never_scored(metric, form):
 )  # fmt: skip
 def test_contains_takes_no_part_of_a_number_or_end_of_a_word(answer, right, wrong):
     assert [each for each in right + wrong if Contains()({"answer": answer}, each)[0]] == right
-
-
-def test_earlier_runs_keep_their_scoring():
-    assert frozen.Contains()({"answer": "250"}, "1250")[0] == 1
-    assert frozen.Label(["x1", "y1"])({"answer": "x1"}, "Not y1. The answer is x1.")[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Runs and pickled results that release 0.1 wrote. They must never be regenerated or edited."""
 
 import json
-import pickle
 import shutil
 from pathlib import Path
 
@@ -72,19 +71,3 @@ def test_it_resumes_and_then_replays(name, how, copy, capsys, monkeypatch):
     assert SHOWN[name]["metric_calls"] < after.metric_calls <= calls
     assert after.best_score >= (SHOWN[name]["best_score"] or 0)
     assert fe.replay("run").unchecked == ()
-
-
-@pytest.mark.parametrize("name", ["gepa_finished", "ace_finished", "harness_finished"])
-def test_a_pickled_result_loads(name):
-    result = pickle.loads((KEPT / f"{name}.pickle").read_bytes())
-    run = result.run
-    assert (run.best, run.best_score) == (SHOWN[name]["components"], SHOWN[name]["best_score"])
-    best = {
-        "gepa_finished": lambda: result.best_candidate["prompt"],
-        "ace_finished": lambda: result.playbook.text,
-        "harness_finished": lambda: result.best.source,
-    }
-    assert best[name]() in run.best.values()
-    # These read every field, so they fail if a newer one has no value in an old pickle.
-    assert repr(result)
-    assert pickle.loads(pickle.dumps(result)).run == run

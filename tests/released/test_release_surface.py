@@ -48,11 +48,6 @@ def test_public_names_keep_their_members_and_signatures(module):
     assert [fault for fault in faults if not fault.startswith(INTENDED)] == []
 
 
-@pytest.mark.parametrize("path", (KEPT / "imports.txt").read_text().split())
-def test_what_the_manual_and_the_examples_imported_is_still_there(path):
-    assert surface.find(path) is not None
-
-
 @pytest.mark.parametrize("command", FLAGS)
 def test_commands_keep_their_flags(command):
     now = surface.flags(command)

@@ -104,11 +104,3 @@ def test_a_repair_that_is_sent_back_up_the_line_gives_up_its_place(optional, hol
     run = simulate(job_that_screens_its_repairs(optional=optional), spread=0)
     first_repair_scored = only(ev.Committed, run)[1].record
     assert (only(ev.Judged, run)[1].record >= first_repair_scored) == holds
-
-
-def test_a_member_that_was_pickled_before_it_had_data_and_a_tiebreak():
-    member = fe.Member(1, {"prompt": "kept"}, (0,), {0: 1.0})
-    fields, loaded = member.__getstate__(), object.__new__(fe.Member)
-    del fields["data"], fields["tiebreak"]
-    loaded.__setstate__(fields)
-    assert fe.Pool((loaded,)).best == member

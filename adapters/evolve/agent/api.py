@@ -30,7 +30,6 @@ from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.log.files import Folder
-from flashevolve.log.ids import logged_as
 from flashevolve.metrics.base import check_range
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.models.model import Model, ModelLike, as_model, is_small
@@ -153,7 +152,6 @@ def _examples(table: Table) -> list[Example]:
 # Holds the search and the held-out scoring of an agent's files, which both run its command.
 
 
-@logged_as("flashevolve:agent-search")
 @attrs.frozen(kw_only=True)
 class AgentSearch(LessonSearch):
     """Searches for lessons to write into an agent's files."""
@@ -162,7 +160,6 @@ class AgentSearch(LessonSearch):
         return _command_of(self.task)
 
 
-@logged_as("flashevolve:agent-evaluation")
 @attrs.frozen(kw_only=True)
 class AgentEvaluation(Evaluation):
     """Scores one version of an agent's files on held-out rows."""

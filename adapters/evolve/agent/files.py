@@ -17,7 +17,6 @@ import yaml
 
 from flashevolve.algorithm import unified_diff
 from flashevolve.errors import ConfigError
-from flashevolve.log.ids import logged_as
 from flashevolve.pool import Artifact
 
 # Reads the files that evolve, and writes their new texts as the user saved the old ones.
@@ -122,7 +121,6 @@ _OTHER_CODE = (".js", ".mjs", ".ts", ".tsx", ".sh", ".go", ".rs", ".java", ".rb"
 _UNPARSED = (ValueError, SyntaxError, RecursionError, yaml.YAMLError)
 
 
-@logged_as("flashevolve:agent-file-check")
 @attrs.frozen
 class FileCheck:
     """Gives the reason against a new text for one of the `seed` files, or None."""

@@ -26,7 +26,6 @@ from pathlib import Path
 import attrs
 
 from flashevolve.errors import ConfigError
-from flashevolve.log.ids import logged_as
 from flashevolve.log.serialization import LOCATION
 
 # Copies a project once, so that rollouts can be given copies of that and never of the original.
@@ -200,7 +199,6 @@ _PREFIX = "flashevolve-copies-"
 _Stamp = tuple[int, ...]
 
 
-@logged_as("flashevolve:agent-project")
 @attrs.frozen(kw_only=True)
 class Project:
     """Names the folder that an agent runs in. It is read once, at this value's first rollout."""

@@ -19,7 +19,6 @@ from flashevolve.adapters.evolve.agent.project import Project
 from flashevolve.adapters.evolve.agent.transcript import Transcript
 from flashevolve.budget import given, positive
 from flashevolve.errors import ConfigError, StageFailed
-from flashevolve.log.ids import logged_as
 from flashevolve.metrics.base import to_unit
 from flashevolve.usercode.handle import current_channel
 from flashevolve.values import Json
@@ -44,7 +43,6 @@ class Rollout(TypedDict):
     transcript: str
 
 
-@logged_as("flashevolve:agent-runner")
 @attrs.frozen(kw_only=True)
 class Runner:
     """Runs `command`, which is a line for the shell or else a list of words."""

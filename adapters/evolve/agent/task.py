@@ -16,7 +16,6 @@ from flashevolve.adapters.evolve.agent.forwarding import configured_services
 from flashevolve.adapters.evolve.agent.runner import Runner, Scoring, Verdict, verdict_on
 from flashevolve.context import Context
 from flashevolve.errors import CallFailed, StageFailed
-from flashevolve.log.ids import logged_as
 from flashevolve.pool import Artifact
 from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, Split, Trace
 from flashevolve.usercode.executor import in_process
@@ -37,7 +36,6 @@ _NO_CALLS = (
 )
 
 
-@logged_as("flashevolve:agent-task")
 @attrs.frozen(kw_only=True)
 class AgentTask(PromptTask):
     """Each component is a file, and a row's `stdin` is what the command is given.

@@ -20,7 +20,6 @@ from flashevolve.adapters.sandbox import NoSandbox
 from flashevolve.adapters.sandbox.scripts import describe_ending, run_script
 from flashevolve.budget import given, positive, whole
 from flashevolve.errors import StageFailed
-from flashevolve.log.ids import logged_as
 from flashevolve.log.serialization import LOCATION
 from flashevolve.values import Json
 
@@ -46,7 +45,6 @@ class Evaluation(TypedDict):
     digest: str
 
 
-@logged_as("flashevolve:program-evaluator")
 @attrs.frozen(kw_only=True)
 class Evaluator:
     """Runs the evaluator at `path`. Without `thresholds`, its cascade is not used.

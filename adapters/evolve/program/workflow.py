@@ -33,7 +33,6 @@ from flashevolve.context import Context
 from flashevolve.errors import RequestRefused
 from flashevolve.events import Event
 from flashevolve.items import Commit, Drop, Item, Work
-from flashevolve.log.ids import logged_as
 from flashevolve.policy import Accept, Repair, Staleness, StalenessPolicy
 from flashevolve.pool import Member, Pool
 from flashevolve.usercode.executor import in_process
@@ -83,7 +82,6 @@ def _without_docstrings(tree: ast.Module) -> ast.Module:
 # Combines edits that were made side by side, so that none is lost. It asks no model.
 
 
-@logged_as("flashevolve:rebase-if-overtaken")
 @attrs.frozen
 class RebaseIfOvertaken:
     """Has an edit rebased only if its parent has been improved on, whatever the gap."""
@@ -293,7 +291,6 @@ def _edit(ctx: Context, parent: str, reply: Reply) -> Edit:
 _RESCORING = {"kind": RESCORE}
 
 
-@logged_as("flashevolve:program-search")
 @attrs.frozen(kw_only=True)
 class ProgramSearch(ProgramConfig):
     """Proposes edits and evaluates them. It rebases stale edits, and merges those that helped."""

@@ -36,11 +36,8 @@ class Config(Workflow):
     `gepa_draws`, like another `selection` or `frontier`, draws both as the gepa package does.
     `paced` sizes the work in flight to the caps on tokens and cost too.
     Every reflection is told the `hint`, and no candidate has more than `max_prompt_tokens`.
-    `publish_merges` is for old logs: a retracted merge's child inherits both parents, and then
-    passes for a merge.
     """
 
-    # The frozen behaviours replace these three.
     read_instruction = staticmethod(replies.read_instruction)
     read_repair = staticmethod(replies.read_repair)
     fit = staticmethod(prompts.FIT)
@@ -71,7 +68,6 @@ class Config(Workflow):
     proposer: Callable[..., Any] | None = attrs.field(default=None, metadata=USER_CODE)
     sift: bool = False
     paced: bool = False
-    publish_merges: bool = True
     hint: str | None = None
     max_prompt_tokens: int | None = attrs.field(default=None, validator=whole)
 

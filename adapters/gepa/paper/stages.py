@@ -456,7 +456,8 @@ async def validate(config: Config, ctx: Context, item: Item) -> Outcome:
     size = len(config.task.val)
     informative, settled = _rows(config, ctx, ctx.pool())
     order = informative + settled
-    speculation = config.speculation if config.publish_merges or len(item.parents) < 2 else None
+    # A merge is not published: if it were retracted, its child would pass for a merge.
+    speculation = config.speculation if len(item.parents) < 2 else None
     prefix = speculation.prefix(order) if speculation else ()
     watched = bool(item.parents and (speculation or config.early_stop))
     scores: dict[int, float] = {}

@@ -32,7 +32,6 @@ from flashevolve.adapters.gepa.paper.state import (
 )
 from flashevolve.events import Event
 from flashevolve.items import Work
-from flashevolve.log.ids import logged_as
 from flashevolve.pool import Pool
 from flashevolve.workflow import AdmissionContext, Stage
 
@@ -165,7 +164,6 @@ def _epoch(rows: int, size: int, epoch: int, seed: int) -> tuple[int, ...]:
 # Puts the paper's settings, state and stages together as a workflow.
 
 
-@logged_as("flashevolve.adapters.gepa.workflow:Gepa", behaviour=2)
 @attrs.frozen(kw_only=True)
 class Gepa(Config):
     """Runs GEPA with the asynchronous mechanisms of the FlashEvolve paper."""

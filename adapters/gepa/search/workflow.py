@@ -20,13 +20,11 @@ from flashevolve.adapters.gepa.search.stages.weigh import Weigh
 from flashevolve.adapters.gepa.search.state import Approach, Search, initial, reduce
 from flashevolve.events import Event
 from flashevolve.items import Work
-from flashevolve.log.ids import logged_as
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Pool
 from flashevolve.workflow import AdmissionContext, BudgetSpent, Stage
 
 
-@logged_as("flashevolve:lesson-search")
 @attrs.frozen(kw_only=True)
 class LessonSearch(SearchConfig):
     """Collects lessons from reflections, tries them in and out, and keeps those that earn.

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 
-import loopback
 import pytest
 from lessons import adding_lessons as reflector
 
@@ -169,18 +168,6 @@ def test_an_image_and_another_threads_log_reach_the_model(tmp_path):
     text, image = asked[0][0]["content"]
     assert "from afar" in text["text"]
     assert image["image_url"]["url"] == "data:image/gif;base64,R0lGODlh"
-
-
-def test_a_folder_begun_with_the_earlier_default_model_resumes_with_it(tmp_path, monkeypatch):
-    def answer(body):
-        return 200, loopback.completion(guesser(body["messages"][0]["content"]))
-
-    with loopback.serve(answer) as server:
-        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-        earlier = config(reflect="openai/gpt-5.1", run_dir=tmp_path, max_metric_calls=4)
-        oa("x = 0", evaluator=closeness, config=earlier)
-        later = oa.GEPAConfig(engine=oa.EngineConfig(run_dir=tmp_path, max_metric_calls=24))
-        assert oa("x = 0", evaluator=closeness, config=later).best_candidate == "x = 3"
 
 
 def test_a_name_that_is_not_here_says_the_way_round():

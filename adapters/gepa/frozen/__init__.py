@@ -1,1 +1,0 @@
-"""Keeps the behaviour of earlier releases, so that their runs replay and resume. Never edit."""

@@ -1,3 +1,0 @@
-"""Keeps an import path of an earlier release working."""
-
-from flashevolve._util.diagnostics import logger as logger
