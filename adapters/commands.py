@@ -2,28 +2,28 @@
 
 from flashevolve.cli.command import Command
 
-# Describes `flashevolve evolve`. Every `flashevolve --help` imports this, so it stays light.
-
-
 _PROGRAM = Command(
     "improve a program, as an evaluator scores it",
     "flashevolve.adapters.evolve.program.command:add_arguments",
     "flashevolve.adapters.evolve.program.command:run",
     "initial_program.py --evaluator evaluator.py --model MODEL",
-    ("--evaluator", "--model", "--max-metric-calls", "--max-cost", "--run-dir"),
-)
+    (
+        "--evaluator", "--model", "--description", "--target-score", "--limit-seconds",
+        "--allow-read", "--max-metric-calls", "--max-cost", "--run-dir",
+    ),
+)  # fmt: skip
 
 EVOLVE = Command(
     "improve any agent's files, or a program",
     "flashevolve.adapters.evolve.command:add_arguments",
     "flashevolve.adapters.evolve.command:run",
     'SKILL.md --run "python agent.py" --tasks tasks.jsonl --reflection-model MODEL',
-    ("--run", "--tasks", "--reflection-model", "--score", "--max-cost", "--run-dir"),
+    (
+        "--run", "--tasks", "--reflection-model", "--score", "--metric", "--project",
+        "--run-seconds", "--hint", "--max-cost", "--run-dir",
+    ),
     forms={"--evaluator": _PROGRAM},
-)
-
-
-# Describes `flashevolve eval`. Every `flashevolve --help` imports this, so it stays light.
+)  # fmt: skip
 
 
 _MODULE = "flashevolve.adapters.evaluation.command"
@@ -33,7 +33,10 @@ EVAL = Command(
     f"{_MODULE}:add_arguments",
     f"{_MODULE}:run",
     "tickets.csv --prompt-file prompt.md --model PROVIDER/NAME --min-score 0.9",
-    ("--prompt-file", "--model", "--metric", "--rubric-file", "--min-score", "--junit"),
+    (
+        "--prompt-file", "--model", "--input", "--answer", "--metric", "--rubric-file",
+        "--min-score", "--fail-if-worse", "--junit", "--max-cost", "--dry-run",
+    ),
     error_status=3,
     summarize=f"{_MODULE}:summarize",
-)
+)  # fmt: skip

@@ -1,14 +1,14 @@
-"""What an entry point in the group `flashevolve.algorithms` supplies."""
+"""Defines an algorithm as the commands see it, and the files that hold its winner."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib import metadata
 from pathlib import PurePosixPath
-from typing import Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import attrs
 
@@ -25,7 +25,7 @@ from flashevolve.rows.dataset import Dataset
 from flashevolve.values import Json
 from flashevolve.workflow import Plan, Workflow
 
-# Turns a run's winner into files that are ready to commit.
+_DEFAULT_VALIDATIONS, _LEAST_DEFAULT_CALLS = 12, 300
 
 
 @attrs.frozen
@@ -70,7 +70,7 @@ def text_and_diff(result: Result, notes: Json) -> dict[str, str]:
 
 def unified_diff(name: str, old: str, new: str) -> str:
     """Return a diff that `git apply` and `patch -p1` accept."""
-    ending = "\t" * (" " in name)  # or `patch` would end the name at the space
+    ending = "\t" if " " in name else ""  # or `patch` would end the name at the space
     lines = difflib.unified_diff(_lines(old), _lines(new), f"a/{name}{ending}", f"b/{name}{ending}")
     unended = "\n\\ No newline at end of file\n"
     return "".join(line if line.endswith("\n") else line + unended for line in lines)
@@ -78,13 +78,7 @@ def unified_diff(name: str, old: str, new: str) -> str:
 
 def _lines(text: str) -> list[str]:
     *ended, last = text.split("\n")  # `splitlines` breaks at more characters than `patch` does
-    return [f"{line}\n" for line in ended] + [last] * bool(last)
-
-
-# What an entry point in the group `flashevolve.algorithms` supplies.
-
-
-_DEFAULT_VALIDATIONS, _LEAST_DEFAULT_CALLS = 12, 300
+    return [f"{line}\n" for line in ended] + ([last] if last else [])
 
 
 @attrs.frozen
@@ -123,13 +117,28 @@ class Effort:
     limit: int | None = None
 
 
+class FlagGroup(Protocol):
+    """A group of an `argparse` parser."""
+
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action: ...
+
+
 class Algorithm:
     """An algorithm as the commands see it. Define `workflow` and `scoring`; the rest is optional.
 
-    The entry point names a subclass.
+    An entry point in the group `flashevolve.algorithms` names a subclass.
     """
 
-    def add_arguments(self, group: argparse._ArgumentGroup) -> None:
+    has_own_command: ClassVar[bool] = False
+    """Whether a command other than `optimize` starts its runs, so that it needs no `workflow`."""
+
+    has_finalists: ClassVar[bool] = False
+    """Whether `finalists` may name members, which the estimate of a run's cost then allows for."""
+
+    inherited: ClassVar[tuple[str, ...]] = ()
+    """Those of its own options that `--from` takes from the earlier run, unless they are given."""
+
+    def add_arguments(self, group: FlagGroup) -> None:
         """Add the algorithm's own flags to `optimize`."""
 
     def workflow(self, brief: Brief) -> Workflow:
@@ -175,6 +184,13 @@ class Algorithm:
         """
         return [], {}
 
+    def forwarded_roles(self, roles: Collection[str]) -> Collection[str]:
+        """Return the roles that pass on calls from a user's program, which chooses its own models.
+
+        `--price` sets their price.
+        """
+        return ()
+
     def can_resume(self, result: Result) -> bool:
         """Say whether a resume could get past what stopped the run."""
         return True
@@ -206,8 +222,18 @@ def algorithm_named(name: str) -> Algorithm:
     """Load an installed algorithm."""
     found = registry.load("algorithms", name, hint=f"there is no algorithm {name!r}; choose from:")
     if not (isinstance(found, type) and issubclass(found, Algorithm)):
-        raise ConfigError(f"the entry point of the algorithm {name!r} must name an Algorithm class")
+        raise ConfigError(
+            f"the entry point of the algorithm {name!r} must name a subclass of "
+            'flashevolve.cli.algorithm.Algorithm, as in "module:Class"'
+        )
     return found()
+
+
+def default_algorithm() -> str:
+    """Name the algorithm that `optimize` runs unless told otherwise."""
+    own = metadata.distribution("flashevolve").entry_points
+    [name] = own.select(group="flashevolve.default_algorithm").names
+    return name
 
 
 def algorithm_of(notes: Json) -> Algorithm:
@@ -228,16 +254,6 @@ def name_of_algorithm(workflow: Workflow) -> str:
         f"no installed algorithm knows how to score a {type(workflow).__name__} on other rows. "
         "Name one in the job, as in notes={'algorithm': NAME}."
     )
-
-
-def has_finalists(algorithm: Algorithm) -> bool:
-    """Say whether an algorithm may score more than the seed and the winner on held-out rows."""
-    return getattr(algorithm.finalists, "__func__", None) is not Algorithm.finalists
-
-
-def has_own_command(algorithm: Algorithm) -> bool:
-    """Say whether an algorithm has no search for `optimize` to run."""
-    return getattr(algorithm.workflow, "__func__", None) is Algorithm.workflow
 
 
 def notes_for(

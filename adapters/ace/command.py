@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from flashevolve.adapters.ace.api import format_of, prepare
 from flashevolve.adapters.ace.playbook import Playbook
 from flashevolve.adapters.ace.state import COMPONENT
 from flashevolve.adapters.ace.workflow import Ace
-from flashevolve.algorithm import Algorithm, Brief, Effort
+from flashevolve.algorithm import Algorithm, Brief, Effort, FlagGroup
 from flashevolve.budget import Budget
 from flashevolve.cli.flags import amount, given, natural, path, whole
 from flashevolve.errors import ConfigError
@@ -40,7 +39,7 @@ _NUMBERS = {
 
 
 class AceAlgorithm(Algorithm):
-    def add_arguments(self, group: argparse._ArgumentGroup) -> None:
+    def add_arguments(self, group: FlagGroup) -> None:
         add = group.add_argument
         add("--playbook", type=path, metavar="FILE", help="one to start from, in ACE's text form")
         add(

@@ -207,10 +207,7 @@ def _write(options: argparse.Namespace, fields: dict[str, Json]) -> None:
 
 
 def _save(path: Path, flag: str, content: bytes, mark: bytes) -> None:
-    try:
-        save(path.expanduser(), content, lambda old: mark in old[:200])
-    except ConfigError as error:
-        raise ConfigError(str(error).replace(" -o ", f" {flag} ")) from None
+    save(path.expanduser(), content, lambda old: mark in old[:200], flag)
 
 
 def summarize(result: Result, notes: Json) -> Answer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, get_args
 
 import attrs
@@ -69,13 +69,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hint", type=text, metavar="TEXT", help="advice for the reflection model")
     add("--max-prompt-tokens", type=whole, metavar="N", help="the most in all the files together")
     flags.add_run_flags(parser)
-    flags.add_model_flags(parser, "none; the agent chooses its own", roles=("reflection", "judge"))
-    flags.add_code_flags(parser)
-    for action in parser._actions:
-        if action.dest == "max_threads":
-            action.help = f"rollouts at once; default: {ROLLOUTS}"
-        elif action.dest == "reflection_model":
-            action.help = "rewrites the files, as in openai/gpt-6.2-sol"
+    uses = {"reflection": "rewrites the files, as in openai/gpt-6.2-sol"}
+    roles = ("reflection", "judge")
+    flags.add_model_flags(parser, "none; the agent chooses its own", roles, uses=uses)
+    flags.add_code_flags(parser, threads=f"rollouts at once; default: {ROLLOUTS}")
 
 
 def run(options: argparse.Namespace) -> Answer:
@@ -120,7 +117,8 @@ def run(options: argparse.Namespace) -> Answer:
     )
     form = attrs.evolve(FORMAT, score_range=data.score_range(metric) or scoring.score_range)
     notes = {**planned.notes, **form.as_notes(), "metric": name, "test": sets.test}
-    models = flags.with_settings({**planned.models, **named}, options)
+    forwarded = AgentAlgorithm().forwarded_roles(planned.models)
+    models = flags.with_settings({**planned.models, **named}, options, forwarded)
     job = new_job(options, planned.workflow, models, notes)
     _describe(planned.workflow.seed, sets, name)
     return drive(attrs.evolve(job, max_threads=options.max_threads or ROLLOUTS))
@@ -151,6 +149,11 @@ def _describe(files: Artifact, sets: Sets, metric: str) -> None:
 
 class AgentAlgorithm(Algorithm):
     """Tells the commands how to test, show and save an agent's files."""
+
+    has_own_command = True
+
+    def forwarded_roles(self, roles: Collection[str]) -> Collection[str]:
+        return [role for role in roles if role.startswith("agent-")]
 
     def scoring(self, workflow: Any, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
         task = attrs.evolve(workflow.task, train=[], val=list(rows))

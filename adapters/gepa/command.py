@@ -12,7 +12,7 @@ from flashevolve.adapters.gepa.api import prepare
 from flashevolve.adapters.gepa.search.pacing import calls_per_reflection
 from flashevolve.adapters.gepa.search.workflow import LessonSearch
 from flashevolve.adapters.gepa.user_adapter import make_task
-from flashevolve.algorithm import Algorithm, Brief, Effort
+from flashevolve.algorithm import Algorithm, Brief, Effort, FlagGroup
 from flashevolve.context import Context
 from flashevolve.items import Commit, Item
 from flashevolve.pool import Artifact
@@ -25,6 +25,12 @@ _PASSING = 1 / 3  # of proposals, which get as far as validation
 
 
 class GepaAlgorithm(Algorithm):
+    inherited = ("search",)
+
+    def add_arguments(self, group: FlagGroup) -> None:
+        usual = "default: lessons, or paper with --staleness sync"
+        group.add_argument("--search", choices=["lessons", "paper"], help=usual)
+
     def workflow(self, brief: Brief) -> Workflow:
         return prepare(
             {"prompt": brief.prompt},

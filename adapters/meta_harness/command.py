@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import shlex
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +13,7 @@ from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of
 from flashevolve.adapters.meta_harness.sandbox import Limits
 from flashevolve.adapters.meta_harness.sessions import START_AGAIN
 from flashevolve.adapters.meta_harness.workflow import MetaHarness, scoring_on
-from flashevolve.algorithm import Algorithm, Brief, Effort, unified_diff
+from flashevolve.algorithm import Algorithm, Brief, Effort, FlagGroup, unified_diff
 from flashevolve.budget import Budget
 from flashevolve.cli import flags
 from flashevolve.cli.flags import amount, given, whole
@@ -33,7 +32,9 @@ _SETTINGS = (
 
 
 class MetaHarnessAlgorithm(Algorithm):
-    def add_arguments(self, group: argparse._ArgumentGroup) -> None:
+    has_finalists = True
+
+    def add_arguments(self, group: FlagGroup) -> None:
         add, limits = group.add_argument, Limits()
         seeds = "a harness to start from, in place of no-memory and few-shot; may be repeated"
         add("--harness", action="append", type=flags.path, metavar="FILE", help=seeds)

@@ -6,20 +6,24 @@ import argparse
 import pkgutil
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from flashevolve._util import registry
 from flashevolve.cli import flags
-from flashevolve.cli.command import Command
+from flashevolve.cli.command import Command, Parser
 from flashevolve.cli.flags import DEFAULT_MODEL, member, path, text, whole
-from flashevolve.errors import ConfigError
 
-# The built-in commands, and the flags of each.
+_OVERVIEW = """\
+Improve a prompt, an agent's files or a program on your examples.
+Every run can be resumed and replayed.
+
+example:
+  flashevolve optimize tickets.csv --prompt-file prompt.md --model PROVIDER/NAME"""
 
 
-def _command(summary: str, flags: str, run: str, example: str, common: str = "") -> Command:
-    flags, run = f"{__name__}:{flags}", f"{__package__}.{run}"
-    return Command(summary, flags, run, example, tuple(common.split()))
+def _command(summary: str, adder: str, run: str, example: str, common: str = "") -> Command:
+    adder, run = f"{__name__}:{adder}", f"{__package__}.{run}"
+    return Command(summary, adder, run, example, tuple(common.split()))
 
 
 COMMANDS = {
@@ -28,28 +32,29 @@ COMMANDS = {
         "optimize",
         "optimize:optimize",
         "tickets.csv --prompt-file prompt.md --model PROVIDER/NAME",
-        "--prompt-file --model --reflection-model --metric --rubric-file --max-cost --dry-run",
+        "--prompt-file --model --reflection-model --input --answer --metric --rubric-file --hint "
+        "--test --max-cost --run-dir --dry-run",
     ),
     "resume": _command(
         "carry on a run, perhaps on a larger budget",
         "resume",
         "running:resume",
         "runs/tickets --max-metric-calls 2000",
-        "--max-metric-calls --max-cost --minutes",
+        "--max-cost --max-metric-calls --max-tokens --minutes --concurrency --trust",
     ),
     "fork": _command(
         "start a new run from any version of an old one",
         "fork",
         "running:fork",
         "runs/tickets --at 1 --staleness guarded",
-        "--at --model --rescore --staleness --run-dir",
+        "--at --model --reflection-model --rescore --staleness --max-cost --run-dir",
     ),
     "check": _command(
         "make one tiny call to each model, and say what works",
         "check",
         "check:check",
         "--model PROVIDER/NAME",
-        "--model --reflection-model --judge-model",
+        "--model --reflection-model --judge-model --timeout",
     ),
     "show": _command("inspect a live or finished run", "show", "inspecting:show", "runs/tickets"),
     "watch": _command(
@@ -83,12 +88,7 @@ def optimize(parser: ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="show what would be run, and call no model")
     add("--val", metavar="FILE", help="validation examples; by default split off DATA")
     add("--test", metavar="FILE", help="held-out examples; split off DATA unless --val is given")
-    add("--algorithm", help="gepa (default), ace or meta-harness; --help then lists its flags")
-    add(
-        "--search",
-        choices=["lessons", "paper"],
-        help="GEPA's search; default: lessons, or paper with --staleness sync",
-    )
+    add("--algorithm", metavar="NAME", help="one of those named below; --help then lists its flags")
     flags.add_run_flags(parser)
     parser.set_defaults(seed=None)  # so that --from can tell whether it was given
     flags.add_model_flags(parser, DEFAULT_MODEL)
@@ -143,43 +143,17 @@ def export(parser: ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="write the winner even over a file of your own")
 
 
-# Parses the command line. It imports nothing heavy, so that `--help` is quick.
-
-
-_OVERVIEW = """\
-Improve a prompt, an agent's files or a program on your examples.
-Every run can be resumed and replayed.
-
-example:
-  flashevolve optimize tickets.csv --prompt-file prompt.md --model PROVIDER/NAME"""
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        # With abbreviations, a later flag could break a script.
-        formatter = argparse.RawDescriptionHelpFormatter
-        super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message}. See: {self.prog} --help")
-
-
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Return the options. `handler` names the function that runs the command."""
-    commands = _commands(argv)
+    commands = COMMANDS if argv and argv[0] in COMMANDS else installed_commands()
     if not argv or argv[0] not in commands:
         _overview(commands).parse_args(argv)  # it prints the help, or raises
     name, *rest = argv
     typed, forms = {word.partition("=")[0] for word in rest}, commands[name].forms
-    parser = _parser(name, next((forms[flag] for flag in forms if flag in typed), commands[name]))
-    if name == "optimize":
-        _add_algorithm(parser, rest)
-    options = parser.parse_args(rest)
-    if getattr(options, "config", None) is not None and name == "optimize":
-        parser.set_defaults(**_settings(parser, options))
-        options = parser.parse_args(rest)
-    if name == "optimize" and options.data is None:
-        parser.error("name the examples: give DATA, or set `data` in a --config file")
+    parser = parser_of(name, next((forms[flag] for flag in forms if flag in typed), commands[name]))
+    if "--help-all" in typed:
+        parser.common = ()
+    options = _parse_optimize(parser, rest) if name == "optimize" else parser.parse_args(rest)
     if ":" in (getattr(options, "staleness", None) or ""):
         from flashevolve.cli import inputs
 
@@ -187,17 +161,30 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _commands(argv: Sequence[str]) -> dict[str, Command]:
-    if argv and argv[0] in COMMANDS:
-        return COMMANDS
+def installed_commands() -> dict[str, Command]:
     added = {name: registry.load("commands", name, hint="") for name in registry.names("commands")}
     return {"optimize": COMMANDS["optimize"], **added, **COMMANDS}
 
 
-def _overview(commands: dict[str, Command]) -> argparse.ArgumentParser:
+def parser_of(name: str, command: Command) -> Parser:
+    prog, summary = f"flashevolve {name}", command.summary[0].upper() + command.summary[1:]
+    parser = Parser(prog=prog, description=f"{summary}.\n\nexample:\n  {prog} {command.example}")
+    parser.set_defaults(handler=command.run, error_status=command.error_status)
+    every = "list every flag" if command.common else argparse.SUPPRESS
+    parser.add_argument("--help-all", action="help", help=every)
+    pkgutil.resolve_name(command.add_arguments)(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object on stdout")
+    if command.common:
+        positional = (flag.action for flag in parser.flags if not flag.action.option_strings)
+        names = (str(each.metavar or each.dest) for each in positional)
+        parser.usage, parser.common = " ".join(["%(prog)s", *names, "[options]"]), command.common
+    return parser
+
+
+def _overview(commands: dict[str, Command]) -> Parser:
     from importlib import metadata
 
-    parser = _Parser(prog="flashevolve", usage="%(prog)s COMMAND [options]", description=_OVERVIEW)
+    parser = Parser(prog="flashevolve", usage="%(prog)s COMMAND [options]", description=_OVERVIEW)
     parser.epilog = "`flashevolve COMMAND --help` lists a command's flags."
     version = f"flashevolve {metadata.version('flashevolve')}"
     parser.add_argument("--version", action="version", version=version)
@@ -207,50 +194,54 @@ def _overview(commands: dict[str, Command]) -> argparse.ArgumentParser:
     return parser
 
 
-def _parser(name: str, command: Command) -> argparse.ArgumentParser:
-    prog, summary = f"flashevolve {name}", command.summary[0].upper() + command.summary[1:]
-    parser = _Parser(prog=prog, description=f"{summary}.\n\nexample:\n  {prog} {command.example}")
-    parser.set_defaults(handler=command.run, error_status=command.error_status)
-    pkgutil.resolve_name(command.add_arguments)(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object on stdout")
-    if command.common:
-        _lead_with(parser, command.common)
-    return parser
+def _parse_optimize(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
+    """Parse the flags of `optimize` and of its algorithm, with a `--config` file as defaults."""
+    named = _named_algorithm(parser.prog, argv)
+    if named or not {"-h", "--help"} & {*argv}:  # the brief help imports no algorithm unasked
+        _add_algorithm(parser, named, list_others="--help-all" in argv)
+    options = parser.parse_args(argv)
+    if options.config is not None:
+        parser.set_defaults(**_settings(parser, options))
+        options = parser.parse_args(argv)
+    if options.data is None:
+        parser.error("name the examples: give DATA, or set `data` in a --config file")
+    return options
 
 
-def _lead_with(parser: argparse.ArgumentParser, flags: Sequence[str]) -> None:
-    """Move these flags to the top of the help, and keep the rest out of the usage line."""
-    groups, known = parser._action_groups, parser._option_string_actions
-    common = [known[flag] for flag in flags if flag in known]
-    for group in groups:
-        group._group_actions[:] = [each for each in group._group_actions if each not in common]
-    parser.add_argument_group("most used")._group_actions.extend(common)
-    groups.insert(1, groups.pop())
-    names = (str(each.metavar or each.dest) for each in parser._get_positional_actions())
-    parser.usage = " ".join(["%(prog)s", *names, "[options]"])
-
-
-def _add_algorithm(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
-    """Add the flags of the algorithm that is named. Only then is it imported."""
-    early = _Parser(prog=parser.prog, add_help=False)
+def _named_algorithm(prog: str, argv: Sequence[str]) -> str | None:
+    """Return the algorithm that a flag, the settings file or the earlier run names, if any."""
+    early = Parser(prog=prog, add_help=False)
     early.add_argument("--algorithm")
     early.add_argument("--config")
     early.add_argument("--from", dest="earlier")
     found = early.parse_known_args(argv)[0]
-    if not any(vars(found).values()):
-        return
-    from flashevolve.algorithm import algorithm_named
-    from flashevolve.cli.optimize import EarlierRun
-    from flashevolve.cli.settings import algorithm_in
+    name: str | None = found.algorithm
+    if found.config and not name:
+        from flashevolve.cli.settings import algorithm_in
 
-    name = found.algorithm or (found.config and algorithm_in(found.config))
-    if name := name or (found.earlier and EarlierRun.read(found.earlier).settings["algorithm"]):
-        algorithm_named(name).add_arguments(parser.add_argument_group(name))
+        name = algorithm_in(found.config)
+    if found.earlier and not name:
+        from flashevolve.cli.optimize import EarlierRun
+
+        name = EarlierRun.read(found.earlier).settings["algorithm"]
+    return name
 
 
-def _settings(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> dict[str, Any]:
+def _add_algorithm(parser: Parser, named: str | None, *, list_others: bool) -> None:
+    from flashevolve.algorithm import algorithm_named, default_algorithm
+
+    name, before = named or default_algorithm(), len(parser.flags)
+    algorithm_named(name).add_arguments(parser.add_argument_group(name))
+    if parser.common:
+        parser.common = [*parser.common, *(flag.names[0] for flag in parser.flags[before:])]
+    if list_others:
+        names = (n for n in registry.names("algorithms") if not algorithm_named(n).has_own_command)
+        parser.epilog = f"algorithms: {', '.join(names)}; the default is {default_algorithm()}"
+
+
+def _settings(parser: Parser, options: argparse.Namespace) -> dict[str, Any]:
     from flashevolve.cli.settings import read_settings
 
-    settings = read_settings(flags.config, parser._actions)
+    settings = read_settings(options.config, parser.flags)
     # A repeatable flag would be appended to the file's list.
-    return {k: v for k, v in settings.items() if not (isinstance(v, list) and getattr(flags, k))}
+    return {k: v for k, v in settings.items() if not (isinstance(v, list) and getattr(options, k))}

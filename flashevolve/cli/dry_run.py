@@ -14,7 +14,7 @@ import attrs
 
 from flashevolve import data
 from flashevolve._util.text import clip, money
-from flashevolve.algorithm import Brief, Effort, algorithm_of, has_finalists
+from flashevolve.algorithm import Brief, Effort, algorithm_of
 from flashevolve.backend import Message
 from flashevolve.cli import summary
 from flashevolve.cli.command import Answer
@@ -70,7 +70,7 @@ def held_out_cost(job: Job) -> str:
     """State what held-out scoring will add, as the end of a sentence about the budget."""
     if not (rows := held_out.rows_in(job.notes)):
         return ""
-    many = has_finalists(algorithm_of(job.notes))
+    many = algorithm_of(job.notes).has_finalists
     calls = len(rows) * (1 if many else 2)
     what = f"{calls:,} held-out examples for each finalist"
     what = what if many else f"up to {calls:,} more calls for the held-out score"

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 
-# Defines the flags that several commands share, and checks their values.
-
+if TYPE_CHECKING:
+    from flashevolve.models.model import Model
+    from flashevolve.runtime.job import Job
+    from flashevolve.usercode.executor import Executor
 
 # Checks on the values of flags, whether typed or read from a settings file.
 
@@ -127,10 +129,6 @@ def add_scoring(parser: ArgumentParser) -> None:
 # The flags that say where user code runs.
 
 
-if TYPE_CHECKING:
-    from flashevolve.runtime.job import Job
-    from flashevolve.usercode.executor import Executor
-
 _FLAGS = {
     "workers": "--workers",
     "timeout": "--call-timeout",
@@ -141,10 +139,12 @@ _FLAGS = {
 """By the executor's argument that each one sets."""
 
 
-def add_code_flags(parser: argparse.ArgumentParser) -> None:
+def add_code_flags(
+    parser: ArgumentParser, threads: str = "calls at once in threads; default: 64"
+) -> None:
     add = parser.add_argument_group("your metric, and other code").add_argument
     add("--executor", metavar="NAME", help="threads (default, on resume too), processes or ray")
-    add("--max-threads", type=whole, metavar="N", help="calls at once in threads; default: 64")
+    add("--max-threads", type=whole, metavar="N", help=threads)
     add("--workers", type=whole, metavar="N", help="default: one for each CPU")
     add("--call-timeout", type=amount, metavar="S", help="kill a call that works for longer")
     add("--worker-env", metavar="NAME,...", help="keys and other variables that workers need")
@@ -191,11 +191,8 @@ def _resources(typed: str) -> dict[str, float]:
         ) from None
 
 
-# Adds the flags that name and set up the models, and applies them.
+# The flags that name and set up the models.
 
-
-if TYPE_CHECKING:
-    from flashevolve.models.model import Model
 
 DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -233,13 +230,14 @@ def add_model_flags(
     default: str = "as recorded",
     roles: Collection[str] = tuple(_PREFIXES),
     model_action: str = "store",
+    uses: Mapping[str, str] = _USES,
 ) -> None:
-    """Add `--model`, and the flags of each role. `default` is for the help only."""
+    """Add `--model`, and the flags of each role. `default` and `uses` are for the help only."""
     add = parser.add_argument_group("models").add_argument
     named_models = f"PROVIDER/NAME, as in openai/gpt-6-luna; default: {default}"
     add("--model", action=model_action, metavar="NAME", help=named_models)
     for role in (role for role in roles if role in _USES):
-        add(f"--{role}-model", metavar="NAME", help=_USES[role])
+        add(f"--{role}-model", metavar="NAME", help=uses.get(role, _USES[role]))
     add("--concurrency", type=whole, metavar="N", help="default: found by itself")
     add("--timeout", type=amount, metavar="S", help="for one call; default: 1200")
     for role in roles:
@@ -266,8 +264,13 @@ def named_models(
     return {role: Model(name) for role, name in names.items()}
 
 
-def with_settings(models: Mapping[str, Model], options: argparse.Namespace) -> dict[str, Model]:
-    """Return the models with their flags' settings. Roles with one model share its price."""
+def with_settings(
+    models: Mapping[str, Model], options: argparse.Namespace, forwarded: Collection[str] = ()
+) -> dict[str, Model]:
+    """Return the models with their flags' settings.
+
+    Roles with one model share its price, and the `forwarded` roles take `--price`.
+    """
     import attrs  # not for `--help`
 
     shared = given(concurrency=options.concurrency, timeout=options.timeout)
@@ -275,7 +278,8 @@ def with_settings(models: Mapping[str, Model], options: argparse.Namespace) -> d
         shared |= given(price=_flag(options, "task", "price"))
     prices: dict[str, Any] = {}
     for role, model in models.items():
-        prices[str(model.source)] = prices.get(str(model.source)) or _flag(options, role, "price")
+        own = _flag(options, "task" if role in forwarded else role, "price")
+        prices[str(model.source)] = prices.get(str(model.source)) or own
     return {
         role: attrs.evolve(
             model, **shared | _settings(role, model, options, prices[str(model.source)])
@@ -307,8 +311,6 @@ def price_flag(role: str) -> str:
 
 def _flag(options: argparse.Namespace, role: str, name: str) -> Any:
     """Return the value of a role's flag, or None if it is unset or the command lacks it."""
-    if role.startswith("agent-") and name == "price":  # an agent names its own models
-        role = "task"
     prefix = _PREFIXES.get(role, f"{role}-")
     return getattr(options, prefix.replace("-", "_") + name, None)
 

@@ -27,7 +27,7 @@ from flashevolve.history.index import Entry, is_listed
 from flashevolve.history.result_format import ResultFormat, is_passing, is_unscored
 from flashevolve.history.stories import Story, stories
 from flashevolve.ledger.state import begun, result_of
-from flashevolve.log.files import LOG_NAME, File, save
+from flashevolve.log.files import LOG_NAME, File, NotSaved, save
 from flashevolve.pool import Artifact, Member, Pool
 from flashevolve.report import exports
 from flashevolve.report.page import HEADER, page
@@ -327,9 +327,10 @@ def _best(run: Run, path: Path | None, options: argparse.Namespace) -> Answer:
     what = f"member {best.serial}"
     try:
         return _saved(path, content, lambda old: options.overwrite or old in earlier, what, fields)
-    except ConfigError as error:
-        advice = " --overwrite replaces it." * ("left alone" in str(error))
-        raise ConfigError(f"{error}{advice}") from None
+    except NotSaved as error:
+        if error.is_in_the_way:
+            raise ConfigError(f"{error} --overwrite replaces it.") from None
+        raise
 
 
 def _program(

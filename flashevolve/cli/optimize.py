@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
 from flashevolve import data
 from flashevolve._util import registry
 from flashevolve._util.text import count
-from flashevolve.algorithm import Brief, PromptFile, algorithm_named, has_own_command, notes_for
+from flashevolve.algorithm import Brief, PromptFile, algorithm_named, default_algorithm, notes_for
 from flashevolve.cli import dry_run, flags, inputs
 from flashevolve.cli.command import Answer
 from flashevolve.cli.flags import DEFAULT_MODEL
@@ -31,7 +31,7 @@ from flashevolve.values import Json
 # `optimize --from`: what a new run takes from an earlier one.
 
 
-INHERITED = ("algorithm", "input", "answer", "seed", "hint", "max_prompt_tokens", "search")
+INHERITED = ("algorithm", "input", "answer", "seed", "hint", "max_prompt_tokens")
 """The flags that a run keeps in its notes, and that a later one takes unless they are given."""
 
 
@@ -59,9 +59,9 @@ class EarlierRun:
     def settings(self) -> dict[str, Json]:
         return {"algorithm": self.notes.get("algorithm"), **self.notes.get("settings", {})}
 
-    def fill(self, options: argparse.Namespace) -> None:
+    def fill(self, options: argparse.Namespace, names: Iterable[str]) -> None:
         """Give the flags that were not set their earlier values."""
-        for name in INHERITED:
+        for name in names:
             if getattr(options, name) in (None, []) and self.settings.get(name) is not None:
                 setattr(options, name, self.settings[name])
 
@@ -86,7 +86,7 @@ class EarlierRun:
 
 
 def _require_optimize(name: Json, folder: str) -> None:
-    if name in registry.names("algorithms") and has_own_command(algorithm_named(name)):
+    if name in registry.names("algorithms") and algorithm_named(name).has_own_command:
         raise ConfigError(
             f"--from takes a run of `flashevolve optimize`, and {folder} holds one of {name}. "
             f"Carry it on with `flashevolve resume {shlex.quote(folder)}`, or give its winner to "
@@ -125,15 +125,14 @@ def optimize(options: argparse.Namespace) -> Answer:
 def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
     earlier = EarlierRun.read(folder) if (folder := vars(options)["from"]) else None
     scoring = inputs.Scoring.of(options)
-    if earlier:
-        earlier.fill(options)
-        scoring = earlier.scoring(scoring)
-    options.algorithm, options.seed = options.algorithm or "gepa", options.seed or 0
+    before = earlier.settings["algorithm"] if earlier else None
+    options.algorithm = options.algorithm or before or default_algorithm()
     algorithm = algorithm_named(options.algorithm)
-    if options.search and options.algorithm != "gepa":
-        raise ConfigError(
-            f"--search chooses among GEPA's searches. Drop it for {options.algorithm}."
-        )
+    inherited = (*INHERITED, *algorithm.inherited)
+    if earlier:
+        earlier.fill(options, inherited)
+        scoring = earlier.scoring(scoring)
+    options.seed = options.seed or 0
     given, file = _prompt(options, earlier)
     sets = {"val": options.val, "test": options.test, "seed": options.seed}
     dataset = inputs.load(options, scoring, given or "", strict=file is not None, **sets)
@@ -155,7 +154,7 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
     workflow = algorithm.workflow(brief)
     if earlier and dict(workflow.seed) != dict(earlier.winner):
         raise ConfigError(f"{options.algorithm} cannot start from the winner of {earlier.folder}")
-    settings = {name: getattr(options, name) for name in INHERITED}
+    settings = {name: getattr(options, name) for name in inherited}
     notes = notes_for(
         options.algorithm,
         workflow,

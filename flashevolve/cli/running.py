@@ -17,8 +17,6 @@ from flashevolve._util import registry
 from flashevolve.algorithm import RunsCommands, algorithm_of
 from flashevolve.budget import Budget
 from flashevolve.cli import dry_run, flags, summary
-from flashevolve.cli import flags as model_flags
-from flashevolve.cli import summary as winner_files
 from flashevolve.cli.command import Answer
 from flashevolve.cli.flags import given
 from flashevolve.cli.progress import TICK_SECONDS, Monitor, Progress, diagnostics_as_notes, shown
@@ -36,8 +34,6 @@ from flashevolve.runtime.job import Job
 from flashevolve.scoring import held_out
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
-
-# Runs a job in the foreground, to its summary, whatever stops it.
 
 
 def drive(job: Job, *, searching: bool = True) -> Answer:
@@ -59,8 +55,9 @@ def drive(job: Job, *, searching: bool = True) -> Answer:
 
 
 def _announce(job: Job, searching: bool) -> None:
+    forwarded = algorithm_of(job.notes).forwarded_roles(job.models)
     names = dict.fromkeys(
-        "the agent's own" if role.startswith("agent-") else str(model.source)
+        "the agent's own" if role in forwarded else str(model.source)
         for role, model in job.models.items()
     )
     note(f"Run folder: {job.run_dir}. Model: {', '.join(names) or 'none'}.")
@@ -130,12 +127,9 @@ def _cut_short(result: Result, notes: Json, stop: Interrupted | FlashEvolveError
 
 
 def _answer(result: Result, notes: Json, tested: held_out.HeldOut | None = None) -> Answer:
-    winner_files.write_winner(result, notes)
+    summary.write_winner(result, notes)
     note("")
     return summary.of_run(result, notes, tested)
-
-
-# Builds a new job from the flags, and resumes or forks a recorded one.
 
 
 def new_job(
@@ -204,7 +198,7 @@ def _refuse_other_metric(job: Job) -> None:
 
 
 def _priced(job: Job) -> Job:
-    model_flags.check_prices(job.models, is_capped=bool(job.budget.cost))
+    flags.check_prices(job.models, is_capped=bool(job.budget.cost))
     return job
 
 
@@ -224,7 +218,8 @@ def _recorded(options: argparse.Namespace) -> Job:
     replaced = _replaced_models(state_of(history).models, options)
     loaded = flags.with_executor(Job.load(history, models=replaced), options)
     _confirm_commands(loaded.workflow, options)
-    models = model_flags.with_settings(dict(loaded.models), options)
+    forwarded = algorithm_of(loaded.notes).forwarded_roles(loaded.models)
+    models = flags.with_settings(loaded.models, options, forwarded)
     return attrs.evolve(loaded, models=models, budget=_budget(loaded.budget, options))
 
 

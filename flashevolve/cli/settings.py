@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from flashevolve.cli import flags
+from flashevolve.cli.command import Flag
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.rows.readers import HUB_PREFIX, read_text, unfence
@@ -20,12 +21,13 @@ from flashevolve.rows.table import excerpt
 
 _FRACTIONS: dict[object, str] = {float: "0.5", flags.number: "0.5", flags.amount: "2.5"}
 _NUMBERS = _FRACTIONS | {int: "7", flags.whole: "500", flags.natural: "1"}
+_NOT_SETTINGS = ("help", "help_all", "config")
 _PATHS = ("data", "val", "test", "run_dir")
 
 
-def read_settings(source: str, flags: Iterable[argparse.Action]) -> dict[str, Any]:
+def read_settings(source: str, settable: Iterable[Flag]) -> dict[str, Any]:
     """Return the file's values by the flags' `dest`, checked as the flags' would be."""
-    known = {flag.dest: flag for flag in flags if flag.dest not in ("help", "config")}
+    known = {flag.action.dest: flag for flag in settable if flag.action.dest not in _NOT_SETTINGS}
     folder = Path(source).parent
     settings: dict[str, Any] = {}
     text, warnings = read_text(source)
@@ -33,12 +35,12 @@ def read_settings(source: str, flags: Iterable[argparse.Action]) -> dict[str, An
         note(f"warning: {warning}")
     for key, value in _parsed(source, text).items():
         name = _dest(key)
-        if name not in known or (isinstance(value, dict) and not _takes_json(known[name])):
+        if name not in known or (isinstance(value, dict) and not _takes_json(known[name].action)):
             raise ConfigError(f"{source}: {_unknown(key, name, value, known)}")
         if name in settings:
             raise ConfigError(f"{source}: {_spelled(name)} is set twice. Keep one.")
         try:
-            settings[name] = _located(known[name], _checked(known[name], value), folder)
+            settings[name] = _located(known[name].action, _checked(known[name], value), folder)
         except argparse.ArgumentTypeError as error:
             raise ConfigError(f"{source}: {_spelled(name)} {error}.") from None
     return settings
@@ -79,12 +81,13 @@ def _takes_json(flag: argparse.Action) -> bool:
     return flag.type in flags.READ_AS_JSON
 
 
-def _checked(flag: argparse.Action, value: object) -> object:
+def _checked(setting: Flag, value: object) -> object:
+    flag = setting.action
     if flag.nargs == 2:
         if not isinstance(value, list) or len(value) != 2:
             raise _wrong_type(flag, value, "a list of two numbers", "[1, 5]")
         return [_single(flag, each) for each in value]
-    if not isinstance(flag, argparse._AppendAction):
+    if not setting.repeats:
         return _single(flag, value)
     values = value if isinstance(value, list) else [value]
     if flag.dest == "input" and not all(isinstance(each, str) for each in values):

@@ -257,28 +257,44 @@ _ENOUGH = 1 << 24  # bytes, to recognise a file by
 _LOG_MARK = HEADER.partition(b",")[0]
 
 
-def save(path: Path, content: bytes, is_ours: Callable[[bytes], bool]) -> bool:
-    """Write a file, and return whether it replaced an earlier one that `is_ours` recognises."""
-    with _explained(path):
+class NotSaved(ConfigError):
+    """A file was not written. `is_in_the_way` says that only its present content stopped that."""
+
+    def __init__(self, problem: str, advice: str, *, is_in_the_way: bool = False) -> None:
+        super().__init__(f"{problem}. {advice}.")
+        self.problem, self.is_in_the_way = problem, is_in_the_way
+
+
+def save(path: Path, content: bytes, is_ours: Callable[[bytes], bool], flag: str = "-o") -> bool:
+    """Write a file, and return whether it replaced an earlier one that `is_ours` recognises.
+
+    `flag` is the one that named the file.
+    """
+    try:
         target = path.resolve()
-        old = _existing(path, target)
+        old = _existing(path, target, flag)
         if target.name.lower() == LOG_NAME or _LOG_MARK in old[:64]:
-            raise ConfigError(f"{path} is where a run keeps its log. Give -o another file.")
+            raise NotSaved(f"{path} is where a run keeps its log", f"Give {flag} another file")
         if old and old != content and not is_ours(old):
-            raise ConfigError(
+            raise NotSaved(
                 f"{path} exists, and may not be an earlier output of this command, so it was "
-                "left alone. Remove it, or give -o another file."
+                "left alone",
+                f"Remove it, or give {flag} another file",
+                is_in_the_way=True,
             )
         _replace(target, content)
+    except OSError as error:
+        problem = f"cannot write {path}: {error.strerror}"
+        raise NotSaved(problem, f"Give {flag} another file") from None
     return bool(old)
 
 
-def _existing(path: Path, target: Path) -> bytes:
+def _existing(path: Path, target: Path, flag: str) -> bytes:
     if not target.exists():
         return b""
     if not target.is_file():
         what = "a folder" if target.is_dir() else "not a plain file"
-        raise ConfigError(f"{path} is {what}. Give -o the name of a file.")
+        raise NotSaved(f"{path} is {what}", f"Give {flag} the name of a file")
     with target.open("rb") as file:
         return file.read(_ENOUGH)
 
@@ -296,11 +312,3 @@ def _replace(target: Path, content: bytes) -> None:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}. Give -o another file.") from None

@@ -13,17 +13,20 @@ from flashevolve.cli import main
 ENTRY_POINTS = """
 [flashevolve.algorithms]
 theirs = their_algorithm:Theirs
+module = their_algorithm
 [flashevolve.commands]
 greet = their_commands:GREET
 """
 ALGORITHM = """
+from flashevolve import Budget
 from flashevolve.adapters.gepa.command import GepaAlgorithm
-from flashevolve.budget import Budget
-from flashevolve.cli.algorithm import Effort
-from flashevolve.history.result_format import ResultFormat
+from flashevolve.cli.algorithm import Effort, ResultFormat
 
 class Theirs(GepaAlgorithm):
-    def add_arguments(self, group): group.add_argument("--flair")
+    inherited = ("flair",)
+    def add_arguments(self, group):
+        group.add_argument("--flair")
+        group.add_mutually_exclusive_group().add_argument("--plain", action="store_true")
     def result_format(self, workflow): return ResultFormat(noun="spell")
     def default_budget(self, workflow): return Budget(metric_calls=777)
     def effort(self, workflow): return Effort(likely=1, least=1, most=1, limit=5, basis="Theirs.")
@@ -54,13 +57,18 @@ def installed(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
-def test_an_entry_point_adds_an_algorithm(tmp_path, capsys):
+def test_an_algorithm_adds_flags_a_budget_and_an_estimate(tmp_path, capsys):
     rows = quiz.write(tmp_path / "quiz.csv", quiz.rows("all", 60))
-    flags = "--algorithm theirs --flair much --model openai/m --dry-run --json"
+    flags = "--algorithm theirs --flair much --plain --model openai/m --dry-run --json"
     assert main(["optimize", str(rows), *flags.split()]) == 0
     shown = json.loads(capsys.readouterr().out)
     assert (shown["budget"]["metric_calls"], shown["estimate"]["proposals"]) == (777, 5)
     assert algorithm_named("theirs").result_format(None).noun == "spell"
+
+
+def test_an_entry_point_that_names_a_module_says_what_to_do(capsys):
+    assert main(["optimize", "quiz.csv", "--algorithm", "module"]) == 2
+    assert "must name a subclass" in capsys.readouterr().err
 
 
 def test_a_command_is_listed_without_importing_its_code(capsys):

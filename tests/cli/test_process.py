@@ -201,6 +201,7 @@ def test_watch_ends_with_the_run_and_imports_none_of_its_code(server, number, st
 def test_help_and_a_dry_run_import_nothing_heavy():
     code = "import sys, flashevolve.cli as cli\ntry: cli.main({})\nfinally: print(*sys.modules)"
     for arguments, heavy in [
+        (["optimize", "--help"], {"rich", "trio", "httpx", "attrs"}),
         (["--help"], {"rich", "trio", "httpx"}),
         (["optimize", "quiz.csv", "--dry-run"], {"torch", "transformers", "datasets"}),
     ]:

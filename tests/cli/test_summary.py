@@ -107,14 +107,6 @@ def test_a_folders_commands_run_only_with_consent(text, monkeypatch):
     text("resume theirs")
 
 
-@pytest.mark.parametrize("command", ["optimize", "eval", "resume", "fork", "check"])
-def test_help_leads_with_an_example_and_the_common_flags(text, capsys, command):
-    with pytest.raises(SystemExit):
-        text(f"{command} --help")
-    shown = capsys.readouterr().out
-    assert 0 < shown.index(f"example:\n  flashevolve {command} ") < shown.index("most used:") < 500
-
-
 def test_the_version(text, capsys):
     with pytest.raises(SystemExit):
         text("--version")

@@ -80,6 +80,8 @@ def run(options: argparse.Namespace) -> Answer:
 class ProgramAlgorithm(Algorithm):
     """Tells the commands how to show and save an evolved program."""
 
+    has_own_command = True
+
     def result_format(self, workflow: Workflow) -> ResultFormat:
         return FORMAT
 
