@@ -113,7 +113,7 @@ def test_mistakes_get_one_line(text, run, server):
         out, err = text(line, status=2)
         assert not out and message in err.splitlines()[-1], line
         assert run(line, status=2)["stop_reason"] == "error"
-    assert "cannot write" in run(f"{OPTIMIZE} --run-dir file", status=1)["error"]
+    assert "cannot write" in run(OPTIMIZE.replace("dir run", "dir file"), status=1)["error"]
     assert not server.requests and not Path("run").exists()
 
 

@@ -50,7 +50,8 @@ def test_the_gate_has_an_exit_code_of_its_own(run, server):
     assert len(server.requests) == 60
     assert "from 0 to 1" in run(f"{gate} 80", status=2)["error"] and junit() == (1, 0, 1)
     server.handler = lambda _: (401, "no")
-    assert run(f"{gate} 0 --run-dir down", status=3)["passed"] is None and junit() == (1, 0, 1)
+    down = gate.replace("dir run", "dir down")
+    assert run(f"{down} 0", status=3)["passed"] is None and junit() == (1, 0, 1)
     server.handler = quiz.answer
     assert run("resume down")["passed"]
 

@@ -58,7 +58,7 @@ def test_mistakes_are_refused_before_any_call(run, server):
         ("--prompt-file word.docx", "not plain text"),
         ("--prompt-file prod --prompt Hi", "not both"),
         ("--judge-model openai/j", "--rubric-file"),
-        ("--algorithm ace", "GEPA's searches"),
+        ("--algorithm ace", "unrecognized arguments: --search"),
     ]:
         assert message in run(f"{RUN} {flags}", status=2)["error"], flags
     assert not server.requests

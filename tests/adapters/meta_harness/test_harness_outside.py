@@ -204,7 +204,7 @@ def test_an_export_speaks_to_claude_as_the_search_did(project, monkeypatch):
     )
     monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url.removesuffix("/v1"))
     monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-other-key")
-    assert main([*command, "--model", "anthropic/claude-sonnet-5-5"]) == 0
+    assert main([each.replace("openai/m", "anthropic/claude-sonnet-5-5") for each in command]) == 0
     assert main(["export", "run", "-o", "winner.py"]) == 0
     served = next(x for x in server.requests if VAL[0]["input"] in str(x.body))
     assert exported(VAL[0]["input"]).stdout == "tree\n"

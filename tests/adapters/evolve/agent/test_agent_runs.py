@@ -219,8 +219,9 @@ def test_the_command_line_gives_a_metrics_rows_as_they_are_in_the_file(desk, cap
     rows = "".join(f"q{n},{'ab'[n % 2]},{n}\r\n" for n in range(9))
     Path("rows.csv").write_text(f"\ufeffquestion,label,id\r\n{rows}")
     run = """grep -qE '^{"question": "q.", "label": "a", "id": "."}$' && echo a || echo b"""
-    flags = "--tasks", "rows.csv", "--val", "rows.csv", "--input", "question", "--metric", "exact"
-    status, answer, err = command(capsys, *evolve(run, *flags, "--max-metric-calls", "9"))
+    flags = "--val", "rows.csv", "--input", "question", "--metric", "exact", "--max-metric-calls"
+    line = [each.replace("tasks.jsonl", "rows.csv") for each in evolve(run, *flags, "9")]
+    status, answer, err = command(capsys, *line)
     assert (status, answer["seed_score"]) == (0, 1), err
     assert err.count("made no model call through FlashEvolve") == 1
 
