@@ -15,14 +15,13 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 import attrs
 
+from flashevolve._util.text import count_tokens
 from flashevolve.adapters.ace.playbook import (
-    BYTES_PER_TOKEN,
     Bullet,
     Playbook,
     arranged,
     new_id,
     serial_of,
-    size_of,
 )
 from flashevolve.errors import ConfigError
 
@@ -163,16 +162,16 @@ class _Draft:
         playbook = self._playbook()
         if playbook.tokens <= max_tokens:
             return playbook
-        room = BYTES_PER_TOKEN * max_tokens
 
         def worth(bullet: Bullet) -> tuple[bool, bool, int, int]:
-            fits, is_new = size_of(bullet.line) < room / 2, self._before.get(bullet.id) is None
+            fits = count_tokens(bullet.line) < max_tokens / 2
+            is_new = self._before.get(bullet.id) is None
             return fits, is_new, bullet.helpful - bullet.harmful, serial_of(bullet.id)
 
         leaving = sorted(playbook.bullets, key=worth, reverse=True)
-        while leaving and (excess := size_of(playbook.text) - room) > 0:
+        while leaving and (excess := playbook.tokens - max_tokens) > 0:
             while leaving and excess > 0:
-                excess -= size_of(self._bullets.pop(leaving.pop().id).line) + 1
+                excess -= count_tokens(f"{self._bullets.pop(leaving.pop().id).line}\n")
             playbook = self._playbook()
         return playbook
 

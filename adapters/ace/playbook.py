@@ -11,9 +11,9 @@ from pathlib import Path
 
 import attrs
 
-from flashevolve._util.text import encodable
+from flashevolve._util.fences import unfence
+from flashevolve._util.text import count_tokens, encodable
 from flashevolve.errors import ConfigError
-from flashevolve.rows.readers import unfence
 from flashevolve.tasks.preparing import read_text
 
 # Names a playbook's headings, and the abbreviations that begin its bullets' ids.
@@ -53,8 +53,6 @@ def _words(name: str) -> set[str]:
 
 # Defines a playbook, and reads and writes ACE's text form of it.
 
-
-BYTES_PER_TOKEN = 4
 
 _HEADING = re.compile(r"##(?!#)\s*(\S.*)")
 _COUNTED = re.compile(r"(?:[-*]\s+)?\[([^\]]+)\]\s*helpful=(\d{1,9})\s*harmful=(\d{1,9})\s*::(.*)")
@@ -123,8 +121,8 @@ class Playbook:
 
     @property
     def tokens(self) -> int:
-        """Estimate the size in tokens, at four bytes each."""
-        return -(-size_of(self.text) // BYTES_PER_TOKEN)
+        """Estimate the size in tokens."""
+        return count_tokens(self.text)
 
     @functools.cached_property
     def _by_id(self) -> dict[str, Bullet]:
@@ -159,10 +157,6 @@ def highest_serial(ids: Iterable[str]) -> int:
 @functools.lru_cache(maxsize=16_384)
 def serial_of(id: str) -> int:
     return int(found[0]) if (found := _SERIAL.search(id)) else 0
-
-
-def size_of(text: str) -> int:
-    return len(text.encode(errors="surrogatepass"))
 
 
 def as_bullet_text(text: str) -> str:

@@ -19,7 +19,6 @@ from flashevolve.backend import Message
 from flashevolve.rows.row import (
     chat,
     filled,
-    images_of,
     labelled_lines,
     shown_input,
     variable_values,
@@ -108,9 +107,7 @@ class Prompts:
             *outcome(row, attempt, cited),
         ]
         system = joined(f"The task: {self.instruction}", self._with_hint(_REFLECTOR))
-        # A request that is sent again shorter may have been refused for its images.
-        images = images_of(row) if limit >= MAX_TEXT else []
-        return chat(system, {"images": images}, self._labelled(parts, limit))
+        return chat(system, {}, self._labelled(parts, limit))
 
     def compact_reflector(self, row: Json, attempt: Json, limit: int) -> list[Message]:
         lines = [f"Question: {self._clip(self._input(row), limit)}"]

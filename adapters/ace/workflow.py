@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Unpack
 
@@ -30,7 +30,6 @@ from flashevolve.adapters.ace.state import (
     initial,
     reduce,
 )
-from flashevolve.backend import Message, Reply
 from flashevolve.context import Context
 from flashevolve.errors import CallFailed, RequestRefused, StageFailed
 from flashevolve.events import Event
@@ -39,6 +38,8 @@ from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
+from flashevolve.rows.row import images_of
+from flashevolve.tasks.reflection import ask_within
 from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Stage
@@ -248,8 +249,10 @@ class Reflect:
         if not config.compact:
             prompt_within = partial(config.prompts.reflector, row, attempt, cited)
             schema = config.reader.schema(replies.REFLECTION)
-            _, reply = await _ask(ctx, "reflection", prompt_within, schema)
-            return config.reader.reflection(reply, cited)
+            served = await ask_within(
+                ctx, "reflection", prompt_within, MAX_TEXT, images=images_of(row), schema=schema
+            )
+            return config.reader.reflection(served.reply, cited)
         judged = [] if attempt["right"] is None else cited
         tags: list[Tag] = [(b.id, "helpful" if attempt["right"] else "harmful") for b in judged]
         if attempt["right"]:
@@ -290,7 +293,9 @@ class Curate:
         )
         reviewed = [(config.task.train[lesson["row"]], lesson) for lesson in lessons]
         prompt_within = partial(config.prompts.curator, playbook, status, reviewed)
-        prompt, reply = await _ask(ctx, config.curator, prompt_within, schema)
+        prompt, reply, _ = await ask_within(
+            ctx, config.curator, prompt_within, MAX_TEXT, schema=schema
+        )
         try:
             edits = config.reader.curation(reply, playbook)
         except replies.Unusable as error:
@@ -325,22 +330,6 @@ async def _attempt(
     return await config.generator.attempt(
         ctx, config.task, playbook, ("train", row), advice=advice, scored=config.labels
     )
-
-
-async def _ask(
-    ctx: Context, role: str, prompt_within: Callable[[int], list[Message]], schema: Json
-) -> tuple[list[Message], Reply]:
-    """Ask a model, and on a refusal ask again with the texts cut, while that shortens them."""
-    limit = MAX_TEXT
-    while True:
-        prompt = prompt_within(limit)
-        try:
-            return prompt, await ctx.complete(role, prompt, schema=schema)
-        except RequestRefused:
-            content = prompt[-1]["content"]
-            limit = min(limit, len(content) if isinstance(content, str) else limit) // 4
-            if limit < _COMPACT_LIMIT // 2 or prompt_within(limit) == prompt:
-                raise
 
 
 # Rewrites stale edits against the playbook as it is now.

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import attrs
 
+from flashevolve._util.fences import unfence
 from flashevolve.adapters.meta_harness import export
 from flashevolve.adapters.meta_harness.agent import Agent
 from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of, read_source, slug
@@ -36,7 +37,6 @@ from flashevolve.pool import Member
 from flashevolve.result import Result
 from flashevolve.rows.answers import distinct_labels
 from flashevolve.rows.python_rows import listed
-from flashevolve.rows.readers import unfence
 from flashevolve.rows.row import images_of, variable_values
 from flashevolve.rows.variables import variables_in
 from flashevolve.runtime.host import run

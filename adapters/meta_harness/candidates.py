@@ -1,13 +1,13 @@
 """Makes a work item of a proposed harness and of what its proposer says about it.
 
-It finds quotations. A paraphrase or a table of keywords passes, which is why test rows exist.
+A harness may not quote the validation rows that its proposer read in the traces. A paraphrase or a
+table of keywords passes that check, which is why test rows exist.
 """
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -16,17 +16,16 @@ from flashevolve.adapters.meta_harness.task import Task
 from flashevolve.errors import ConfigError
 from flashevolve.items import Work
 from flashevolve.pool import Member
+from flashevolve.tasks.guards import CopyCheck
 from flashevolve.tasks.preparing import read_text
 from flashevolve.values import Json
-
-# Makes a work item of a proposed harness and of what its proposer says about it.
-
 
 SOURCE = "harness"
 """The artifact's one component."""
 
 MAX_SOURCE = 200_000
 _MAX_NAME, _MAX_NOTE, _MAX_TAGS = 40, 600, 8
+_FIELDS = ("input", "answer")
 
 
 class Notes(TypedDict):
@@ -79,51 +78,21 @@ def _notes(claims: Mapping[str, Json]) -> Notes:
     }
 
 
-# Notices validation rows that a proposer has copied from the traces into a harness.
-
-
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W_]+")  # a character, in scripts that have no spaces
-_ESCAPE = re.compile(r"\\[nrt]")
-_QUOTATION = 8  # words
-_TELLING = 12  # characters; a shorter text may well be there by chance
-
-Phrase = tuple[str, ...]
-
-
 class Copying:
     """Finds quotations of validation rows that are in no training row or `public` text."""
 
     def __init__(self, task: Task, public: Iterable[str]) -> None:
-        self._secrets: dict[Phrase, str] = {}
-        for number, row in enumerate(map(task.shown, task.val)):
-            for field in ("input", "answer"):
-                words = _words(row[field])
-                if len(" ".join(words)) >= _TELLING:
-                    place = f"the {field} of validation row {number}"
-                    self._secrets.update(dict.fromkeys(_phrases(words, _QUOTATION), place))
-        self._lengths = sorted(set(map(len, self._secrets)))
-        known = (row[field] for row in map(task.shown, task.train) for field in ("input", "answer"))
-        self._public = [*public, *known]
+        secret, known = (
+            [row[field] for row in map(task.shown, rows) for field in _FIELDS]
+            for rows in (task.val, task.train)
+        )
+        self._check = CopyCheck(secret, "\n".join([*public, *known]), secret=True)
 
     def complaint(self, source: str) -> str | None:
-        words = _words(source)
-        phrases = (phrase for length in self._lengths for phrase in _phrases(words, length))
-        for phrase in filter(self._secrets.__contains__, phrases):
-            if f" {(quoted := ' '.join(phrase))} " not in self._public_words:
-                return (
-                    f"its source quotes {self._secrets[phrase]} ({one_line(quoted, 60)!r}). "
-                    "A harness must learn from the training rows alone."
-                )
-        return None
-
-    @functools.cached_property
-    def _public_words(self) -> str:
-        return "".join(f" {' '.join(_words(text))} |" for text in self._public)
-
-
-def _words(text: str) -> Phrase:
-    return tuple(_WORD.findall(_ESCAPE.sub(" ", text).casefold()))
-
-
-def _phrases(words: Phrase, length: int) -> Iterator[Phrase]:
-    return (words[start : start + length] for start in range(max(1, len(words) - length + 1)))
+        if (copied := self._check.find(source)) is None:
+            return None
+        row, field = divmod(copied.index_of_input, len(_FIELDS))
+        return (
+            f"its source quotes the {_FIELDS[field]} of validation row {row} "
+            f"({one_line(copied.words, 60)!r}). A harness must learn from the training rows alone."
+        )

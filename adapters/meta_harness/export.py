@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import contextlib
 import inspect
+import re
 from collections.abc import Sequence
 from types import ModuleType
 
-from flashevolve._util import reasoning
+from flashevolve._util import fences, reasoning
 from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of
 from flashevolve.adapters.meta_harness.guest import interface, standalone
 from flashevolve.adapters.meta_harness.sandbox import TEMPERATURE
@@ -49,11 +50,11 @@ def program(member: Member, model: Json) -> str:
     }
     score, cost = format_of(member).shown(member.mean), member.data["cost"]
     header = _HEADER.format(mark=MARK, name=name_of(member), score=score, cost=cost)
-    imports, _, rest = _code_of(standalone).partition("from flashevolve")
+    imports, _, rest = _code_of(standalone).partition("# An export has")
     parts = [
         f"{header}{_FUTURE}{imports}SOURCE = {_literal(member.artifact[SOURCE])}\n",
         *(f"{name} = {value!r}\n" for name, value in constants.items()),
-        *(_code_of(module) for module in (interface, reasoning, variables)),
+        *(_code_of(module) for module in (interface, fences, reasoning, variables)),
         rest[rest.index("\ndef ") :],
     ]
     return "\n".join(parts)
@@ -89,7 +90,9 @@ def _compatible(model: Json, served: Json) -> Json:
 
 
 def _code_of(module: ModuleType) -> str:
-    return inspect.getsource(module).partition(_FUTURE)[2]
+    """Return a module's code, less its imports of the others that the export holds."""
+    code = inspect.getsource(module).partition(_FUTURE)[2]
+    return re.sub(r"(?m)^from flashevolve.*\n", "", code)
 
 
 def _literal(source: str) -> str:

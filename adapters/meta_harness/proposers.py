@@ -20,27 +20,26 @@ from flashevolve.adapters.meta_harness.state import HarnessConfig
 from flashevolve.adapters.meta_harness.tools import Call, Tools
 from flashevolve.backend import Message, Reply
 from flashevolve.context import Context
-from flashevolve.errors import RequestRefused, StageFailed
+from flashevolve.errors import StageFailed
 from flashevolve.items import Drop, Item, Outcome, Work
 from flashevolve.pool import Member
 from flashevolve.rows.answers import look_like_labels
+from flashevolve.tasks.reflection import FIRST_LIMIT, ask_within, size_of
 from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
 
 # Keeps a conversation with the reflection model within what the server accepts.
 
 
-_FIRST_LIMIT = 120_000  # characters
 _LEAST_SHARE = 600
 _OLD_RESULT = 300
-_SHRINK = 0.6
 
 
 class Conversation:
-    """Cuts old results first, then old turns, and sends a refused request again shorter."""
+    """Keeps turns within what the server accepts, by cutting old results and then old turns."""
 
     def __init__(self, rules: str, brief: str) -> None:
-        self.limit = _FIRST_LIMIT
+        self.limit = FIRST_LIMIT
         self._rules, self._brief = rules, brief
         self._turns: list[tuple[str, str]] = []
 
@@ -48,27 +47,19 @@ class Conversation:
         self._turns.append((said or "(nothing)", result))
 
     async def ask(self, ctx: Context) -> Reply:
-        messages = self._messages()
-        while True:
-            try:
-                return await ctx.complete("reflection", messages)
-            except RequestRefused:
-                refused = _size(messages)
-                self.limit = int(_SHRINK * refused)
-                messages = self._messages()
-                if _size(messages) > 0.95 * refused:
-                    raise
+        _, reply, self.limit = await ask_within(ctx, "reflection", self._messages, self.limit)
+        return reply
 
-    def _messages(self) -> list[Message]:
+    def _messages(self, limit: int) -> list[Message]:
         turns = list(self._turns)
         for index, (said, result) in enumerate(turns[:-1]):
-            if _size(self._written(self._brief, turns)) > self.limit:
+            if size_of(self._written(self._brief, turns)) > limit:
                 turns[index] = said, clip(result, _OLD_RESULT)
-        while len(turns) > 1 and _size(self._written(self._brief, turns)) > self.limit:
+        while len(turns) > 1 and size_of(self._written(self._brief, turns)) > limit:
             del turns[0]
-        if _size(messages := self._written(self._brief, turns)) <= self.limit:
+        if size_of(messages := self._written(self._brief, turns)) <= limit:
             return messages
-        share = max(_LEAST_SHARE, (self.limit - len(self._rules)) // (1 + 2 * len(turns)))
+        share = max(_LEAST_SHARE, limit // (1 + 2 * len(turns)))
         turns = [(clip(said, share), clip(result, share)) for said, result in turns]
         return self._written(clip(self._brief, share), turns)
 
@@ -76,10 +67,6 @@ class Conversation:
         roles = ["system", "user", *["assistant", "user"] * len(turns)]
         texts = [self._rules, brief, *(text for turn in turns for text in turn)]
         return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
-
-
-def _size(messages: list[Message]) -> int:
-    return sum(len(message["content"]) for message in messages)
 
 
 # Has a model work through the archive with tools, and propose harnesses.

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
-import textwrap
 from collections.abc import Iterator
 
+from flashevolve._util.fences import fenced_blocks
 from flashevolve._util.reasoning import without_reasoning
 from flashevolve.backend import Reply
 from flashevolve.metrics.json_replies import objects_in
 from flashevolve.values import Json
 
-_FENCE = re.compile(r"(\s*)(`{3,})\s*(\w*)\s*")
 _DEFINES_A_HARNESS = re.compile(r"^class \w+\(.*Harness\b", re.MULTILINE)
 
 
@@ -56,21 +55,12 @@ def _flattened(call: dict[str, Json]) -> dict[str, Json]:
 
 def _pieces(text: str) -> Iterator[tuple[bool, str]]:
     """Split a text into prose and code, ending in prose. An unclosed fence is left out."""
-    lines: list[str] = []
-    opening: re.Match[str] | None = None
-    for line in text.replace("\r\n", "\n").split("\n"):
-        fence = _FENCE.fullmatch(line)
-        if fence and opening is None:
-            yield False, "\n".join(lines)
-            lines, opening = [], fence
-        elif fence and opening and _closes(fence, opening):
-            block = textwrap.dedent("\n".join(lines)) if opening[1] else "\n".join(lines)
-            yield not block.lstrip().startswith(("{", "[")), block + "\n"
-            lines, opening = [], None
-        else:
-            lines.append(line)
-    yield False, "" if opening else "\n".join(lines)
-
-
-def _closes(fence: re.Match[str], opening: re.Match[str]) -> bool:
-    return not fence[3] and len(fence[2]) >= len(opening[2]) and len(fence[1]) <= len(opening[1])
+    text, position = text.replace("\r\n", "\n"), 0
+    for block in fenced_blocks(text):
+        if block.inline:
+            continue
+        yield False, text[position : block.start]
+        if block.closed:
+            yield not block.text.lstrip().startswith(("{", "[")), f"{block.text}\n"
+        position = block.end
+    yield False, text[position:]

@@ -11,6 +11,8 @@ import json
 import re
 from typing import NamedTuple
 
+from flashevolve._util.fences import fenced_blocks
+
 _CLOSING_OF = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",
@@ -28,7 +30,6 @@ _FLAGS = re.IGNORECASE | re.ASCII
 _LEADING = re.compile(rf"[\s\ufeff]*+({'|'.join(map(re.escape, _LEADING_CLOSING_OF))})", _FLAGS)
 _TAG = re.compile("|".join(map(re.escape, [*_CLOSING_OF, *_CLOSING_OF.values()])), _FLAGS)
 _GOES_ON_AS_A_SENTENCE = re.compile(r"""[`'"](?!``)|[.,;:)]| [a-z]""")
-_FENCE = re.compile(r"^([^`\n]*?)(`{3,}+|(?<!~)~{3,}+)([^\n]*+)", re.MULTILINE)
 
 # gpt-oss writes channels. A server that skips special tokens leaves only their names.
 _CHANNELS = re.compile(r"\s*+(?:(?:<\|start\|>)?assistant)?<\|channel\|>|\s*+analysis(?=[A-Z<])")
@@ -113,21 +114,10 @@ def _unquoted_tags(text: str) -> list[re.Match[str]]:
 
 def _fence_edges(text: str) -> list[int]:
     """List where fenced blocks start and end. If one stays open, none can be trusted."""
-    edges: list[int] = []
-    markers: list[str] = []
-    for fence in _FENCE.finditer(text):
-        before, marker, info = fence[1].strip(), fence[2], fence[3].strip()
-        if not markers and marker in info:
-            edges += [fence.start(2), text.rindex(marker, 0, fence.end())]
-        elif not markers and (not before or before.endswith((":", ">", "]", "*"))):
-            edges.append(fence.start(2))
-            markers.append(marker)
-        elif markers and marker.startswith(markers[-1]):
-            if info and not before:
-                markers.append(marker)
-            elif not info and markers.pop() and not markers:
-                edges.append(fence.end())
-    return [] if markers else edges
+    blocks = fenced_blocks(text)
+    if blocks and not blocks[-1].closed:
+        return []
+    return [edge for block in blocks for edge in (block.start, block.end)]
 
 
 def _end_of_json(text: str) -> int:

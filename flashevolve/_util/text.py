@@ -1,4 +1,4 @@
-"""Formats numbers and untrusted text for people and models, and marks where text is cut."""
+"""Measures and shortens text, and formats numbers and untrusted text for people."""
 
 from __future__ import annotations
 
@@ -6,10 +6,18 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
-# Shortens text for a model or a person to read, and marks the cut.
-
-
+EAST_ASIAN = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
+_BYTES_PER_TOKEN = 4
 _SHORTEST_SHARE = 200
+
+
+def count_tokens(text: str) -> int:
+    """Estimate a text's tokens: one for four bytes of UTF-8, or for each East Asian character."""
+    size = len(text)
+    if not text.isascii():
+        # An East Asian character has three bytes, so one more makes it a whole token.
+        size = len(text.encode(errors="replace")) + len(EAST_ASIAN.findall(text))
+    return -(-size // _BYTES_PER_TOKEN)
 
 
 def clip(text: str, limit: int) -> str:
@@ -47,9 +55,6 @@ def fit(texts: Sequence[str], room: int, *, shortest: int = _SHORTEST_SHARE) -> 
     return list(texts)
 
 
-# Formats numbers and untrusted text for people.
-
-
 # Control characters but tab and line feed, direction overrides, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -65,7 +70,7 @@ def encodable(text: str) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def score(value: float | None, sign: str = "") -> str:

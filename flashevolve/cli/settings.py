@@ -12,11 +12,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from flashevolve._util.fences import unfence
 from flashevolve.cli import flags
 from flashevolve.cli.command import Flag
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
-from flashevolve.rows.readers import HUB_PREFIX, read_text, unfence
+from flashevolve.rows.readers import HUB_PREFIX, read_text
 from flashevolve.rows.table import excerpt
 
 _FRACTIONS: dict[object, str] = {float: "0.5", flags.number: "0.5", flags.amount: "2.5"}

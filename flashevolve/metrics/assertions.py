@@ -9,7 +9,8 @@ import attrs
 
 from flashevolve.errors import ConfigError
 from flashevolve.metrics.base import PureMetric
-from flashevolve.metrics.structured import NO_JSON, checked_schema, json_in, parsed, schema_faults
+from flashevolve.metrics.json_replies import NO_JSON, json_in, parsed
+from flashevolve.metrics.structured import checked_schema, schema_faults
 from flashevolve.rows.cells import as_structure, as_text
 from flashevolve.rows.row import texts_under
 from flashevolve.rows.table import excerpt

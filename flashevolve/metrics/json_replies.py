@@ -1,8 +1,13 @@
-"""Asks models for JSON, and reads it however untidily it comes."""
+"""Finds the JSON in a reply, amid prose and fences.
+
+A reply that is being scored is read strictly, since broken JSON is a fault of the candidate. One
+that answers a question of ours, such as a judge's verdict, is repaired where it can be.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -11,10 +16,16 @@ from typing import Any
 import json_repair
 
 from flashevolve._util.reasoning import without_reasoning
+from flashevolve.values import Json
 
-_OPENING = re.compile(r"""\{\s*(?:["'“]|\w+\s*:|//|/\*)""")
-_BRACE_OR_STRING = re.compile(r'[{}]|"(?:[^"\\\n]|\\.)*+"')
-_MAX_TRIES = 200
+NO_JSON: Any = object()
+
+_OPENING = re.compile(r"""\{\s*+["'}]|\[\s*+(?:[\[\]{"\d-]|true|false|null)""")
+_LOOSE_OPENING = re.compile(r"""\{\s*(?:["'“]|\w+\s*:|//|/\*)""")
+_BRACKET_OR_STRING = re.compile(r'[{}\[\]]|"(?:[^"\\\n]|\\.)*+"')
+# Models break lines inside strings. Such a string is known by what follows its closing quote.
+_BRACE_OR_STRING = re.compile(r'[{}]|"(?:[^"\\\n]|\\.)*+"|"(?:[^"\\]|\\.)*+"(?=\s*+[,}\]])')
+_MAX_OBJECTS = 200
 _MAX_REPAIRED = 40_000  # characters; repair is slow, and runs on the event loop
 
 
@@ -34,38 +45,59 @@ def read_object(text: str, *keys: str) -> dict[str, Any] | None:
     Fences, prose and reasoning around it are ignored, and slips such as a trailing comma or single
     quotes are mended. So is a missing end: check the reply's `finish` where that would matter.
     """
-    found = [each for each in read_objects(text) if not keys or any(key in each for key in keys)]
+    objects = objects_in(without_reasoning(text))
+    found = [each for each in objects if not keys or any(key in each for key in keys)]
     return found[-1] if found else None
 
 
-def read_objects(text: str) -> list[dict[str, Any]]:
-    """Return every top-level JSON object after a reply's reasoning, read as by `read_object`."""
-    return objects_in(without_reasoning(text))
-
-
 def objects_in(text: str) -> list[dict[str, Any]]:
-    """Return every top-level JSON object in a text, in order. Old runs replay through this."""
-    decoder, found, position = json.JSONDecoder(strict=False), [], 0
-    for _ in range(_MAX_TRIES):
-        if not (opening := _OPENING.search(text, position)):
-            break
+    """Return the top-level JSON objects in a text, in order, repaired as by `read_object`."""
+    decoder, found = json.JSONDecoder(strict=False), []
+    for span in itertools.islice(_spans(text, _LOOSE_OPENING, _BRACE_OR_STRING), _MAX_OBJECTS):
         try:
-            value, position = decoder.raw_decode(text, opening.start())
-            found.append(value)
+            found.append(decoder.decode(span))
         except (ValueError, RecursionError):
-            position = _end_of(text, opening.start())
-            found += _repaired(text[opening.start() : position])
+            found += _repaired(span)
     return found
 
 
-def _end_of(text: str, start: int) -> int:
-    """Find where the brace at `start` is closed, or else the end of the text."""
-    depth = 0
-    for token in _BRACE_OR_STRING.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(token[0], 0)
-        if not depth:
-            return token.end()
-    return len(text)
+def parsed(text: str) -> Json:
+    """Return the value that a whole text is in JSON, or else `NO_JSON`."""
+    try:
+        return json.loads(text, parse_constant=int)  # NaN is not JSON, and `int` refuses it
+    except (ValueError, RecursionError):
+        return NO_JSON
+
+
+def values_in(text: str) -> list[Json]:
+    """Return the top-level objects and lists in a text that are valid JSON, in order."""
+    values = map(parsed, _spans(text, _OPENING, _BRACKET_OR_STRING))
+    return [value for value in values if value is not NO_JSON]
+
+
+def json_in(reply: str) -> Json:
+    """Return a reply's JSON, or else `NO_JSON`. Nothing is repaired.
+
+    Amid prose or fences it is the last object, or list of objects, or else the last list.
+    """
+    if (whole := parsed(reply)) is not NO_JSON:
+        return whole
+    found = values_in(reply)
+    objects = [v for v in found if isinstance(v, dict) or any(isinstance(x, dict) for x in v)]
+    return (objects or found or [NO_JSON])[-1]
+
+
+def _spans(text: str, opening: re.Pattern[str], tokens: re.Pattern[str]) -> Iterator[str]:
+    """Yield each stretch from an opening bracket to its closing one, or else to the end."""
+    end = 0
+    while found := opening.search(text, end):
+        depth, end = 0, len(text)
+        for token in tokens.finditer(text, found.start()):
+            depth += (token[0] in "{[") - (token[0] in "}]")
+            if not depth:
+                end = token.end()
+                break
+        yield text[found.start() : end]
 
 
 def _repaired(text: str) -> Iterator[dict[str, Any]]:

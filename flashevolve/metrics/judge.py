@@ -18,8 +18,8 @@ from flashevolve.backend import Reply
 from flashevolve.context import Context
 from flashevolve.errors import ConfigError, RequestRefused, StageFailed
 from flashevolve.metrics.base import check_range, to_unit
-from flashevolve.metrics.json_replies import object_schema, objects_in
-from flashevolve.metrics.structured import NO_JSON, checked_schema, json_in, schema_faults
+from flashevolve.metrics.json_replies import NO_JSON, json_in, object_schema, objects_in
+from flashevolve.metrics.structured import checked_schema, schema_faults
 from flashevolve.rows.cells import as_text
 from flashevolve.rows.row import (
     accepted_answers,

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 from flashevolve.errors import ConfigError
 from flashevolve.metrics.assertions import Assertions, is_assertion
 from flashevolve.metrics.base import PureMetric, Scaled
+from flashevolve.metrics.json_replies import NO_JSON
 from flashevolve.metrics.judge import Judge
 from flashevolve.metrics.structured import (
-    NO_JSON,
     Items,
     JsonFields,
     expected_json,

@@ -12,56 +12,18 @@ from typing import Any
 
 import attrs
 
+from flashevolve._util.fences import unfence
 from flashevolve._util.text import clip_end
 from flashevolve.errors import ConfigError
 from flashevolve.metrics.base import PureMetric
+from flashevolve.metrics.json_replies import NO_JSON, json_in, parsed
 from flashevolve.rows.answers import expected_number, label_key, statement_ends
 from flashevolve.rows.cells import as_plain, as_structure, as_text
-from flashevolve.rows.readers import read_text, unfence
+from flashevolve.rows.readers import read_text
 from flashevolve.rows.table import excerpt, listing
 from flashevolve.values import Json, plain
 
-# Finds the JSON in a reply, and checks it against a JSON Schema.
-
-
-NO_JSON: Any = object()
-
-_BRACKET_OR_STRING = re.compile(r'[{}\[\]]|"(?:[^"\\\n]|\\.)*+"')
-_OPENING = re.compile(r"""\{\s*+["'}]|\[\s*+(?:[\[\]{"\d-]|true|false|null)""")
 _MOST_SCHEMA_FAULTS = 10
-
-
-def parsed(text: str) -> Json:
-    """Return the value that a whole text is in JSON, or else `NO_JSON`."""
-    try:
-        return json.loads(text, parse_constant=int)  # NaN is not JSON, and `int` refuses it
-    except (ValueError, RecursionError):
-        return NO_JSON
-
-
-def json_in(reply: str) -> Json:
-    """Return a reply's JSON, or else `NO_JSON`. Nothing is repaired.
-
-    Amid prose or fences it is the last object, or list of objects, or else the last list.
-    """
-    if (whole := parsed(reply)) is not NO_JSON:
-        return whole
-    found, position = [], 0
-    while opening := _OPENING.search(reply, position):
-        position = _end_of(reply, opening.start())
-        if (value := parsed(reply[opening.start() : position])) is not NO_JSON:
-            found.append(value)
-    objects = [v for v in found if isinstance(v, dict) or any(isinstance(x, dict) for x in v)]
-    return (objects or found or [NO_JSON])[-1]
-
-
-def _end_of(text: str, start: int) -> int:
-    depth = 0
-    for token in _BRACKET_OR_STRING.finditer(text, start):
-        depth += (token[0] in "{[") - (token[0] in "}]")
-        if not depth:
-            return token.end()
-    return len(text)
 
 
 def read_schema(path: str) -> dict[str, Any]:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 import attrs
 
+from flashevolve._util.text import count_tokens
 from flashevolve.backend import Reply, Request
 from flashevolve.errors import ModelUnavailable
 from flashevolve.values import plain
 
-_BYTES_PER_TOKEN = 4
 _IMAGE_TOKENS = 1600  # about what a picture of a megapixel costs, whatever its size in bytes
 
 
@@ -40,7 +39,7 @@ def checked_reply(reply: object, request: Request) -> Reply:
             if not received:
                 # With no text to go by, a reply that was cut off spent its limit on reasoning.
                 limit = request.max_tokens if finish == "length" and not text else None
-                received = limit or tokens_in(text) + reasoning
+                received = limit or count_tokens(text) + reasoning
             estimated |= (sent, received or reported[1]) != reported
             details = cached, reasoning, written, filtered, tuple(map(str, adjustments))
             return Reply(text, finish, sent, received, note, *details, estimated)
@@ -58,13 +57,7 @@ def estimated_tokens(request: Request) -> int:
                 images += 1
             else:
                 texts.append(str(part.get("text", part) if isinstance(part, Mapping) else part))
-    return tokens_in("".join(texts)) + images * _IMAGE_TOKENS
-
-
-def tokens_in(text: str) -> int:
-    """Estimate the tokens in a text from its bytes, since other scripts take more than Latin."""
-    size = len(text) if text.isascii() else len(text.encode(errors="replace"))
-    return math.ceil(size / _BYTES_PER_TOKEN)
+    return count_tokens("".join(texts)) + images * _IMAGE_TOKENS
 
 
 def _is_count(value: object) -> bool:

@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 
 import attrs
 
+from flashevolve._util.fences import unfence
 from flashevolve.errors import ConfigError
 from flashevolve.rows import table
 from flashevolve.rows import table as limits
@@ -490,7 +491,6 @@ def _shown_number(value: float, number_format: str | None) -> str:
 
 _WITH_SHEET = re.compile(r"(.+\.xls[xm])#(.+)", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{\[\]])')
-_OPENING_FENCE = re.compile(r"```\w* *(?=\n)")
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _MOST_GARBLED = 0.5  # of charset-normalizer's measure, which other alphabets pass as Windows-1252
 _SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
@@ -565,12 +565,6 @@ def to_text(source: str, content: bytes) -> tuple[str, tuple[str, ...]]:
         f"{source} is not UTF-8 and was read as Windows-1252: line {line} has {sample}. "
         "If that looks wrong, save the file as UTF-8.",
     )
-
-
-def unfence(text: str) -> str:
-    """Drop the Markdown code block around examples pasted from a chat. Line numbers stay."""
-    fence = _OPENING_FENCE.match(text)
-    return text[fence.end() :].rstrip().removesuffix("```") if fence else text
 
 
 def read_bytes(name: str) -> bytes:

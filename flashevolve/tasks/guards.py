@@ -9,28 +9,26 @@ import collections
 import functools
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from flashevolve._util.diagnostics import announce_unused
+from flashevolve._util.text import EAST_ASIAN
+from flashevolve._util.text import count_tokens as count_tokens
 from flashevolve.pool import Artifact
 from flashevolve.rows.variables import variables_in
 
 KEPT_PASSAGE = re.compile(r"<!--\s*keep\s*-->.*?<!--\s*/keep\s*-->", re.S | re.I)
 
 _WORD = re.compile(r"[぀-ヿ㐀-鿿]|\w+")
-_UNSPACED = re.compile(r"[぀-ヿ㐀-鿿가-힯]")
-_CHARACTERS_IN_A_TOKEN = 4
-_COPIED_WORDS, _SHORTEST_COPIED_INPUT = 8, 5
+_SEPARATOR_IN_CODE = re.compile(r"\\[nrt]|_")
+_COPIED_WORDS = 8
+_SHORTEST_INPUT = 5  # words
+_SHORTEST_SECRET = 12  # characters; a shorter text may well be there by chance
 
 
 def words_of(text: str) -> list[str]:
     """Return a text's words in lower case. Each Chinese or Japanese character is one."""
     return _WORD.findall(text.casefold())
-
-
-def count_tokens(text: str) -> int:
-    """Estimate a text's tokens: one for four characters, or for each of an East Asian script."""
-    unspaced = len(_UNSPACED.findall(text))
-    return unspaced + -(-(len(text) - unspaced) // _CHARACTERS_IN_A_TOKEN)
 
 
 def broken_template(seed: str, candidate: str) -> str | None:
@@ -72,34 +70,61 @@ def warn_if_too_long(seed: Artifact, max_tokens: int | None) -> None:
         )
 
 
-class CopyCheck:
-    """Finds text that was copied from training inputs.
+class Copied(NamedTuple):
+    """Words that a text shares with one of the inputs."""
 
-    Words that several inputs share, or that the seed has, are the task's own and may be repeated.
+    index_of_input: int
+    words: str
+
+
+class CopyCheck:
+    """Finds text that was copied from inputs: eight words in a row, or all of a shorter one.
+
+    Words that the seed has are the task's own and may be repeated. So are those that several
+    inputs share, and very short inputs, unless the inputs are `secret`. A paraphrase passes.
     """
 
-    def __init__(self, inputs: Iterable[str], seed: str = "") -> None:
-        counts = collections.Counter(run for text in set(inputs) for run in _runs_of_input(text))
-        self._sizes = {len(run) for run in counts}
-        self._runs = {run for run, count in counts.items() if count == 1} - self._runs_in(seed)
+    def __init__(self, inputs: Iterable[str], seed: str = "", *, secret: bool = False) -> None:
+        sources = collections.defaultdict[tuple[str, ...], list[int]](list)
+        for text, index in {text: index for index, text in enumerate(inputs)}.items():
+            for run in _runs_of_input(text, secret):
+                sources[run].append(index)
+        self._sources = {run: of[0] for run, of in sources.items() if secret or len(of) == 1}
+        self._sizes = {len(run) for run in self._sources}
+        self._seed = f" {' '.join(_plain_words(seed))} "
 
     def __call__(self, text: str) -> str | None:
         """Say what the text copies, if anything."""
-        if copied := self._runs & self._runs_in(text):
-            quoted = " ".join(min(copied))
-            return f'it copies a training example ("{quoted}"), where a general rule is needed'
+        if copied := self.find(text):
+            return (
+                f'it copies a training example ("{copied.words}"), where a general rule is needed'
+            )
         return None
 
-    def _runs_in(self, text: str) -> set[tuple[str, ...]]:
-        words = words_of(text)
-        return {run for size in self._sizes for run in _runs(words, size)}
+    def find(self, text: str) -> Copied | None:
+        """Return something that the text copies, and from which input."""
+        words = _plain_words(text)
+        runs = {run for size in self._sizes for run in _runs(words, size)}
+        found = (
+            Copied(self._sources[run], " ".join(run)) for run in sorted(runs & self._sources.keys())
+        )
+        return next((each for each in found if f" {each.words} " not in self._seed), None)
+
+
+def _plain_words(text: str) -> list[str]:
+    """Return a text's words, whether it is written as prose, as a string literal or as a name."""
+    return words_of(_SEPARATOR_IN_CODE.sub(" ", text))
 
 
 @functools.lru_cache(maxsize=1024)
-def _runs_of_input(text: str) -> set[tuple[str, ...]]:
-    words = words_of(text)
-    size = _COPIED_WORDS * (2 if _UNSPACED.search(text) else 1)
-    return _runs(words, min(size, len(words))) if len(words) >= _SHORTEST_COPIED_INPUT else set()
+def _runs_of_input(text: str, secret: bool) -> set[tuple[str, ...]]:
+    words = _plain_words(text)
+    if secret:
+        telling, size = len(" ".join(words)) >= _SHORTEST_SECRET, _COPIED_WORDS
+    else:
+        telling = len(words) >= _SHORTEST_INPUT
+        size = 2 * _COPIED_WORDS if EAST_ASIAN.search(text) else _COPIED_WORDS
+    return _runs(words, min(size, len(words))) if telling else set()
 
 
 def _runs(words: list[str], size: int) -> set[tuple[str, ...]]:

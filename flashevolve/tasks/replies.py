@@ -11,10 +11,11 @@ bounded slice.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import attrs
 
+from flashevolve._util.fences import Fence, FencedBlock, fence_on, fenced_blocks, opening_fence
 from flashevolve._util.reasoning import separate_reasoning
 from flashevolve.backend import Reply
 from flashevolve.errors import StageFailed
@@ -126,11 +127,8 @@ _SHORTEST_OPENING = 10  # characters of a first line that show a reply to open a
 _GLANCE = 200  # characters next to a fence, or at the start of a reply, that are read for cues
 
 
-# Fences
+# Blocks and prose
 
-_FENCE = re.compile(r"([ \t]*+)(`{3,}+|~{3,}+)([^`]*+)")
-_FENCE_AFTER_COLON = re.compile(r"([^`]*+)(`{3,}+)([\w+#-]*+)\s*+")
-_ONE_LINE_FENCE = re.compile(r"([^`]*+)(`{3,}+)(.+)")
 _LABEL_WORD = (
     r"(?:plain|plaintext|text|txt|markdown|md|system|prompt|instructions?|old|new|add|remove)"
 )
@@ -161,105 +159,37 @@ class _Layout:
         return bool(self.blocks) and not self.blocks[-1].closed
 
 
-@attrs.frozen
-class _Fence:
-    marker: str
-    info: str
-    indent: str = ""
-    before: str = ""
-
-
 def _lay_out(text: str) -> _Layout:
-    lines = text.lstrip("\n").rstrip().split("\n")
-    blocks: list[_Block] = []
-    prose: list[str] = []
-    at = 0
-    while at < len(lines):
-        if one_line := _one_line_block(lines[at]):
-            block, after = one_line
-        elif fence := _opening_fence(lines[at]):
-            block, after, at = _read_block(lines, at, fence)
-        else:
-            prose.append(lines[at])
-            at += 1
-            continue
-        blocks.append(attrs.evolve(block, lead_in="\n".join([*prose, block.lead_in]).strip()))
-        prose, at = [after], at + 1
-    tail = "\n".join(prose).strip()
+    text = text.lstrip("\n").rstrip()
+    blocks, position = [], 0
+    for found in fenced_blocks(text, _opens_inner_block):
+        before = text[text.rfind("\n", 0, found.start) + 1 : found.start].strip()
+        if found.inline and before and not _is_heading(before):
+            continue  # it is a quotation within a sentence
+        label, body = _label_and_body(found)
+        blocks.append(
+            _Block(text[position : found.start].strip(), label, body.strip(), found.closed)
+        )
+        position = found.end
+    tail = text[position:].strip()
     outside = "\n".join([*(block.lead_in for block in blocks), tail]).strip()
     return _Layout(text.strip(), tuple(blocks), tail, outside)
 
 
-def _one_line_block(line: str) -> tuple[_Block, str] | None:
-    """Return a block that opens and closes on this line, and the prose after it."""
-    match = _ONE_LINE_FENCE.fullmatch(line)
-    if not match:
-        return None
-    before = match[1].strip()
-    text, marker, after = match[3].rpartition("```")
-    if not marker or (before and not _is_heading(before)):
-        return None
-    text = text.rstrip("`") if len(match[2]) > 3 else text
-    if label := _ONE_LINE_LABEL.match(text):
-        return _Block(before, label[1], text[label.end() :].strip()), after
-    return _Block(before, "", text.strip()), after
+def _label_and_body(block: FencedBlock) -> tuple[str, str]:
+    """Tell a label after the opening fence from the first words of the text."""
+    if block.inline:
+        label = _ONE_LINE_LABEL.match(block.text)
+        return (label[1], block.text[label.end() :]) if label else ("", block.text)
+    if _LABEL.fullmatch(block.info):
+        return block.info.lower().rstrip(":"), block.text
+    return "", f"{block.info}\n{block.text}"
 
 
-def _fence(line: str) -> _Fence | None:
-    match = _FENCE.fullmatch(line)
-    return _Fence(match[2], match[3].strip(), match[1]) if match else None
-
-
-def _opening_fence(line: str) -> _Fence | None:
-    match = _FENCE_AFTER_COLON.fullmatch(line)
-    if match and match[1].rstrip(" *").endswith(":"):
-        return _Fence(match[2], match[3], before=match[1])
-    return _fence(line)
-
-
-def _read_block(lines: list[str], start: int, fence: _Fence) -> tuple[_Block, str, int]:
-    """Return the block opened at `start`, the prose left on its last line, and its index."""
-    end = _closing_line(lines, start, fence)
-    body = [line.removeprefix(fence.indent) for line in lines[start + 1 : end]]
-    label = fence.info.lower().rstrip(":")
-    if not _LABEL.fullmatch(fence.info):
-        label, body = "", [fence.info, *body]
-    text, after, closed = "\n".join(body), "", end < len(lines)
-    if not closed and text.count(fence.marker) == 1:
-        text, after, closed = _closed_mid_line(text, fence.marker)
-    return _Block(fence.before, label, text.strip(), closed), after, end
-
-
-def _closed_mid_line(text: str, marker: str) -> tuple[str, str, bool]:
-    """Find a closing fence with no line break before it, which models often write."""
-    inside, _, after = text.partition(marker)
-    if inside[-1:].strip() and after[:1] in ("", "\n"):
-        return inside, after, True
-    return text, "", False
-
-
-def _closing_line(lines: list[str], start: int, outer: _Fence) -> int:
-    """Return the index of the line that closes `outer`, or `len(lines)`."""
-    depth = 1
-    for at, fence in _rivals(lines, start, outer):
-        if fence.info or (depth == 1 and _opens_inner_block(lines, at, outer)):
-            depth += 1
-        elif (depth := depth - 1) == 0:
-            return at
-    return len(lines)
-
-
-def _rivals(lines: list[str], start: int, outer: _Fence) -> Iterator[tuple[int, _Fence]]:
-    """Yield the fences after line `start` that have the kind and length to close `outer`."""
-    for at in range(start + 1, len(lines)):
-        if (fence := _fence(lines[at])) and fence.marker.startswith(outer.marker):
-            yield at, fence
-
-
-def _opens_inner_block(lines: list[str], at: int, outer: _Fence) -> bool:
+def _opens_inner_block(lines: Sequence[str], at: int, outer: Fence) -> bool:
     """Say whether what follows this bare fence is an example, and not prose between two blocks."""
     # Any fence ends the look ahead, so that no line is scanned once for every block.
-    later = (i for i in range(at + 1, len(lines)) if _fence(lines[i]))
+    later = (i for i in range(at + 1, len(lines)) if fence_on(lines[i]))
     end = next(later, None)
     if end is None or next(later, None) is None or lines[end].strip() != lines[at].strip():
         return False
@@ -272,7 +202,7 @@ def _opens_inner_block(lines: list[str], at: int, outer: _Fence) -> bool:
     return bool(lines[at + 1].strip()) and not _is_heading(last)
 
 
-def _line_before(lines: list[str], at: int) -> str:
+def _line_before(lines: Sequence[str], at: int) -> str:
     return next(line for i in range(at - 1, -1, -1) if (line := lines[i].strip()))
 
 
@@ -331,7 +261,7 @@ def _without_parent(answer: _Layout, parent: str) -> _Layout:
     """Drop a fenced copy of the old instruction, if the reply has another block."""
     before, found, after = answer.text.partition(f"\n{parent.strip()}\n")
     (before, _, opening), (closing, _, after) = before.rpartition("\n"), after.partition("\n")
-    if not (parent.strip() and found and _opening_fence(opening) and _fence(closing)):
+    if not (parent.strip() and found and opening_fence(opening) and fence_on(closing)):
         return answer
     rest = _lay_out(f"{before}\n{after}")
     return rest if rest.blocks and not rest.unclosed else answer

@@ -15,6 +15,7 @@ import attrs
 import yaml
 
 from flashevolve._util.diagnostics import announce_unused
+from flashevolve._util.fences import unfence
 from flashevolve.adapters.evolve.program.edits import START, BadEdit, split
 from flashevolve.adapters.evolve.program.evaluator import Evaluator
 from flashevolve.adapters.evolve.program.state import Edits, program_in, scored
@@ -28,7 +29,6 @@ from flashevolve.log.files import Folder
 from flashevolve.models.model import ModelLike, as_model, is_small
 from flashevolve.policy import StalenessPolicy
 from flashevolve.result import Result
-from flashevolve.rows.readers import unfence
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
 from flashevolve.tasks.preparing import (

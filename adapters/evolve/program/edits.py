@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from flashevolve._util.fences import fenced_blocks
 from flashevolve._util.text import one_line
 
 # Splits a program into the marked blocks that may change and the fixed text around them.
@@ -67,7 +68,6 @@ def keeps_fixed_text(parent: str, child: str) -> bool:
 _SEARCH = re.compile(r"^[ \t]*<{5,9} ?SEARCH[ \t]*\n", re.MULTILINE)
 _DIVIDER = re.compile(r"^[ \t]*={5,9}[ \t]*\n", re.MULTILINE)
 _REPLACE = re.compile(r"^[ \t]*>{5,9} ?REPLACE\b", re.MULTILINE)
-_FENCE = re.compile(r"([ \t]*)(`{3,}|~{3,})[ \t]*([^`\s]*)[^`]*")
 _IMPORT = re.compile(r"^(?:import |from \S+ import |use |#include ).*\S", re.MULTILINE)
 _UNIFIED = re.compile(r"^@@ .*@@", re.MULTILINE)
 _OUTSIDE = f"only the lines between {START} and {END} may change, and those markers must stay"
@@ -149,7 +149,8 @@ def _reindented(lines: list[str], searched: str, found: str) -> list[str]:
 
 def _code_in(reply: str) -> list[str]:
     """Return the fenced code that holds the rewrite: one text, or one for each block."""
-    fenced = [code for code in _fenced(reply) if code.strip()]
+    blocks = (block for block in fenced_blocks(reply) if block.closed and not block.inline)
+    fenced = [f"{block.text}\n" for block in blocks if block.text.strip()]
     if not fenced and START in reply:
         return [reply]
     if not fenced:
@@ -159,23 +160,6 @@ def _code_in(reply: str) -> list[str]:
     if _UNIFIED.search(chosen[-1]):
         raise BadEdit("a unified diff cannot be applied. Use SEARCH blocks, or give the whole code")
     return chosen
-
-
-def _fenced(reply: str) -> Iterator[str]:
-    opening, depth, lines = None, 0, list[str]()
-    for line in reply.split("\n"):
-        fence = _FENCE.fullmatch(line)
-        if opening is None:
-            opening, depth, lines = fence, 1, []
-            continue
-        # A program may hold fences of its own, in a docstring or a prompt.
-        if fence and fence[2].startswith(opening[2]) and len(fence[1]) < len(opening[1]) + 4:
-            depth += 1 if fence[3] else -1
-        if depth:
-            lines.append(line.removeprefix(opening[1]) + "\n")
-        else:
-            opening = None
-            yield "".join(lines)
 
 
 def _rewritten(parent: Parts, codes: list[str]) -> str:

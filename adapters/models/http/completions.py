@@ -6,6 +6,7 @@ import re
 from collections.abc import Set
 from typing import Any
 
+from flashevolve._util.text import count_tokens
 from flashevolve.adapters.models.http.bodies import (
     OPENAI_MARK,
     Finish,
@@ -21,7 +22,7 @@ from flashevolve.adapters.models.http.chat import ChatBackend, Post
 from flashevolve.backend import Message, Reply, Request
 from flashevolve.models.failures import Failure
 from flashevolve.models.model import merged
-from flashevolve.models.usage import estimated_tokens, tokens_in
+from flashevolve.models.usage import estimated_tokens
 
 # Speaks OpenAI's chat completions API, as most servers do.
 
@@ -128,7 +129,7 @@ def _usage(usage: object, thought: object) -> dict[str, Any]:
     elif received:
         sent = uncounted
     if not received and isinstance(thought, str):
-        reasoning = reasoning or tokens_in(thought)  # for the estimate, which cannot see it
+        reasoning = reasoning or count_tokens(thought)  # for the estimate, which cannot see it
     details = field(usage, "prompt_tokens_details")
     written = count(details, "cache_write_tokens") or count(usage, "cache_creation_input_tokens")
     return {

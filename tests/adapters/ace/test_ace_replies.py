@@ -6,7 +6,7 @@ import pytest
 
 from flashevolve import Reply
 from flashevolve.adapters.ace import Playbook, replies
-from flashevolve.metrics.json_replies import read_object, read_objects
+from flashevolve.metrics.json_replies import objects_in, read_object
 
 READ = replies.Reader()
 BOOK = Playbook.parse("[err-00001] helpful=0 harmful=0 :: Mind the sign.")
@@ -32,7 +32,7 @@ def test_no_object_is_made_up(text):
 
 
 def test_every_top_level_object_is_read_in_order():
-    assert read_objects('{"a": {"b": 1},} then {"c": 2}') == [{"a": {"b": 1}}, {"c": 2}]
+    assert objects_in('{"a": {"b": 1},} then {"c": 2}') == [{"a": {"b": 1}}, {"c": 2}]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,135 @@
+"""Finds the fenced blocks in a model's reply.
+
+A Markdown parser would not do, because models break its rules in the same few ways. They nest
+fences of one length, open a fence at the end of a sentence, close one at the end of a line of text,
+and write whole blocks on one line. So a fence with a label always opens an inner block, and a bare
+one closes the innermost.
+
+Reading takes linear time. Only the standard library is used, since exported harnesses hold a copy.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+_ALONE = re.compile(r"([ \t]*+)(`{3,}+|~{3,}+)([^`]*+)")
+_AFTER_TEXT = re.compile(r"([^`]*+)(`{3,}+)([\w+#-]*+)\s*+")
+_INLINE = re.compile(r"([^`]*+)(`{3,}+)(.+)")
+_END_OF_LEAD_IN = re.compile(r"(?::|\w[>\]])\Z")  # a colon, or a tag such as </think>
+_CODE_INDENT = 4  # a fence that is indented this much further is part of the block's text
+
+
+class Fence(NamedTuple):
+    """A line that may open or close a block. `before` is any text in front of the marker."""
+
+    marker: str
+    info: str
+    indent: str = ""
+    before: str = ""
+
+
+class FencedBlock(NamedTuple):
+    """A block's text, and the span of the reply that it takes with its fences.
+
+    `info` is what follows the opening marker. An `inline` block is all on one line, and has none.
+    """
+
+    info: str
+    text: str
+    start: int
+    end: int
+    closed: bool = True
+    inline: bool = False
+
+
+OpensInner = Callable[[Sequence[str], int, Fence], bool]
+"""Says whether the bare fence on a line opens an inner block, given the outer block's fence."""
+
+
+def fenced_blocks(text: str, opens_inner: OpensInner | None = None) -> list[FencedBlock]:
+    """Return a text's outermost blocks. Only the last can be unclosed."""
+    lines = text.split("\n")
+    starts = [0, *itertools.accumulate(len(line) + 1 for line in lines)]
+    blocks, at = [], 0
+    while at < len(lines):
+        if inline := _inline_block(lines[at], starts[at]):
+            blocks.append(inline)
+        elif fence := opening_fence(lines[at]):
+            start, last = (
+                starts[at] + len(fence.before),
+                _closing_line(lines, at, fence, opens_inner),
+            )
+            body = "\n".join(line.removeprefix(fence.indent) for line in lines[at + 1 : last])
+            if last < len(lines):
+                blocks.append(FencedBlock(fence.info, body, start, starts[last + 1] - 1))
+            else:
+                blocks.append(_last_block(text, start, fence, body))
+            at = last
+        at += 1
+    return blocks
+
+
+def unfence(text: str) -> str:
+    """Drop the fences around a whole file that was pasted from a chat. Line numbers stay."""
+    first, newline, rest = text.partition("\n")
+    fence = fence_on(first)
+    if not (newline and fence and re.fullmatch(r"`+\w*", first.rstrip())):
+        return text
+    return newline + rest.rstrip().removesuffix(fence.marker)
+
+
+def fence_on(line: str) -> Fence | None:
+    """Return the fence that a line consists of, if it does."""
+    match = _ALONE.fullmatch(line)
+    return Fence(match[2], match[3].strip(), match[1]) if match else None
+
+
+def opening_fence(line: str) -> Fence | None:
+    """Return the fence with which a line opens a block, alone or after a lead-in."""
+    match = _AFTER_TEXT.fullmatch(line)
+    if match and _END_OF_LEAD_IN.search(match[1].rstrip(" *")[-2:]):
+        return Fence(match[2], match[3], before=match[1])
+    return fence_on(line)
+
+
+def _inline_block(line: str, offset: int) -> FencedBlock | None:
+    match = _INLINE.fullmatch(line)
+    if not match:
+        return None
+    text, marker, after = match[3].rpartition("```")
+    if not marker:
+        return None
+    text = text.rstrip("`") if len(match[2]) > 3 else text
+    start, end = offset + match.start(2), offset + len(line) - len(after)
+    return FencedBlock("", text, start, end, inline=True)
+
+
+def _closing_line(
+    lines: Sequence[str], start: int, outer: Fence, opens_inner: OpensInner | None
+) -> int:
+    """Return the index of the line that closes `outer`, or `len(lines)`."""
+    depth = 1
+    for at in range(start + 1, len(lines)):
+        fence = fence_on(lines[at])
+        if not fence or not fence.marker.startswith(outer.marker):
+            continue
+        if len(fence.indent) >= len(outer.indent) + _CODE_INDENT:
+            continue
+        if fence.info or (depth == 1 and opens_inner and opens_inner(lines, at, outer)):
+            depth += 1
+        elif (depth := depth - 1) == 0:
+            return at
+    return len(lines)
+
+
+def _last_block(text: str, start: int, fence: Fence, body: str) -> FencedBlock:
+    """Return a block that no line closes. Its closing fence may still end a line of its text."""
+    inside, marker, after = f"{fence.info}\n{body}".partition(fence.marker)
+    if marker and marker not in after and inside[-1:].strip() and after[:1] in ("", "\n"):
+        end = text.rindex(marker) + len(marker)
+        info, _, body = inside.partition("\n")
+        return FencedBlock(info, body, start, end)
+    return FencedBlock(fence.info, body, start, len(text), closed=False)
