@@ -14,12 +14,8 @@ import os
 import random
 import sys
 
-from flashevolve.adapters.meta_harness.guest.interface import (
-    FILE_NAME,
-    Harness,
-    harness_class,
-    prediction,
-)
+# Relative, since the sandbox has this folder and not the package.
+from .interface import FILE_NAME, Harness, harness_class, prediction
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
