@@ -32,6 +32,22 @@ class Request:
 
 
 @attrs.frozen
+class Extras:
+    """What a server reports beside the counts of tokens, that changes the price of a reply.
+
+    `hour_cache_write_tokens` are among the reply's cache writes. `other_tool` names a tool that
+    the server ran, and that is charged for in a way that the reply does not show.
+    """
+
+    service_tier: str = ""
+    speed: str = ""
+    hour_cache_write_tokens: int = 0
+    web_searches: int = 0
+    file_searches: int = 0
+    other_tool: str = ""
+
+
+@attrs.frozen
 class Reply:
     """Holds a model's answer. Where `text` is empty, `note` gives the likely cause.
 
@@ -52,6 +68,7 @@ class Reply:
     filtered: bool = False
     adjustments: tuple[str, ...] = ()
     estimated: bool = attrs.field(default=False, eq=False)
+    extras: Extras = attrs.field(default=Extras(), repr=False)
 
     @property
     def fault(self) -> Literal["filtered", "refused", "cut_off", "empty"] | None:

@@ -1,24 +1,72 @@
-"""Checks what a backend returns, and estimates the usage that it does not report."""
+"""Reads the usage that a server reports, and estimates what a backend leaves out."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 
 import attrs
 
 from flashevolve._util.text import count_tokens
-from flashevolve.backend import Reply, Request
+from flashevolve.backend import Extras, Reply, Request
 from flashevolve.errors import ModelUnavailable
-from flashevolve.values import plain
+from flashevolve.values import Json, plain
 
 _IMAGE_TOKENS = 1600  # about what a picture of a megapixel costs, whatever its size in bytes
+_UNPRICED_TOOLS = ("code_interpreter_call", "image_generation_call")
+
+
+def usage_in(body: Json) -> Reply:
+    """Return a reply with no text, and all the usage in a response of OpenAI's or Anthropic's."""
+    usage = _at(body, "usage")
+    # Anthropic's totals leave out the steps, such as a compaction, that are not the message's own.
+    steps = [usage, *(x for x in _listed(usage, "iterations") if _at(x, "type") != "message")]
+
+    def total(*paths: str) -> int:
+        counts = (_at(step, *path.split(".")) for step in steps for path in paths)
+        return sum(count for count in counts if type(count) is int and count > 0)
+
+    sent, received = ("prompt", "completion") if total("prompt_tokens") else ("input", "output")
+    read, written = total("cache_read_input_tokens"), total("cache_creation_input_tokens")
+    if sent == "prompt":  # a gateway may add Anthropic's fields, which its total already holds
+        read = written = 0
+    tools = Counter(str(_at(each, "type")) for each in _listed(body, "output"))
+    extras = Extras(
+        service_tier=str(_at(body, "service_tier") or _at(usage, "service_tier") or ""),
+        speed=str(_at(usage, "speed") or ""),
+        hour_cache_write_tokens=total("cache_creation.ephemeral_1h_input_tokens"),
+        web_searches=total("server_tool_use.web_search_requests") + tools["web_search_call"],
+        file_searches=tools["file_search_call"],
+        other_tool=next((name for name in _UNPRICED_TOOLS if tools[name]), ""),
+    )
+    details = f"{received}_tokens_details"
+    return Reply(
+        "",
+        prompt_tokens=total(f"{sent}_tokens") + read + written,
+        completion_tokens=total(f"{received}_tokens"),
+        cached_tokens=read + total(f"{sent}_tokens_details.cached_tokens"),
+        cache_write_tokens=written + total(f"{sent}_tokens_details.cache_write_tokens"),
+        reasoning_tokens=total(f"{details}.reasoning_tokens", f"{details}.thinking_tokens"),
+        extras=extras,
+    )
+
+
+def _at(value: Json, *path: str) -> Json:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def _listed(value: Json, name: str) -> list[Json]:
+    return found if isinstance(found := _at(value, name), list) else []
 
 
 def checked_reply(reply: object, request: Request) -> Reply:
     """Return a reply that the log can hold, with each missing count estimated so that caps hold."""
     if not isinstance(reply, Reply):
         raise ModelUnavailable(f"it returned a {type(reply).__name__}; it must return a Reply")
-    match plain(list(attrs.astuple(reply, recurse=False))):
+    *fields, extras = attrs.astuple(reply, recurse=False)
+    match plain(fields) if isinstance(extras, Extras) else None:
         case [
             str(text),
             "stop" | "length" | "refusal" as finish,
@@ -42,7 +90,7 @@ def checked_reply(reply: object, request: Request) -> Reply:
                 received = limit or count_tokens(text) + reasoning
             estimated |= (sent, received or reported[1]) != reported
             details = cached, reasoning, written, filtered, tuple(map(str, adjustments))
-            return Reply(text, finish, sent, received, note, *details, estimated)
+            return Reply(text, finish, sent, received, note, *details, estimated, extras)
     raise ModelUnavailable(f"it returned a Reply with a field of the wrong type: {reply!r}")
 
 

@@ -23,7 +23,7 @@ from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.models.gate import Gate, gate_for
 from flashevolve.models.model import Model, connect, request_for
-from flashevolve.models.prices import cache_saving, cost_of
+from flashevolve.models.prices import Forwarder, cost_of, price_for
 from flashevolve.runtime.attempt import Attempt
 from flashevolve.runtime.caps import Caps, Forecast, OverCap, Reservation
 from flashevolve.runtime.job import Job
@@ -39,21 +39,32 @@ _users = trio.lowlevel.RunVar[collections.Counter[int] | None]("flashevolve back
 
 @attrs.frozen
 class Connection:
-    """One role's way to its model. `forecasts` are by the name that requests are priced as."""
+    """One role's way to its model. A forwarder has a forecast for each model that it reaches."""
 
     model: Model
     backend: Backend
     gate: Gate
     forecasts: dict[str, Forecast] = attrs.Factory(dict)
+    _forwarder: Forwarder | None = attrs.field(init=False)
+
+    @_forwarder.default
+    def _as_forwarder(self) -> Forwarder | None:
+        return self.backend if isinstance(self.backend, Forwarder) else None
 
     def priced_as(self, request: Request) -> Model:
-        """Return the model whose prices apply. A backend may forward requests to several."""
-        name_for = getattr(self.backend, "priced_as_for", None)
-        return attrs.evolve(self.model, source=name_for(request)) if name_for else self.model
+        """Return the model whose prices apply to a request."""
+        if name_for := getattr(self.backend, "priced_as_for", None):
+            return attrs.evolve(self.model, source=name_for(request))
+        if self._forwarder is None:
+            return self.model
+        if (billed := self._forwarder.billed_as(request)) is None:
+            return attrs.evolve(self.model, price=(0, 0))
+        return attrs.evolve(billed, price=self.model.price)
 
     def forecast(self, request: Request) -> Forecast:
         model = self.priced_as(request)
-        if (name := model.source if isinstance(model.source, str) else "") not in self.forecasts:
+        name = "" if model is self.model else f"{model.source} {model.extra}"
+        if name not in self.forecasts:
             self.forecasts[name] = Forecast(model)
         return self.forecasts[name]
 
@@ -161,6 +172,7 @@ def _why(call: ev.ModelCalled) -> str:
 
 C = TypeVar("C", bound=ev.Call)
 
+_GIVE_PRICE = "give --price IN,OUT, or Model(price=...), and resume"
 _BLAMES_THE_BOUND = re.compile(r"max_?\w*tokens|in the completion|output tokens", re.IGNORECASE)
 
 
@@ -253,9 +265,8 @@ class LiveAttempt(Attempt):
         backend, forecast = connection.backend, connection.forecast(sent)
         forecast.recall(self.stage.name, self._state.reply_lengths.get((role, self.stage.name)))
         if caps.limits_cost and not forecast.is_priced:
-            advice = "give --price IN,OUT, or Model(price=...), and resume"
             source = connection.priced_as(sent).source
-            await self._suspend(role, ConfigError(f"no price is known for {source}; {advice}"))
+            await self._suspend(role, ConfigError(f"no price is known for {source}; {_GIVE_PRICE}"))
         while not self._calls.draining:
             try:
                 reservation = await caps.reserve(forecast, self.stage.name, backend, sent, cut_at)
@@ -321,8 +332,14 @@ class LiveAttempt(Attempt):
 
     def _priced(self, role: str, sent: Request, reply: Reply) -> dict[str, Any]:
         model = self._session.connections[role].priced_as(sent)
-        saved = cache_saving(model, reply) if reply.cached_tokens or reply.cache_write_tokens else 0
-        return {"reply": reply, "cost": cost_of(model, reply), "saved": saved}
+        price, caps = price_for(model, reply), self._session.caps
+        if caps is not None and caps.limits_cost and cost_of(model, reply) is None:
+            used = ", ".join(f"{k} {v}" for k, v in attrs.asdict(reply.extras).items() if v)
+            why = f"no price is known for {model.source} with {used}"
+            self._session.drain("error", f"the cap on cost cannot hold, since {why}; {_GIVE_PRICE}")
+        if price is None:
+            return {"reply": reply}
+        return {"reply": reply, "cost": price.cost(reply), "saved": price.cache_saving(reply)}
 
     def _probed(self, key: str, role: str, probe: Request, reply: Reply) -> None:
         """Record a probe that was paid for, under a nested key that replay passes over."""

@@ -11,7 +11,7 @@ from flashevolve.errors import ConfigError, ResumeMismatch
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.log import serialization
 from flashevolve.models.model import connect, describe_model
-from flashevolve.models.prices import price_of
+from flashevolve.models.prices import Forwarder, price_of
 from flashevolve.pool import Member
 from flashevolve.runtime.job import Job
 from flashevolve.values import Json
@@ -129,9 +129,13 @@ def refuse_other_scoring(job: Job) -> None:
 
 
 def _models(job: Job) -> Json:
-    for role, model in job.models.items() if job.budget.cost is not None else ():
-        # A backend that forwards to several models has each request's price checked instead.
-        if price_of(model) is None and not hasattr(connect(model), "priced_as_for"):
+    for role, model in job.models.items():
+        # Asking now loads the list of prices off the event loop. A forwarder has each request's
+        # price checked instead.
+        is_unknown = price_of(model) is None and job.budget.cost is not None
+        if is_unknown and not (
+            isinstance(connect(model), Forwarder) or hasattr(connect(model), "priced_as_for")
+        ):
             raise ConfigError(
                 f"a cost budget needs a price for the {role} model, as in "
                 "Model(name, price=(0.15, 0.60))"

@@ -1,14 +1,14 @@
-"""The table of prices, and what a reply costs."""
+"""Listed prices, and what a reply costs."""
 
 import datetime
-import runpy
-from pathlib import Path
 
+import genai_prices as library
 import pytest
 
 from flashevolve import Model, Reply
 from flashevolve.models import prices
 from flashevolve.models.model import describe_model
+from flashevolve.models.usage import usage_in
 
 USED = Reply("", "stop", 100, 40, cached_tokens=60, reasoning_tokens=30, cache_write_tokens=20)
 
@@ -16,7 +16,6 @@ USED = Reply("", "stop", 100, 40, cached_tokens=60, reasoning_tokens=30, cache_w
 @pytest.mark.parametrize(
     ("price", "cost", "saving"),
     [
-        (None, 0, 0),
         ((2, 10), 610, -10),
         ((2, 10, 0.5), 520, 80),
         ((2, 10, 0.5, 20), 820, 80),
@@ -26,7 +25,7 @@ USED = Reply("", "stop", 100, 40, cached_tokens=60, reasoning_tokens=30, cache_w
 def test_each_kind_of_token_has_its_own_price(price, cost, saving):
     model = Model("openai/m", price=price)
     assert prices.cost_of(model, USED) == pytest.approx(cost / 1e6)
-    assert prices.cache_saving(model, USED) == pytest.approx(saving / 1e6)
+    assert prices.price_of(model).cache_saving(USED) == pytest.approx(saving / 1e6)
 
 
 def test_a_listed_price_is_the_default_and_stays_out_of_the_log():
@@ -41,12 +40,12 @@ def test_a_listed_price_is_the_default_and_stays_out_of_the_log():
     [
         Model("openai/my-own"),
         Model("hosted_vllm/gpt-6-luna"),
-        Model("gpt-6-luna", extra={"service_tier": "priority"}),
+        Model("gpt-6-luna", extra={"service_tier": "unheard-of"}),
         Model("perplexity/sonar"),  # it charges for each request as well
         Model(lambda messages: ""),
     ],
 )
-def test_a_price_that_the_table_does_not_hold_is_not_guessed(model):
+def test_a_price_that_is_not_listed_is_not_guessed(model):
     assert prices.price_of(model) is None
 
 
@@ -66,7 +65,6 @@ def test_a_price_that_the_table_does_not_hold_is_not_guessed(model):
     ],
 )
 def test_costs_agree_with_genai_prices(name, seller, listed_as, prompt_tokens):
-    library = pytest.importorskip("genai_prices")
     parts = {"cache_read_tokens": 60, "cache_write_tokens": 20, "output_reasoning_tokens": 30}
     usage = library.Usage(input_tokens=prompt_tokens, output_tokens=40, **parts)
     when = datetime.datetime(2026, 12, 1)
@@ -76,7 +74,37 @@ def test_costs_agree_with_genai_prices(name, seller, listed_as, prompt_tokens):
     assert ours == pytest.approx(float(theirs.total_price))
 
 
-def test_the_table_is_what_its_script_writes():
-    pytest.importorskip("genai_prices")
-    script = runpy.run_path(Path(__file__).parents[2] / "tools/update_prices.py")
-    assert script["table"]() == script["TABLE"].read_text()
+NOTHING = {"input_tokens": 0, "output_tokens": 0}
+HOUR = {"ephemeral_1h_input_tokens": 100_000}
+COMPACTION = {"type": "compaction", "input_tokens": 150_000, "output_tokens": 3_000}
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "cost"),
+    [
+        ("gpt-6.2-sol", {"service_tier": "fast", "usage": {"prompt_tokens": 100_000}}, 0.40),
+        ("gpt-6.2-sol", {"service_tier": "flex", "usage": {"prompt_tokens": 100_000}}, None),
+        ("gpt-6.2-sol", {"output": [{"type": "web_search_call"}] * 3, "usage": NOTHING}, 0.03),
+        ("gpt-6.2-sol", {"output": [{"type": "image_generation_call"}], "usage": NOTHING}, None),
+        ("openai/text-embedding-3-small", {"usage": {"prompt_tokens": 1_000_000}}, 0.02),
+        ("claude-opus-5-5", {"usage": {"input_tokens": 100_000, "speed": "fast"}}, 0.80),
+        (
+            "claude-sonnet-5-5",
+            {"usage": {"cache_creation_input_tokens": 100_000, "cache_creation": HOUR}},
+            0.40,
+        ),
+        ("claude-sonnet-5-5", {"usage": {"server_tool_use": {"web_search_requests": 10}}}, 0.10),
+        (
+            "claude-sonnet-5-5",
+            {"usage": {"iterations": [COMPACTION, {"type": "message", "input_tokens": 9_000}]}},
+            0.33,
+        ),
+        ("claude-sonnet-5-5", {"usage": "nonsense", "output": 3}, 0),
+    ],
+)
+def test_a_response_is_priced_in_full_or_not_at_all(name, body, cost):
+    assert prices.cost_of(Model(name), usage_in(body)) == pytest.approx(cost)
+
+
+def test_the_list_is_as_new_as_the_library():
+    assert prices.price_of(Model("deepseek/deepseek-chat")).input == pytest.approx(0.14)
