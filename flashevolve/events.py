@@ -21,8 +21,14 @@ __all__ = [
     "Amended", "Began", "Call", "CodeCalled", "Committed", "Delivered", "Dropped", "Effect",
     "Ended", "Event", "Failed", "Failure", "Finished", "Judged", "ModelCalled", "Offered",
     "PoolRead", "Published", "Queued", "Repeated", "Resized", "Resumed", "Retracted", "Sent",
-    "Started", "Stopped", "Unrecorded",
+    "Started", "Stopped", "Unrecorded", "Upgraded",
 ]  # fmt: skip
+
+RELEASE = "0.2.0"
+"""The package's version. It is raised with any change to what a built-in workflow asks or does."""
+
+FIRST_RELEASE = "0.1.0"
+"""What wrote a log that names no release."""
 
 
 @attrs.frozen
@@ -47,6 +53,20 @@ class Began(Event):
     members: tuple[Member, ...]
     notes: Json = None
     named_best: int | None = None
+    release: str = FIRST_RELEASE
+
+
+@attrs.frozen
+class Upgraded(Event):
+    """A later release took the run over, with this description of its workflow.
+
+    With `restarts`, the work in flight is dropped, and the algorithm starts again from the pool
+    at the next resume. That is so for the built-in algorithms, and not for a user's own.
+    """
+
+    release: str
+    workflow: Json
+    restarts: bool = False
 
 
 @attrs.frozen

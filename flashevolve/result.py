@@ -7,6 +7,7 @@ from pathlib import Path
 
 import attrs
 
+from flashevolve.events import RELEASE
 from flashevolve.pool import Artifact, Pool
 from flashevolve.values import FrozenMap
 
@@ -24,6 +25,7 @@ class Result:
     from providers' prompt caches, which took `cache_saving` off the cost. Under a cap on tokens or
     cost, `unrecorded_tokens` and `unrecorded_cost` estimate the requests that were sent and then
     cancelled, timed out or lost in a crash. They count against the cap beside `tokens` and `cost`.
+    `release` is the version of FlashEvolve that last ran it.
     """
 
     best: Artifact
@@ -45,3 +47,4 @@ class Result:
     cache_saving: float = 0.0
     unrecorded_tokens: int = 0
     unrecorded_cost: float = 0.0
+    release: str = attrs.field(default=RELEASE, repr=False)

@@ -161,6 +161,12 @@ class Workflow:
         return {"staleness": staleness, "max_live": 1 if staleness is None else usual}
 
 
+def is_built_in(workflow: Workflow) -> bool:
+    """Say whether a workflow is, or extends, an algorithm that may change with each release."""
+    kinds = (kind for kind in type(workflow).__mro__ if kind is not Workflow)
+    return any(kind.__module__.startswith("flashevolve.") for kind in kinds)
+
+
 class Plan:
     """A workflow's stages, checked and indexed."""
 

@@ -233,22 +233,30 @@ def replay(options: argparse.Namespace) -> Answer:
     logs = sorted(run_dir.glob(f"{FOLDER}/*/{LOG_NAME}"))
     # A kill can leave a scoring's log without its first record.
     scorings = [log.parent for log in logs if log.read_bytes().count(b"\n") > 1]
-    records = calls = 0
-    unchecked: list[str] = []
+    replays = {}
     for folder in (run_dir, *scorings):
         try:
-            replayed = replaying.replay(folder)
+            replays[folder] = replaying.replay(folder)
         except ReplayDiverged as error:
             fields = {"agrees": False, "run_dir": str(folder), **plain(vars(error))}
             return Answer("", fields, 1, f"{folder} does not replay: {error}")
-        records, calls = records + replayed.records, calls + replayed.calls
-        unchecked += replayed.unchecked
-    for name in unchecked:
+    for name in replays[run_dir].unloaded:
         note(f"warning: {name} could not be loaded, so its recorded verdicts were used.")
-    return Answer(
-        f"The code agrees with all {records:,} records, which hold {calls:,} calls.",
-        {"agrees": True, "records": records, "calls": calls, "unchecked": unchecked},
-    )
+    records = sum(each.records for each in replays.values())
+    calls = sum(each.calls for each in replays.values())
+    unchecked = [part for each in replays.values() for part in each.unchecked]
+    fields = {"agrees": True, "records": records, "calls": calls, "unchecked": unchecked}
+    skipped = [(folder, part) for folder, each in replays.items() for part in each.skipped]
+    if not skipped:
+        text = f"The code agrees with all {records:,} records, which hold {calls:,} calls."
+        return Answer(text, fields)
+    checked = records - sum(part.last - part.first + 1 for _, part in skipped)
+    lines = [
+        f"All {records:,} records are intact, and the code agrees with {checked:,} of them.",
+        "Another release wrote the rest, and only its code can replay them:",
+        *(f"  {folder}: {part}" for folder, part in skipped),
+    ]
+    return Answer("\n".join(lines), fields)
 
 
 # `flashevolve report` and `flashevolve export`: write a run to files.

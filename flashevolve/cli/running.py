@@ -23,12 +23,12 @@ from flashevolve.cli.progress import TICK_SECONDS, Monitor, Progress, diagnostic
 from flashevolve.cli.summary import command_of, require_search
 from flashevolve.cli.terminal import Interrupted, indented, note
 from flashevolve.errors import ConfigError, FlashEvolveError, LogWriteFailed, ResumeMismatch
-from flashevolve.events import Began
+from flashevolve.events import RELEASE, Began
 from flashevolve.history.history import History, state_of
 from flashevolve.history.result_format import ResultFormat, is_unscored
 from flashevolve.models.model import Model
 from flashevolve.result import Result
-from flashevolve.runtime import forking
+from flashevolve.runtime import forking, startup
 from flashevolve.runtime.host import Host, HostedRun
 from flashevolve.runtime.job import Job
 from flashevolve.scoring import held_out
@@ -145,6 +145,7 @@ def new_job(
         budget = default or algorithm_of(notes).default_budget(workflow)
     run_dir = options.run_dir or _new_folder()
     built = Job(workflow, models, budget=budget, run_dir=run_dir, notes=notes)
+    built = _as_begun_by_another_release(built, options)
     _refuse_other_metric(built)
     return _priced(flags.with_executor(built, options) if "executor" in options else built)
 
@@ -181,6 +182,20 @@ def fork(options: argparse.Namespace) -> Answer:
         last = pool.confirmed[-1].serial
         note(f"The amendments since member {last} have no scores, so the fork leaves them behind.")
     return drive(_priced(forked))
+
+
+def _as_begun_by_another_release(job: Job, options: argparse.Namespace) -> Job:
+    """Let a repeated command keep the splits, metric and budget that another release chose."""
+    history = History(job.run_dir or "")
+    try:
+        first, state = next(history.events(), None), state_of(history)
+    except ConfigError:
+        return job  # a new run
+    if not isinstance(first, Began) or first.release == RELEASE:
+        return job
+    chosen = (vars(options).get(flag) for flag in ("metric", "rubric", "schema", "score_range"))
+    job = startup.on_recorded_rows(job, state.began, with_metric=not any(chosen))
+    return attrs.evolve(job, budget=_budget(state.budget, options))
 
 
 def _refuse_other_metric(job: Job) -> None:

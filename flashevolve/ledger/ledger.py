@@ -17,11 +17,15 @@ Three rules keep a run bounded:
 - An item is judged when a validation worker is free, so against the newest pool, and a repair
   holds that worker's place until its result is ready.
 
+A built-in algorithm reads only the events of its own release. The records of any other are added
+up without it, and it starts from the pool that they leave, as it does in a fork.
+
 The transitions are generators. Each event is applied to the state before the next is worked out.
 """
 
 from __future__ import annotations
 
+import copy
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -37,7 +41,7 @@ from flashevolve.ledger.state import SEED_ITEM, Live, State, begun, fold
 from flashevolve.policy import Accept, Discard, Repair, StageLoad, Staleness, Verdict
 from flashevolve.pool import Member
 from flashevolve.values import FrozenMap
-from flashevolve.workflow import AdmissionContext, BudgetSpent, Plan, Stage, Workflow
+from flashevolve.workflow import AdmissionContext, BudgetSpent, Plan, Stage, Workflow, is_built_in
 
 Events: TypeAlias = Iterator[ev.Event]
 
@@ -45,17 +49,18 @@ MAX_FAILURES_IN_A_ROW = 10
 MAX_FRUITLESS_ADMISSIONS = 40
 GATHER_PATIENCE = 4  # admissions that the oldest item waits, for each item to be gathered
 
-_NOT_REDUCED = (ev.Call, ev.Delivered, ev.Stopped, ev.Unrecorded)
-_WITHOUT_CONSEQUENCES = (*_NOT_REDUCED, ev.PoolRead)
+_NOT_REDUCED = (ev.Call, ev.Delivered, ev.Stopped, ev.Unrecorded, ev.Upgraded)
+_WITHOUT_CONSEQUENCES = (ev.Call, ev.Delivered, ev.Stopped, ev.Unrecorded, ev.PoolRead)
 
 
 class Ledger:
-    def __init__(self, workflow: Workflow) -> None:
+    def __init__(self, workflow: Workflow, release: str = ev.RELEASE) -> None:
         self.workflow, self.plan = workflow, Plan(workflow)
         self.records = 0
         self.error: Exception | None = None  # of the workflow or a policy, if one stopped the run
         self._state: State | None = None
         self._algorithm: Any = None
+        self._release, self._is_reducing = release, False
 
     @property
     def state(self) -> State:
@@ -72,13 +77,22 @@ class Ledger:
         read = {item: live.states.copy() for item, live in self.state.live.items()}
         stateless = type(self.workflow).reduce is Workflow.reduce and self._algorithm is None
         cached = stateless or self.workflow.state_classes is not None
-        return (self._algorithm, read) if cached else None
+        return (self._algorithm, read) if cached and self._is_reducing else None
 
     def restore_snapshot(self, state: State, reduced: Any, records: int) -> None:
         """Start from a snapshot of the first records."""
         self._state, self.records, (self._algorithm, read) = state, records, reduced
         for item, states in read.items():
             state.live[item].states = states
+        self._is_reducing = True
+
+    def as_release(self, release: str) -> Ledger:
+        """Return a separate ledger that takes the coming records of that release for its own."""
+        other = copy.copy(self)
+        other._release, other._state = release, self._state and self._state.copy()
+        for item, live in other._state.live.items() if other._state else ():
+            live.states = self.state.live[item].states.copy()
+        return other
 
     def decide(self, cause: ev.Event, time: float) -> list[ev.Event]:
         """Work out the next record. An error in the workflow or a policy stops the run."""
@@ -114,10 +128,15 @@ class Ledger:
 
     def _apply(self, event: ev.Event) -> None:
         self._state = state = fold(self._state, event)
-        if isinstance(event, ev.Began):
-            self._algorithm = self.workflow.initial_state(state.pool)
-        elif not isinstance(event, _NOT_REDUCED):
-            self._algorithm = self.workflow.reduce(self._algorithm, event, state.pool)
+        if self._is_reducing:
+            if not isinstance(event, _NOT_REDUCED):
+                self._algorithm = self.workflow.reduce(self._algorithm, event, state.pool)
+            elif isinstance(event, ev.Upgraded) and event.restarts:
+                self._is_reducing = False
+        elif isinstance(event, ev.Began | ev.Resumed) and (
+            state.began.release == self._release or not is_built_in(self.workflow)
+        ):
+            self._algorithm, self._is_reducing = self.workflow.initial_state(state.pool), True
         if isinstance(event, ev.PoolRead):
             state.live[event.item].states[event.key] = self._algorithm
 
@@ -133,8 +152,23 @@ class Ledger:
                 yield from self._pass_on(self.state.live[cause.item], cause.work, split=True)
             case ev.Offered():
                 yield from self._publish(self.state.live[cause.item], cause.partial)
+            case ev.Upgraded():
+                yield from self._drop_work() if cause.restarts else ()
+                return  # the resume that follows it settles
         if not self.state.stopped:
             yield from self._settle()
+
+    def _drop_work(self) -> Events:
+        for live in list(self.state.live.values()):
+            if live.item.id == SEED_ITEM:
+                yield self._seed_queued()
+            else:
+                yield from self._retract(live)
+                yield ev.Dropped(live.item.id, "begun by an earlier release")
+
+    def _seed_queued(self) -> ev.Queued:
+        seed = self.state.pool.members[0]
+        return ev.Queued(Item(SEED_ITEM, self.plan.validation.name, artifact=seed.artifact))
 
     def _finished(self, live: Live, finished: ev.Finished) -> Events:
         item = live.item
@@ -250,8 +284,8 @@ class Ledger:
     # Settling
 
     def _settle(self) -> Events:
-        if (seed := self.state.pool.members[0]).provisional and SEED_ITEM not in self.state.live:
-            yield ev.Queued(Item(SEED_ITEM, self.plan.validation.name, artifact=seed.artifact))
+        if self.state.pool.members[0].provisional and SEED_ITEM not in self.state.live:
+            yield self._seed_queued()
         if exhausted(self.state.budget, self.state.spend, self.state.time):
             return  # the runtime stops the run, once the replies it has paid for are in
         yield from self._review()

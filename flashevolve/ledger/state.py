@@ -136,7 +136,7 @@ class Live:
 class State:
     """What the events so far add up to. Artifacts are known by fingerprint, to keep it small."""
 
-    began: ev.Began
+    began: ev.Began  # with the release and the workflow of the last upgrade
     budget: Budget
     models: Json
     max_threads: int
@@ -279,6 +279,20 @@ class State:
                 self.unrecorded, self.in_flight = event.lost, event.in_flight
             case ev.Resumed():
                 self._resumed(event)
+            case ev.Upgraded():
+                self._upgraded(event)
+
+    def _upgraded(self, event: ev.Upgraded) -> None:
+        self.began = attrs.evolve(self.began, workflow=event.workflow, release=event.release)
+        if not event.restarts:
+            return
+        for by_stage in (self.workers, self.errors, self.passable, self.reported):
+            by_stage.clear()
+        # A candidate that was lost in flight may be proposed again.
+        self._seen = {}
+        for member in self.pool.members:
+            if not member.provisional or member.serial in {0, *self.unscored}:
+                self._remember(member.artifact, member.serial)
 
     def _resumed(self, event: ev.Resumed) -> None:
         if (event.budget.tokens, event.budget.cost) != (self.budget.tokens, self.budget.cost):
@@ -504,5 +518,6 @@ def result_of(state: State, run_dir: Path | None) -> Result:
         cache_saving=state.cache_saving,
         unrecorded_tokens=round(state.unrecorded.tokens),
         unrecorded_cost=state.unrecorded.cost,
+        release=state.began.release,
         **attrs.asdict(state.spend),
     )

@@ -20,7 +20,7 @@ from flashevolve.events import Event, stamp
 from flashevolve.items import Work
 from flashevolve.values import Json
 
-FORMAT = 3
+FORMAT = 4
 _HEADERS = [b'{"flashevolve":"log","format":%d}\n' % number for number in range(1, FORMAT + 1)]
 HEADER = _HEADERS[-1]
 

@@ -143,11 +143,19 @@ class Code:
 
 
 def code_in(described: Json) -> Iterator[Code]:
-    if isinstance(described, dict) and "@code" in described:
-        yield Code(described)
-    elif isinstance(described, dict | list):
+    return (Code(each) for each in _objects_in(described) if "@code" in each)
+
+
+def types_in(described: Json) -> Iterator[str]:
+    return (each["@type"] for each in _objects_in(described) if "@type" in each)
+
+
+def _objects_in(described: Json) -> Iterator[dict[str, Json]]:
+    if isinstance(described, dict):
+        yield described
+    if isinstance(described, dict | list):
         for each in described.values() if isinstance(described, dict) else described:
-            yield from code_in(each)
+            yield from _objects_in(each)
 
 
 def relocated(described: Json, run_dir: Path) -> Json:

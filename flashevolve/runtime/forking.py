@@ -9,13 +9,14 @@ import attrs
 
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
+from flashevolve.events import RELEASE
 from flashevolve.history.history import History, state_of
 from flashevolve.log.files import LOG_NAME, Folder
 from flashevolve.models.model import ModelLike
 from flashevolve.pool import Pool, as_artifact
 from flashevolve.runtime.job import Inheritance, Job
-from flashevolve.runtime.startup import refuse_other_scoring, scoring_roles
-from flashevolve.workflow import Workflow
+from flashevolve.runtime.startup import refuse_other_scoring, scoring_roles, warn_of_old_scores
+from flashevolve.workflow import Workflow, is_built_in
 
 
 def fork(
@@ -39,7 +40,8 @@ def fork(
     """
     job = job or Job.load(source, models=models)
     history = History(source)
-    pool = history.result(at).pool
+    stood = history.result(at)
+    pool = stood.pool
     rescore = rescore or as_artifact(changes.get("seed", job.workflow.seed)) != job.workflow.seed
     if not pool.confirmed and "seed" not in changes:
         raise ConfigError(f"at version {pool.version} nothing was fully scored; fork a later one")
@@ -58,6 +60,8 @@ def fork(
     if forked.run_dir is not None and (forked.run_dir / LOG_NAME).exists():
         raise ConfigError(f"{run_dir} already holds a run. Resume it, or fork to a new folder.")
     refuse_other_scoring(forked)
+    if not rescore and stood.release != RELEASE and is_built_in(workflow):
+        warn_of_old_scores(stood.release)
     return forked
 
 

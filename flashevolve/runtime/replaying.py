@@ -3,6 +3,9 @@
 Two things are worked out again. The ledger is given each record's cause, and must draw the
 recorded consequences. Each stage is run against its item's tape, and must make the recorded
 requests and end the recorded way. Neither needs the scheduler that the run happened to have.
+
+The records of another release are tried against today's code too. Where they first differ, the
+rest of that release's records are only added up, and are reported as needing it.
 """
 
 from __future__ import annotations
@@ -10,8 +13,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import attrs
@@ -20,8 +24,8 @@ import trio
 from flashevolve import events as ev
 from flashevolve.errors import ConfigError, ReplayDiverged
 from flashevolve.ledger.ledger import Ledger
-from flashevolve.ledger.state import Live, begun, fold
-from flashevolve.log import serialization
+from flashevolve.ledger.state import Live, begun, fold, fold_all
+from flashevolve.log import serialization, upgrade
 from flashevolve.log.codec import as_json
 from flashevolve.log.files import Cursor, File, Folder
 from flashevolve.log.serialization import relocated
@@ -30,9 +34,7 @@ from flashevolve.runtime.attempt import Attempt
 from flashevolve.runtime.host import run_trio
 from flashevolve.usercode.handle import NESTED
 from flashevolve.values import Json, first_difference, plain
-from flashevolve.workflow import Workflow
-
-# Builds the workflow that a replay checks, with stand-ins for policies that cannot be loaded.
+from flashevolve.workflow import Workflow, is_built_in
 
 
 def recorded_workflow(described: Json, staleness: StalenessPolicy | None) -> Workflow:
@@ -89,9 +91,6 @@ class StandIn:
         return self._resized.workers if self._resized else {}
 
 
-# Checks a log against the code, offline.
-
-
 C = TypeVar("C", bound=ev.Call)
 
 _RECORDS_PER_CHECKPOINT = 500
@@ -99,12 +98,33 @@ _NOT_COMPARED = {"abandoned": None, "bad_replies": None}
 
 
 @attrs.frozen
+class Skipped:
+    """The records from `first` to `last`, which only the `release` that wrote them can replay."""
+
+    release: str
+    first: int
+    last: int
+
+    def __str__(self) -> str:
+        return f"records {self.first:,} to {self.last:,} need release {self.release}"
+
+
+@attrs.frozen
 class Replayed:
-    """Counts of what replay checked. `unchecked` names the policies that could not be loaded."""
+    """Counts of what the log holds, and what replay could not check.
+
+    `unloaded` names the policies that could not be loaded, whose recorded verdicts were used.
+    """
 
     records: int
     calls: int
-    unchecked: tuple[str, ...] = ()
+    unloaded: tuple[str, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
+
+    @property
+    def unchecked(self) -> tuple[str, ...]:
+        """Everything that was not checked. It is empty after a whole replay."""
+        return (*self.unloaded, *map(str, self.skipped))
 
 
 def replay(
@@ -113,33 +133,106 @@ def replay(
     """Rerun a run's stages and policies against its log, or raise `ReplayDiverged`.
 
     It makes no call and writes nothing. It imports the workflow and policy classes that the log
-    names, unless they are given. A policy that cannot be imported is taken at its word.
+    names, unless they are given. A policy that cannot be imported is taken at its word. Records
+    that today's built-in code would not repeat, and that another release wrote, are `unchecked`.
     """
+    log = File(run_dir)
     if workflow is None:
         # In the caller's thread and outside trio, since loading a script runs its top level.
-        first = next(Cursor(File(run_dir)).records(), [])
+        first = next(Cursor(log).records(), [])
         began = begun(fold(None, first[0]) if first else None).began
-        described = relocated(began.workflow, File(run_dir).path.parent)
-        workflow = recorded_workflow(described, staleness)
+        if began.release != ev.RELEASE:
+            began = fold_all(Cursor(log).records()).began
+        try:
+            workflow = recorded_workflow(relocated(began.workflow, log.path.parent), staleness)
+        except ConfigError:
+            if began.release == ev.RELEASE or not upgrade.is_ours(began.workflow["@type"]):
+                raise
+            return _unchecked(Cursor(log).records())  # this release has no such workflow
     elif staleness is not None:
         workflow = attrs.evolve(workflow, staleness=staleness)
-    replayed: Replayed = run_trio(
-        functools.partial(check, Cursor(File(run_dir)).records(), workflow)
-    )
+    replayed: Replayed = run_trio(functools.partial(check, Cursor(log).records(), workflow))
     return replayed
 
 
+def _unchecked(records: Iterable[list[ev.Event]]) -> Replayed:
+    skipped, calls = [], 0
+    for release, stretch in _by_release(records):
+        causes = [(record[0].record, isinstance(record[0], ev.Call)) for record in stretch]
+        skipped.append(Skipped(release, causes[0][0], causes[-1][0]))
+        calls += sum(is_call for _, is_call in causes)
+    return Replayed(skipped[-1].last + 1, calls, skipped=tuple(skipped))
+
+
+def _by_release(
+    records: Iterable[list[ev.Event]],
+) -> Iterator[tuple[str, Iterator[list[ev.Event]]]]:
+    release = ev.RELEASE
+
+    def writer_of(record: list[ev.Event]) -> str:
+        nonlocal release
+        if isinstance(record[0], ev.Began | ev.Upgraded):
+            release = record[0].release
+        return release
+
+    return itertools.groupby(records, writer_of)
+
+
 async def check(records: Iterable[list[ev.Event]], workflow: Workflow) -> Replayed:
-    ledger, calls = Ledger(workflow), 0
-    stand_ins = [
-        each for each in (workflow.staleness, workflow.control) if isinstance(each, StandIn)
-    ]
+    ledger, skipped, calls = Ledger(workflow), [], 0
+
+    def counted(stretch: Iterable[list[ev.Event]]) -> Iterator[list[ev.Event]]:
+        nonlocal calls
+        for record in stretch:
+            calls += isinstance(record[0], ev.Call)
+            yield record
+
+    for release, stretch in _by_release(records):
+        if release == ev.RELEASE or not _has_built_in_parts(workflow):
+            if divergence := await _first_divergence(ledger, counted(stretch)):
+                raise divergence
+        elif rest := await _try_other_release(ledger, release, counted(stretch)):
+            skipped.append(rest)
+    unloaded = tuple(stand_in.name for stand_in in _stand_ins(workflow))
+    return Replayed(ledger.records, calls, unloaded, tuple(skipped))
+
+
+def _has_built_in_parts(workflow: Workflow) -> bool:
+    """Say whether a release may change what a workflow's stages do, as with one of our tasks."""
+    described = serialization.describe(attrs.evolve(workflow, staleness=None, control=None))
+    return is_built_in(workflow) or any(map(upgrade.is_ours, serialization.types_in(described)))
+
+
+async def _try_other_release(
+    ledger: Ledger, release: str, records: Iterator[list[ev.Event]]
+) -> Skipped | None:
+    """Check as much as today's code repeats, on a copy. The ledger itself only adds them up."""
+
+    def restored() -> Iterator[list[ev.Event]]:
+        for record in records:
+            ledger.restore(record)
+            yield record
+
+    trial, rest = ledger.as_release(release), restored()
+    divergence = await _first_divergence(trial, rest)
+    for _ in rest:
+        await trio.lowlevel.checkpoint_if_cancelled()
+    return divergence and Skipped(release, divergence.record, ledger.records - 1)
+
+
+def _stand_ins(workflow: Workflow) -> list[StandIn]:
+    return [each for each in (workflow.staleness, workflow.control) if isinstance(each, StandIn)]
+
+
+async def _first_divergence(
+    ledger: Ledger, records: Iterable[list[ev.Event]]
+) -> ReplayDiverged | None:
+    stand_ins = _stand_ins(ledger.workflow)
     found: list[ReplayDiverged] = []
     for record in records:
         if not ledger.records % _RECORDS_PER_CHECKPOINT:
             await trio.lowlevel.checkpoint()  # so that Ctrl-C need not wait for the end
-        calls += (is_call := isinstance(record[0], ev.Call))
-        if len(record) == 1 and (is_call or isinstance(record[0], ev.Delivered)):
+        if len(record) == 1 and isinstance(record[0], ev.Call | ev.Delivered):
             ledger.restore(record)
             continue
         for stand_in in stand_ins:
@@ -149,9 +242,7 @@ async def check(records: Iterable[list[ev.Event]], workflow: Workflow) -> Replay
     for live in ledger.state.live.values():  # an item still under way may have differed earlier
         if live.running:
             found += await _Rerun(ledger, live).differences(None)
-    if found:
-        raise min(found, key=lambda divergence: divergence.record)
-    return Replayed(ledger.records, calls, tuple(stand_in.name for stand_in in stand_ins))
+    return min(found, key=lambda divergence: divergence.record, default=None)
 
 
 async def _decide_again(ledger: Ledger, record: list[ev.Event]) -> list[ReplayDiverged]:

@@ -12,17 +12,19 @@ from flashevolve import events as ev
 from flashevolve._util.diagnostics import describe_error, without_secrets
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError, FlashEvolveError, RunFailed
+from flashevolve.history.history import History, state_of
 from flashevolve.ledger.ledger import Ledger
-from flashevolve.ledger.state import result_of
+from flashevolve.ledger.state import fold_all, result_of
 from flashevolve.log.files import Cursor, File, Memory, Storage
 from flashevolve.log.serialization import stop_if_loading
 from flashevolve.result import Result
+from flashevolve.runtime import startup
 from flashevolve.runtime.dispatch import connections_for
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.recording import Recorder
 from flashevolve.runtime.session import Session
-from flashevolve.runtime.startup import beginning, continued, resumption
 from flashevolve.usercode.threads import RunCode, off_the_loop
+from flashevolve.workflow import is_built_in
 
 
 async def start(nursery: trio.Nursery, job: Job) -> Run:
@@ -153,22 +155,43 @@ def _load(job: Job, storage: Storage) -> tuple[Ledger, Recorder]:
         ledger = Ledger(job.workflow)
         if isinstance(storage, File):
             if not storage.path.exists():
-                beginning(job)  # a job that is refused leaves no folder behind
+                startup.beginning(job)  # a job that is refused leaves no folder behind
             storage.lock()
         first = next(Cursor(storage).records(), [None])[0]
         if isinstance(first, ev.Began):
-            ledger = Ledger(continued(job, first))  # before its reducer meets foreign events
+            # Before the reducer meets the events of what may be a different run.
+            ledger = Ledger(startup.continued(job, first, _as_upgraded(first, storage)))
         recorder = Recorder(storage, ledger)
         if ledger.records:
-            recorder.append(ledger.decide(resumption(job, ledger.state), ledger.state.time))
+            _resume(job, ledger, recorder)
         else:
-            recorder.append(ledger.decide(beginning(job), 0.0))
+            recorder.append(ledger.decide(startup.beginning(job), 0.0))
         return ledger, recorder
     except BaseException as error:
         storage.close()
         if isinstance(error, FlashEvolveError) or not isinstance(error, Exception):
             raise
         raise ConfigError(f"the workflow raised {describe_error(error)}") from error
+
+
+def _as_upgraded(first: ev.Began, storage: Storage) -> ev.Began:
+    if first.release == ev.RELEASE:
+        return first
+    if isinstance(storage, File):
+        return state_of(History(storage.path.parent)).began
+    return fold_all(Cursor(storage).records()).began
+
+
+def _resume(job: Job, ledger: Ledger, recorder: Recorder) -> None:
+    state, release = ledger.state, ledger.state.began.release
+    is_upgrade = release != ev.RELEASE
+    upgrade = ledger.decide(startup.upgrade(ledger.workflow), state.time) if is_upgrade else None
+    resumed = startup.resumption(job, state)  # it may refuse, so nothing is written before it
+    if upgrade:
+        recorder.append(upgrade)
+        if is_built_in(ledger.workflow) and state.pool.confirmed and ledger.workflow.scored_by:
+            startup.warn_of_old_scores(release)
+    recorder.append(ledger.decide(resumed, state.time))
 
 
 class _Follower:

@@ -1,21 +1,26 @@
-"""Makes the event with which a job begins or resumes a log, or refuses the job."""
+"""Makes the events with which a job begins, upgrades or resumes a log, or refuses the job."""
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Collection
+from typing import Any
+
+import attrs
 
 from flashevolve import bad_replies
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import logger
-from flashevolve.errors import ConfigError, ResumeMismatch
+from flashevolve.errors import ConfigError, LogTooNew, ResumeMismatch
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.log import serialization
 from flashevolve.models.model import connect, describe_model
 from flashevolve.models.prices import Forwarder, price_of
 from flashevolve.pool import Member
 from flashevolve.runtime.job import Job
-from flashevolve.values import Json
-from flashevolve.workflow import Workflow
+from flashevolve.values import Json, plain
+from flashevolve.workflow import Workflow, is_built_in
 
 _MAKE_A_MODEL = ("source", "temperature", "thinking", "extra")
 _SHAPE_REPLIES = (*_MAKE_A_MODEL, "max_tokens")
@@ -39,6 +44,7 @@ def beginning(job: Job) -> ev.Began:
         members,
         job.notes,
         inherited.named_best if inherited else None,
+        ev.RELEASE,
     )
 
 
@@ -101,18 +107,87 @@ def scoring_roles(state: State, validation: str) -> set[str]:
     return roles if roles or state.began.members[0].provisional else set(state.models)
 
 
-def continued(job: Job, began: ev.Began) -> Workflow:
-    """Return the job's workflow with the fields that the log has, or refuse a different one."""
-    given, inputs = serialization.describe(job.workflow), ("seed", *job.workflow.scored_by)
-    _refuse(job, serialization.difference(began.workflow, given, inputs))
+def continued(job: Job, first: ev.Began, last: ev.Began) -> Workflow:
+    """Return the workflow with which a job carries on a log, or refuse a different one.
+
+    `first` is the log's first event, and `last` is the same as of its last upgrade.
+    """
+    if _version(last.release) > _version(ev.RELEASE):
+        raise LogTooNew(
+            f"release {last.release} wrote this run, and this is {ev.RELEASE}. Upgrade "
+            "flashevolve to resume it."
+        )
+    workflow, given = job.workflow, serialization.describe(job.workflow)
+    inputs = ("seed", *workflow.scored_by)
+    changed = serialization.difference(last.workflow, given, inputs)
+    if last.release != ev.RELEASE and is_built_in(workflow):
+        # Today's algorithm has today's settings, so only what the scores rest on must agree.
+        same = inputs if workflow.scored_by else given.keys() - {"@type"}
+        was = {name: each for name, each in last.workflow.items() if name in same}
+        _refuse(job, serialization.difference(was, given, inputs), earlier=last.release)
+        if changed:
+            logger().warning(
+                "the run goes on with the settings that it is now given", cause=changed
+            )
+        return workflow
+    recorded = last.workflow
+    if changed and not serialization.difference(first.workflow, given):
+        recorded = first.workflow  # the upgrade gave the new fields their defaults
     lost: list[str] = []
-    workflow: Workflow = serialization.as_recorded(job.workflow, began.workflow, lost)
+    workflow = serialization.as_recorded(workflow, recorded, lost)
+    if changed:
+        found = serialization.difference(last.workflow, serialization.describe(workflow), inputs)
+        _refuse(job, found, earlier=first.release if first.release != ev.RELEASE else None)
     if lost:
         logger().warning(
             "this run began before a setting existed, and goes on without it",
             cause=f"fork the run to use {', '.join(lost)}",
         )
     return workflow
+
+
+def _version(release: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", release)]
+
+
+def upgrade(workflow: Workflow) -> ev.Upgraded:
+    return ev.Upgraded(ev.RELEASE, serialization.describe(workflow), is_built_in(workflow))
+
+
+def warn_of_old_scores(release: str) -> None:
+    logger().warning(
+        f"release {release} scored this pool, and {ev.RELEASE} goes on from it with today's "
+        "algorithm",
+        cause="the old scores stand. To score the best again, fork the run with --rescore",
+    )
+
+
+def on_recorded_rows(job: Job, began: ev.Began, *, with_metric: bool) -> Job:
+    """Split a job's rows as its log has them, if they are the same rows, and keep its notes.
+
+    A command splits its rows and may guess its metric, and another release did so in its own way.
+    """
+    task: Any = getattr(job.workflow, "task", None)
+    recorded = began.workflow.get("task")
+    if not (recorded and isinstance(began.notes, dict) and attrs.has(type(task))):
+        return job
+    splits = {name: serialization.rebuild(recorded.get(name, ())) for name in ("train", "val")}
+    then = (*splits["train"], *splits["val"], *(began.notes.get("test") or ()))
+    now = (*task.train, *task.val, *(job.notes.get("test") or ()))
+    if set(map(_identity, then)) != set(map(_identity, now)):
+        return job
+    if with_metric and recorded.get("metric") and task.metric:
+        splits["metric"] = serialization.rebuild(recorded["metric"])
+    kept = ("test", "metric") if "metric" in splits else ("test",)
+    notes = {**job.notes, **{name: began.notes[name] for name in kept if name in began.notes}}
+    workflow: Any = job.workflow
+    workflow = attrs.evolve(workflow, task=attrs.evolve(task, **splits))
+    return attrs.evolve(job, workflow=workflow, notes=notes)
+
+
+def _identity(row: Json) -> str:
+    filled = {name: each for name, each in row.items() if each} if isinstance(row, dict) else row
+    return json.dumps(plain(filled), sort_keys=True)
 
 
 def refuse_other_scoring(job: Job) -> None:
@@ -158,9 +233,10 @@ def _changed(
     return None
 
 
-def _refuse(job: Job, found: str | None) -> None:
-    if found:
-        raise ResumeMismatch(
-            f"{job.run_dir or 'the log'} holds a different run: {found}. Restore that setting, "
-            "choose a new run folder, or fork the run."
-        )
+def _refuse(job: Job, found: str | None, *, earlier: str | None = None) -> None:
+    if not found:
+        return
+    remedy = "Restore that setting, choose a new run folder, or fork the run."
+    if earlier:
+        remedy += f" Release {earlier} began it; `flashevolve resume` takes it as it was recorded."
+    raise ResumeMismatch(f"{job.run_dir or 'the log'} holds a different run: {found}. {remedy}")

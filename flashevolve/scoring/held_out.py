@@ -226,5 +226,8 @@ def _finalists(notes: Json, result: Result) -> list[Member]:
 
 
 def _folder(notes: Json, result: Result, artifact: Artifact) -> Path | None:
-    digest = hashlib.blake2b(json.dumps([artifact, rows_in(notes)]).encode(), digest_size=6)
+    # An upgraded run scores again, so that one release's code scores both sides of a comparison.
+    release = [] if result.release == ev.FIRST_RELEASE else [result.release]
+    named = json.dumps([artifact, rows_in(notes), *release])
+    digest = hashlib.blake2b(named.encode(), digest_size=6)
     return result.run_dir and Path(result.run_dir, FOLDER, digest.hexdigest())
