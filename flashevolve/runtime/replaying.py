@@ -200,7 +200,8 @@ async def check(records: Iterable[list[ev.Event]], workflow: Workflow) -> Replay
 def _has_built_in_parts(workflow: Workflow) -> bool:
     """Say whether a release may change what a workflow's stages do, as with one of our tasks."""
     described = serialization.describe(attrs.evolve(workflow, staleness=None, control=None))
-    return is_built_in(workflow) or any(map(upgrade.is_ours, serialization.types_in(described)))
+    parts = serialization.types_in(described)
+    return is_built_in(workflow) or any(id in upgrade.CLASSES for id in parts)
 
 
 async def _try_other_release(

@@ -168,7 +168,8 @@ def test_an_index_ahead_of_its_log_or_far_behind_is_replaced(folder):
 
 def test_changed_code_does_not_use_the_index(folder, monkeypatch):
     workflow, source_crc = sample()[0].workflow, index._source_crc
-    monkeypatch.setattr(index, "_source_crc", lambda name: source_crc(name) + ("pareto" in name))
+    edited = type(workflow).__module__
+    monkeypatch.setattr(index, "_source_crc", lambda name: source_crc(name) + (name == edited))
     assert covered(folder) and not covered(folder, workflow)
     monkeypatch.setattr(index, "_source_crc", lambda name: source_crc(name) + 1)
     assert not covered(folder)

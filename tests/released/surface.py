@@ -42,24 +42,6 @@ def _default(value):
     return repr(value) if isinstance(value, str | int | float | None) else "given"
 
 
-def describe(value):
-    """How a function is called; for a class, its public members and its base classes too."""
-    if not inspect.isclass(value):
-        return {"()": parameters(value)} if callable(value) else {}
-    ours = [base for base in value.__mro__ if base.__module__.startswith("flashevolve")]
-    names = sorted({name for base in ours for name in vars(base) if not name.startswith("_")})
-    members = {name: getattr(value, name) for name in names}
-    return {
-        "()": parameters(value),
-        **{f"is {base.__name__}": None for base in value.__mro__[1:] if _is_error(base)},
-        **{name: parameters(x) if inspect.isroutine(x) else None for name, x in members.items()},
-    }
-
-
-def _is_error(base):
-    return issubclass(base, BaseException)
-
-
 def flags(command):
     """The arguments that a command's `--help` lists, each with how many values it takes."""
     with (

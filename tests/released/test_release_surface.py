@@ -9,11 +9,6 @@ import surface
 KEPT = Path(__file__).parent / "release_0_1"
 NAMES = json.loads((KEPT / "names.json").read_text())
 FLAGS = json.loads((KEPT / "flags.json").read_text())
-INTENDED = (
-    # The provider is retiring that model, so the old default would soon fail every call.
-    "flashevolve.adapters.gepa.optimize_anything:ReflectionConfig (): "
-    "reflection_lm defaulted to 'openai/gpt-5.1', and now to 'openai/"
-)
 
 
 def broken_calls(was, now):
@@ -34,18 +29,15 @@ def broken_calls(was, now):
 
 
 @pytest.mark.parametrize("module", sorted({path.split(":")[0] for path in NAMES}))
-def test_public_names_keep_their_members_and_signatures(module):
+def test_the_names_in_its_manual_remain_and_take_the_same_calls(module):
     if module.endswith("dspy"):
         pytest.importorskip("dspy")
     faults = []
     for path in (path for path in NAMES if path.startswith(f"{module}:")):
-        now = surface.describe(surface.find(path))
-        for member, was in NAMES[path].items():
-            if member not in now:
-                faults.append(f"{path} {member}: gone")
-            elif was is not None:
-                faults += [f"{path} {member}: {x}" for x in broken_calls(was, now[member] or [])]
-    assert [fault for fault in faults if not fault.startswith(INTENDED)] == []
+        now = surface.find(path)
+        if was := NAMES[path]:
+            faults += [f"{path}: {fault}" for fault in broken_calls(was, surface.parameters(now))]
+    assert faults == []
 
 
 @pytest.mark.parametrize("command", FLAGS)

@@ -23,4 +23,4 @@ def test_it_opens_replays_and_resumes(tmp_path):
     job = attrs.evolve(job, budget=fe.Budget())
     result = ACEResult.of(job, fe.run(job))
     assert (result.run.stop_reason, result.score, len(result.newest.bullets)) == ("finished", 1, 4)
-    fe.replay(folder)
+    assert all(part.release == "0.1.0" for part in fe.replay(folder).skipped)
