@@ -1,6 +1,7 @@
 """Provides `litellm/`, and the prefixes such as `gemini/` for which we have no client.
 
-Its blocking calls cannot be, so a request that a run gave up would go on being served and billed.
+LiteLLM's blocking calls cannot be cancelled, so a request that a run gave up would go on being
+served and billed. Its asyncio calls are used instead, on a loop in a thread.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import copy
 import functools
 import importlib
 import importlib.util
+import json
 import os
 import re
 import threading
@@ -18,14 +20,16 @@ import zlib
 from collections.abc import Coroutine, Mapping, Set
 from typing import Any
 
+import attrs
 import trio
 
 from flashevolve.adapters.models.http.access import Redactor, secrets_in_url
-from flashevolve.adapters.models.http.adjustments import AdjustingBackend
+from flashevolve.adapters.models.http.adjustments import BROKE_THE_SCHEMA, AdjustingBackend
 from flashevolve.adapters.models.http.bodies import (
     CLAUDE_MARK,
     CacheMarks,
     embedded_error,
+    field,
     if_set,
     image_url,
     parts_of,
@@ -33,7 +37,7 @@ from flashevolve.adapters.models.http.bodies import (
 from flashevolve.adapters.models.http.completions import (
     chat_body,
     effort,
-    low_effort,
+    milder,
     read_completion,
 )
 from flashevolve.backend import Reply, Request
@@ -46,9 +50,6 @@ from flashevolve.errors import (
 )
 from flashevolve.models.failures import Failure, classify
 from flashevolve.models.model import body_fields, merged, secrets_in
-
-# Imports LiteLLM, and runs its calls on an asyncio loop in a thread, where they can be cancelled.
-
 
 # LiteLLM would otherwise download these tables from GitHub.
 _USE_BUNDLED = ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS")
@@ -89,11 +90,6 @@ def _loop(process: int) -> asyncio.AbstractEventLoop:
     threading.Thread(target=loop.run_forever, name="litellm", daemon=True).start()
     return loop
 
-
-# Provides `litellm/`, and the prefixes such as `gemini/` for which we have no client.
-
-
-__all__ = ["LiteLLMBackend"]
 
 _INSTALL = 'pip install "flashevolve[litellm]"'
 _PREFIXES = (
@@ -146,9 +142,9 @@ class LiteLLMBackend(AdjustingBackend):
             [*secrets_in("", {**self._extra_body, **self._options}), *secrets_in_url(url)]
         )
         # Providers limit each model apart. The address may hold a secret, so it is not shown.
-        self.endpoint = f"{name} through LiteLLM" + (
-            f", {zlib.crc32(url.encode()):08x}" * bool(url)
-        )
+        self.endpoint = f"{name} through LiteLLM"
+        if url:
+            self.endpoint += f", {zlib.crc32(url.encode()):08x}"
         self._cache_marks = CacheMarks()
         self._litellm: Any = None
 
@@ -170,6 +166,9 @@ class LiteLLMBackend(AdjustingBackend):
         self._refuse_lost_images(request)
         # LiteLLM edits the messages that it is given, and the log holds these.
         arguments = copy.deepcopy(self._arguments(request, made)) | self._options | _ONE_ATTEMPT
+        # LiteLLM turns a stop reason that it does not know into "stop". Its logger gets the truth.
+        seen: dict[str, Any] = {}
+        arguments.setdefault("logger_fn", seen.update)
         try:
             body = (await in_asyncio(self._litellm.acompletion(**arguments))).model_dump()
         except Exception as error:
@@ -178,6 +177,8 @@ class LiteLLMBackend(AdjustingBackend):
             return Failure.parse(200, inside, {})
         if (reply := read_completion(body)) is None:
             raise TransientError(f"{self.name} answered with no chat completion.")
+        if _stop_reason(seen.get("original_response")) == "schema_enforcement_failed":
+            return attrs.evolve(reply, text="", note=BROKE_THE_SCHEMA)
         return self._redact.in_reply(reply)
 
     def _refuse_lost_images(self, request: Request) -> None:
@@ -191,7 +192,7 @@ class LiteLLMBackend(AdjustingBackend):
             )
 
     def _arguments(self, request: Request, made: Set[str]) -> dict[str, Any]:
-        body = chat_body(self.name, request)
+        body = chat_body(self.name, request, made)
         if "claude" in self.name and "cache_marks" not in made:
             marked = self._cache_marks.added_to(request.messages, CLAUDE_MARK)
             body["messages"] = list(map(dict, marked))
@@ -200,7 +201,7 @@ class LiteLLMBackend(AdjustingBackend):
         return merged(body, request.extra or {})
 
     def _adjustment(self, request: Request, made: Set[str], failure: Failure) -> str | None:
-        return low_effort(request, made, failure) or super()._adjustment(request, made, failure)
+        return milder(super()._adjustment(request, made, failure), request, made, failure)
 
     def _error(self, request: Request, failure: Failure) -> ModelError:
         said = self._redact.quote(_NOISE.sub("", failure.message)).rstrip(".")
@@ -211,3 +212,10 @@ class LiteLLMBackend(AdjustingBackend):
         variable = self.name.partition("/")[0].upper()
         key = f"set the variable that LiteLLM reads, often {variable}_API_KEY, or pass api_key"
         return classify(failure, f"{self.name} failed: {said}.", key=key, extra=request.extra or ())
+
+
+def _stop_reason(raw: object) -> object:
+    """Return the stop reason in the raw body of a reply from Claude."""
+    with contextlib.suppress(ValueError):
+        return field(json.loads(raw) if isinstance(raw, str) else raw, "stop_reason")
+    return None

@@ -64,6 +64,11 @@ _BAD_PARAMETER = re.compile(
     r"|(temperature|top_p|max_tokens|max_completion_tokens)\W.{0,20}(must|cannot|is too large|>)"
     r"|` (is deprecated|and `top_p` cannot)|output_config\.effort|effort parameter"
 )
+_HEADER = r"[`'\"]?([a-z]+(?:-[a-z\d]+)+)[`'\"]?"
+_BAD_HEADER = re.compile(
+    rf"(?=\W?(?:anthropic|openai)-){_HEADER} is required|{_HEADER}:? header is (?:required|missing)"
+    rf"|missing (?:required )?header:? {_HEADER}"
+)
 _PROMPT_PARAMETERS = ("messages", "input", "prompt")
 
 _FIX_KEY = "Check the key{key}."
@@ -154,11 +159,21 @@ class Failure:
         return self.refusal_cause is not None
 
     @property
+    def missing_header(self) -> str | None:
+        """Return the header that the server wants on every request, if it names one."""
+        found = _BAD_HEADER.search(self.message[:2000].lower()) if self.status == 400 else None
+        return found and next(filter(None, found.groups()))
+
+    @property
     def is_about_the_caller(self) -> bool:
-        """Return whether the credit, key, model or address is at fault, so no request can do."""
-        return self.mentions(_NO_CREDIT) or (
-            not self.is_about_the_prompt
-            and (self.status in _FIX_BY_STATUS or _fix(self) in (_FIX_KEY, _FIX_MODEL))
+        """Return whether the credit, key, headers, model or address are at fault for all."""
+        return (
+            bool(self.missing_header)
+            or self.mentions(_NO_CREDIT)
+            or (
+                not self.is_about_the_prompt
+                and (self.status in _FIX_BY_STATUS or _fix(self) in (_FIX_KEY, _FIX_MODEL))
+            )
         )
 
 
@@ -171,11 +186,18 @@ def http_status(error: BaseException) -> int | None:
 
 
 def classify(
-    failure: Failure, summary: str, *, key: str = "", url: str = "", extra: Collection[str] = ()
+    failure: Failure,
+    summary: str,
+    *,
+    key: str = "",
+    url: str = "",
+    headers: str = "",
+    extra: Collection[str] = (),
 ) -> ModelError:
     """Return the error to raise, whose message is `summary` and then the fix, if there is one.
 
-    `key` and `url` say where the user sets those, and `extra` names the request's extra fields.
+    `key`, `url` and `headers` say where the user sets those, and `extra` names the request's extra
+    fields.
     """
     wait, should_retry = retry_after(failure.headers), failure.headers.get("x-should-retry")
     if failure.mentions(_NO_CREDIT):
@@ -183,6 +205,9 @@ def classify(
     if cause := failure.refusal_cause:
         said = f"{summary} {_FIX_IMAGES}" if cause == "unsupported" else summary
         return RequestRefused(said, cause=cause)
+    if header := failure.missing_header:
+        where = f"{headers}='{header}: VALUE', or the" if headers else "the"
+        return ModelUnavailable(f"{summary} Send the header {header}: set {where} option headers.")
     if failure.status == 429 and should_retry == "false":
         return ModelUnavailable(f"{summary} It says that trying again will not help.")
     # OpenRouter's 402 with a wait means that requests in flight hold all the credit.
@@ -271,7 +296,8 @@ _DESCRIPTIONS = {
     "temperature": "rejects a temperature; going on without it",
     "top_p": "rejects top_p; going on without it",
     "top_k": "rejects top_k; going on without it",
-    "schema": "rejects a schema, or cannot keep to it; going on without it",
+    "schema": "rejects a schema, or cannot keep to it; putting it in the prompt instead",
+    "loose_schema": "cannot enforce a schema; sending it with strict off",
     "cache_marks": "rejects marks for the prompt cache; going on without them",
     "short_limit": "rejects the default limit on a reply; using 8,192 tokens",
     "thinking_budget": "has no adaptive thinking; giving it half of the reply's limit to think in",

@@ -20,12 +20,10 @@ from flashevolve._util.diagnostics import keep_secret, redacted
 from flashevolve.backend import Reply
 from flashevolve.errors import ConfigError
 
-# Keeps credentials out of text that a server may have echoed them into.
-
-
 _SHORTEST_REAL_SECRET = 8
 _LIKE_A_KEY = re.compile(r"(?=.*\d)\S{12,}|\S{20,}")
 _LONGEST_QUOTE = 500
+_PLAIN_HEADERS = re.compile("referer|title|version|beta|user-agent|content-type")
 
 _adding = threading.Lock()
 
@@ -79,12 +77,6 @@ def _pattern(secret: str) -> str:
     return rf"(?<!\w){re.escape(secret)}(?!\w)"
 
 
-# Finds where a server is and how to authenticate to it, from options or the environment.
-
-
-_PLAIN_HEADERS = re.compile("referer|title|version|beta|user-agent|content-type")
-
-
 @attrs.frozen
 class Service:
     """Names the environment variables of a provider, the usual ones first."""
@@ -93,6 +85,7 @@ class Service:
     key_variables: tuple[str, ...]
     default_url: str = ""
     example: str = attrs.Factory(lambda self: self.default_url, takes_self=True)
+    headers_variable: str = ""
 
     def url(self, base_url: str | None) -> httpx.URL:
         text = base_url or from_environment(*self.url_variables) or self.default_url
@@ -112,6 +105,14 @@ class Service:
     def key(self, api_key: str | None) -> str:
         key = from_environment(*self.key_variables) if api_key is None else api_key
         return checked_key(key, f"api_key (or {self.key_variables[0]})")
+
+    def custom_headers(self) -> dict[str, str]:
+        """Return the environment's headers, one `Name: value` to a line as the SDKs read them."""
+        text = from_environment(self.headers_variable)
+        lines = [line.partition(":") for line in text.splitlines() if line.strip()]
+        if not all(colon and _is_header(name.strip(), value) for name, colon, value in lines):
+            raise ConfigError(f"{self.headers_variable} must have one 'Name: value' on each line")
+        return {name.strip(): value for name, _, value in lines}
 
 
 class Access:

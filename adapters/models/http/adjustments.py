@@ -5,13 +5,13 @@ from __future__ import annotations
 import abc
 import json
 import re
-from collections.abc import Collection, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any
 
 import attrs
 
 from flashevolve._util.diagnostics import announce, announce_unused
-from flashevolve.backend import Reply, Request
+from flashevolve.backend import Message, Reply, Request
 from flashevolve.errors import ModelError
 from flashevolve.models.failures import UNUSED_SETTINGS, Failure, descriptions
 from flashevolve.models.model import limited_to, merged
@@ -26,33 +26,39 @@ _REJECTS = {
 }
 _CACHE_MARKS = re.compile("cache_control|prompt_cache|prompt caching|cachepoint")
 _DEFAULTS: dict[str, Any] = {field.name: field.default for field in attrs.fields(Request)}
-_FOR_ONE_REQUEST = {"schema", "max_tokens", "no_room_to_think"}
+_FOR_ONE_SCHEMA = {"schema", "loose_schema"}
+_FOR_ONE_REQUEST = {*_FOR_ONE_SCHEMA, "max_tokens", "no_room_to_think"}
 _SCHEMAS_TO_TRY = 3  # one schema may be at fault; after so many, the server is
+_USAGE = [each.name for each in attrs.fields(Reply) if each.name.endswith("_tokens")]
+
+BROKE_THE_SCHEMA = "the reply did not keep to the schema, and was discarded"
+"""The note of a reply that its server disowns, which is asked for again."""
 
 
 class AdjustingBackend(abc.ABC):
     """Sends a rejected request again with one adjustment more, for as long as one may help.
 
     An adjustment that is named for a field of `Request` leaves that field out. A subclass carries
-    out the others as it writes the body. `flashevolve.models.adjustments` describes them all.
+    out the others as it writes the body. `flashevolve.models.failures` describes them all.
     """
 
     def __init__(self, name: str, extra_body: dict[str, Any]) -> None:
         self.name, self._extra_body = name, extra_body
         self._learned: set[str] = set()
-        self._rejected_schemas: set[str] = set()
+        self._by_schema: dict[str, Set[str]] = {}
+        self._discarded: tuple[Reply, ...] = ()
         self._said: set[str] = set()
 
     async def complete(self, request: Request) -> Reply:
         request = self._translated(request)
         made = self._learned | self._foreseen(request)
-        if self._rejected_schemas and json.dumps(request.schema) in self._rejected_schemas:
-            made.add("schema")
+        if self._by_schema:
+            made.update(self._by_schema.get(json.dumps(request.schema), ()))
         while True:
             sent = adjusted(request, made)
-            if isinstance(outcome := await self._exchange(sent, made), Reply):
+            if isinstance(outcome := await self._exchange_until_whole(sent, made), Reply):
                 break
-            may_help = outcome.status in (400, 404, 422, 500, 501)
+            may_help = outcome.status in (400, 404, 422, 500, 501) and not outcome.missing_header
             adjustment = self._adjustment(sent, made, outcome) if may_help else None
             if adjustment is None or adjustment in made:
                 raise self._error(sent, outcome)
@@ -61,6 +67,25 @@ class AdjustingBackend(abc.ABC):
             return outcome
         self._remember(request, made)
         return attrs.evolve(outcome, adjustments=tuple(sorted(made)))
+
+    async def _exchange_until_whole(self, request: Request, made: Set[str]) -> Reply | Failure:
+        """Send the request, and once more if the reply breaks its schema.
+
+        A discarded reply is paid for, so its tokens are added to those of the next that is kept.
+        """
+        for is_last in (False, True):
+            outcome = await self._exchange(request, made)
+            if isinstance(outcome, Failure):
+                return outcome
+            if outcome.note == BROKE_THE_SCHEMA and not (is_last and request.schema is None):
+                self._discarded += (outcome,)
+                continue
+            if not self._discarded:
+                return outcome
+            paid, self._discarded = (outcome, *self._discarded), ()
+            usage: Any = {name: sum(getattr(each, name) for each in paid) for name in _USAGE}
+            return attrs.evolve(outcome, **usage)
+        return Failure(400, BROKE_THE_SCHEMA)
 
     @abc.abstractmethod
     async def _exchange(self, request: Request, made: Set[str]) -> Reply | Failure:
@@ -93,9 +118,9 @@ class AdjustingBackend(abc.ABC):
 
     def _remember(self, request: Request, made: Set[str]) -> None:
         self._learned |= made - _FOR_ONE_REQUEST
-        if "schema" in made and "schema" not in self._learned:
-            self._rejected_schemas.add(json.dumps(request.schema))
-            if len(self._rejected_schemas) >= _SCHEMAS_TO_TRY:
+        if made & _FOR_ONE_SCHEMA and "schema" not in self._learned | self._foreseen(request):
+            self._by_schema[json.dumps(request.schema)] = made & _FOR_ONE_SCHEMA
+            if sum("schema" in each for each in self._by_schema.values()) >= _SCHEMAS_TO_TRY:
                 self._learned.add("schema")
         for name, description in descriptions(made).items():
             self._say_once(description, unused=name in UNUSED_SETTINGS)
@@ -113,4 +138,16 @@ def adjusted(request: Request, made: Collection[str]) -> Request:
     extra = request.extra or {}
     kept = {k: v for k, v in extra.items() if k not in made or k not in SAMPLING}
     fields = {name: _DEFAULTS[name] for name in made if name in _DEFAULTS}
+    if "schema" in made and request.schema is not None:
+        fields["messages"] = _with_schema(request.messages, request.schema)
     return attrs.evolve(request, **fields, extra=kept)
+
+
+def _with_schema(messages: Sequence[Message], schema: Mapping[str, Any]) -> tuple[Message, ...]:
+    """Ask for a schema in words, since a reply is scored against it whether it is sent or not."""
+    asked = f"\n\nReply with JSON that fits this schema: {json.dumps(schema, ensure_ascii=False)}"
+    users = (at for at, message in enumerate(messages) if message.get("role") == "user")
+    at = max(users, default=len(messages) - 1)
+    content = messages[at].get("content") or ""
+    content = content + ([{"type": "text", "text": asked}] if isinstance(content, list) else asked)
+    return (*messages[:at], {**messages[at], "content": content}, *messages[at + 1 :])

@@ -17,14 +17,15 @@ from flashevolve.adapters.models.http.access import (
     from_environment,
     trimmed,
 )
-from flashevolve.adapters.models.http.adjustments import SAMPLING, UNSUPPORTED
+from flashevolve.adapters.models.http.adjustments import BROKE_THE_SCHEMA, SAMPLING, UNSUPPORTED
 from flashevolve.adapters.models.http.bodies import (
     CLAUDE_MARK,
     SYSTEM_ROLES,
     Finish,
-    closed_and_unbounded,
     count,
     field,
+    for_claude,
+    has_open_object,
     if_set,
     image_url,
     inline_image,
@@ -50,8 +51,6 @@ _FINISHES: dict[object, Finish] = {
     **dict.fromkeys(("max_tokens", "model_context_window_exceeded", "pause_turn"), "length"),
     "refusal": "refusal",
 }
-_BROKE_THE_SCHEMA = "the reply did not keep to the schema, and was discarded"
-_USAGE = [each.name for each in attrs.fields(Reply) if each.name.endswith("_tokens")]
 
 
 class AnthropicBackend(ChatBackend):
@@ -66,8 +65,8 @@ class AnthropicBackend(ChatBackend):
         ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"),
         ("ANTHROPIC_API_KEY",),
         "https://api.anthropic.com",
+        headers_variable="ANTHROPIC_CUSTOM_HEADERS",
     )
-    _discarded: tuple[Reply, ...] = ()
 
     def _root(self, base_url: str | None) -> httpx.URL:
         return trimmed(self.service.url(base_url), "/messages", "/v1")
@@ -95,7 +94,11 @@ class AnthropicBackend(ChatBackend):
     def _foreseen(self, request: Request) -> set[str]:
         found = _GENERATION.search(self.name)
         is_new = found and (int(found[1]), int(found[2] or 0)) > _LAST_WITH_SAMPLING
-        return set(_sampling(request)) if is_new else set()
+        foreseen = set(_sampling(request) if is_new else ())
+        # The API takes only closed objects, and closing this one would leave just {} as a reply.
+        if request.schema is not None and has_open_object(request.schema):
+            foreseen.add("schema")
+        return foreseen
 
     def _adjustment(self, request: Request, made: Set[str], failure: Failure) -> str | None:
         for name in _sampling(request) if failure.mentions(_UNSUPPORTED) else ():
@@ -122,7 +125,7 @@ class AnthropicBackend(ChatBackend):
         body = {"model": self.name, "max_tokens": (limit := request.max_tokens or usual)}
         body |= _conversation(messages) | if_set(temperature=request.temperature)
         if request.schema is not None:
-            schema = closed_and_unbounded(request.schema)
+            schema = for_claude(request.schema)
             body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
         extra = request.extra or {}
         thinking = {} if "thinking" in extra else _thinking(request.thinking, made, limit)
@@ -130,29 +133,13 @@ class AnthropicBackend(ChatBackend):
         headers = {"anthropic-version": version}
         return Post("messages", self._url, merged(body, thinking, extra), headers)
 
-    async def _exchange(self, request: Request, made: Set[str]) -> Reply | Failure:
-        """Send the request, and once more if the reply breaks its schema.
-
-        A discarded reply is paid for, so its tokens are added to those of the next that is kept.
-        """
-        for is_last in (False, True):
-            outcome = await super()._exchange(request, made)
-            if isinstance(outcome, Failure):
-                return outcome
-            if outcome.note != _BROKE_THE_SCHEMA or (is_last and request.schema is None):
-                paid, self._discarded = (outcome, *self._discarded), ()
-                usage: Any = {name: sum(getattr(each, name) for each in paid) for name in _USAGE}
-                return attrs.evolve(outcome, **usage)
-            self._discarded += (outcome,)
-        return Failure(400, _BROKE_THE_SCHEMA)
-
     def _read(self, body: object, made: Set[str]) -> Reply | None:
         blocks, reason = field(body, "content"), field(body, "stop_reason")
         if not isinstance(blocks, list) or not isinstance(reason, str | None):
             return None
         usage = _usage(field(body, "usage"))
         if reason == "schema_enforcement_failed":
-            return Reply("", note=_BROKE_THE_SCHEMA, **usage)
+            return Reply("", note=BROKE_THE_SCHEMA, **usage)
         if reason not in _FINISHES:
             said = self._access.redact.quote(str(reason))
             self._say_once(f"stopped for an unknown reason, {said}; such replies count as cut off")

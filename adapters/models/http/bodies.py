@@ -1,19 +1,20 @@
 """Reads and prepares the bodies of requests and replies, for every provider that speaks HTTP.
 
 Claude, and GPT from 5.6 on, find a cached prefix only where it was marked, and charge extra for
-writing one. So the system text is marked, which all rows share, and a row's own text is not.
+writing one. So a text is marked only once it has been seen to repeat: a system text that two
+different requests share, or a conversation that grows.
 """
 
 from __future__ import annotations
 
-import copy
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from flashevolve.backend import Message, Reply
 
-# Reads the parts of a body, in which anything may be missing or of another type.
+# Parts of a body, in which anything may be missing or of another type
 
 
 Finish = Literal["stop", "length", "refusal"]
@@ -99,34 +100,63 @@ def if_set(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-# Fits JSON Schemas to what the hosted APIs accept.
+# Schemas
 
 
-_BOUNDS = (
-    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
-    "minLength", "maxLength", "minItems", "maxItems", "uniqueItems",
+_CLAUDE_KEYWORDS = (
+    "type", "title", "description", "enum", "const", "properties", "required", "items",
+    "anyOf", "allOf", "$ref", "$defs", "definitions",
 )  # fmt: skip
+_CLAUDE_VALUES = {
+    "format": (
+        "date", "time", "date-time", "duration", "email", "hostname", "uri", "uuid", "ipv4", "ipv6",
+    ),
+    "minItems": (0, 1),
+}  # fmt: skip
 
 
 def is_strict(schema: Mapping[str, Any]) -> bool:
     """Return whether OpenAI can enforce it: every object has all its properties and no others."""
-    return all(
+    return _is_object(schema) and all(
         part.get("additionalProperties") is False
         and set(part.get("required", ())) == set(part.get("properties", ()))
-        for part in _parts(dict(schema))
-        if part.get("type") == "object" or "properties" in part
+        for part in filter(_is_object, _parts(dict(schema)))
     )
 
 
-def closed_and_unbounded(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Return it as Anthropic takes it: objects have no other properties, and values no bounds."""
-    root = copy.deepcopy(dict(schema))
+def has_open_object(schema: Mapping[str, Any]) -> bool:
+    """Return whether it has an object whose keys are the model's to choose."""
+    return any(
+        part.get("patternProperties")
+        or (not part.get("properties") and part.get("additionalProperties") is not False)
+        for part in filter(_is_object, _parts(dict(schema)))
+    )
+
+
+def for_claude(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a schema as Anthropic takes it. What it cannot enforce goes into the descriptions."""
+    root = json.loads(json.dumps(schema))  # a copy in which no part occurs twice
     for part in _parts(root):
-        for bound in _BOUNDS:
-            part.pop(bound, None)
-        if "properties" in part:
-            part.setdefault("additionalProperties", False)
-    return root
+        if "oneOf" in part and "anyOf" not in part:
+            part["anyOf"] = part.pop("oneOf")
+        for ignored in ("additionalProperties", "$schema", "$id"):
+            part.pop(ignored, None)
+        moved = [
+            f"{key}: {json.dumps(part.pop(key), ensure_ascii=False)}"
+            for key, value in list(part.items())
+            if key not in _CLAUDE_KEYWORDS and value not in _CLAUDE_VALUES.get(key, ())
+        ]
+        if moved:
+            said = f"{part.get('description', '')}\n\n{{{', '.join(moved)}}}"
+            part["description"] = said.lstrip()
+        if _is_object(part):
+            part["additionalProperties"] = False
+    return dict(root)
+
+
+def _is_object(part: Mapping[str, Any]) -> bool:
+    kind = part.get("type")
+    return "properties" in part or "object" in (kind if isinstance(kind, list) else [kind])
 
 
 def _parts(schema: object) -> Iterator[dict[str, Any]]:
@@ -142,7 +172,7 @@ def _parts(schema: object) -> Iterator[dict[str, Any]]:
                 yield from _parts(list(named.values()))
 
 
-# Marks the part of a prompt that later requests will repeat, so that a provider caches it.
+# Marks for the prompt cache
 
 
 SYSTEM_ROLES = ("system", "developer")
@@ -152,10 +182,11 @@ _REMEMBERED = 4096
 
 
 class CacheMarks:
-    """Places the marks for one model. It remembers requests, to notice a growing conversation."""
+    """Places the marks for one model. It remembers recent requests, to notice what repeats."""
 
     def __init__(self) -> None:
-        self._seen: dict[int, None] = {}
+        self._requests: dict[int, None] = {}
+        self._first_use: dict[int, int | None] = {}  # by system text; None once it is shared
 
     def added_to(self, messages: Sequence[Message], mark: Mapping[str, Any]) -> list[Message]:
         """Return the messages with marks, unless the caller has placed some."""
@@ -163,19 +194,34 @@ class CacheMarks:
         parts = (part for message in messages for part in parts_of(message))
         if any(mark.keys() & part.keys() for part in parts if isinstance(part, Mapping)):
             return marked
-        shared = len(list(itertools.takewhile(lambda m: m.get("role") in SYSTEM_ROLES, messages)))
-        for end in {shared, len(messages) if self._continues_an_earlier(messages) else 0} - {0}:
+        system = list(itertools.takewhile(lambda m: m.get("role") in SYSTEM_ROLES, messages))
+        ends = {
+            len(system) if self._is_shared(system, messages) else 0,
+            len(messages) if self._continues_an_earlier(messages) else 0,
+        }
+        for end in ends - {0}:
             *others, last = parts_of(messages[end - 1]) or [None]
             if isinstance(last, Mapping) and str(last.get("text")).strip():
                 marked[end - 1] = {**messages[end - 1], "content": [*others, {**last, **mark}]}
         return marked
 
+    def _is_shared(self, system: Sequence[Message], messages: Sequence[Message]) -> bool:
+        """Return whether another request has had this system text. A retry is not another."""
+        text, request = _fingerprint(system), _fingerprint(messages)
+        shared = self._first_use.get(text, request) != request
+        _remember(self._first_use, text, None if shared else request)
+        return shared
+
     def _continues_an_earlier(self, messages: Sequence[Message]) -> bool:
         """Return whether they add a reply and a turn to a request, so that more may follow."""
-        self._seen[_fingerprint(messages)] = None
-        if len(self._seen) > _REMEMBERED:
-            del self._seen[next(iter(self._seen))]
-        return len(messages) > 2 and _fingerprint(messages[:-2]) in self._seen
+        _remember(self._requests, _fingerprint(messages), None)
+        return len(messages) > 2 and _fingerprint(messages[:-2]) in self._requests
+
+
+def _remember(recent: dict[int, Any], key: int, value: object) -> None:
+    recent[key] = value
+    if len(recent) > _REMEMBERED:
+        del recent[next(iter(recent))]
 
 
 def parts_of(message: Message) -> list[Any]:
@@ -185,5 +231,4 @@ def parts_of(message: Message) -> list[Any]:
 
 
 def _fingerprint(messages: Sequence[Message]) -> int:
-    ends = (str(message.get("content")) for message in (*messages[:1], *messages[-1:]))
-    return hash((len(messages), *ends))
+    return hash(tuple(str(message.get("content")) for message in messages))

@@ -58,7 +58,8 @@ class ChatBackend(AdjustingBackend):
         if not isinstance(name, str) or not name.strip():
             raise ConfigError("the model needs a name, as in openai/gpt-6-luna")
         super().__init__(name, body_fields(extra_body, "extra_body"))
-        self._access = access = Access(self._root(base_url), self._headers(api_key), headers)
+        layers = self._headers(api_key), self.service.custom_headers(), headers
+        self._access = access = Access(self._root(base_url), *layers)
         self._url = access.url(self.path)
         access.redact.add(secrets_in("", self._extra_body))
         self._cache_marks = CacheMarks()
@@ -136,6 +137,7 @@ class ChatBackend(AdjustingBackend):
             self._summary(f"HTTP {failure.status}", failure.message),
             key=f"set {service.key_variables[0]} or pass api_key",
             url=f"{service.url_variables[0]}, which looks like {service.example}",
+            headers=service.headers_variable,
             extra=request.extra or (),
         )
 

@@ -24,9 +24,6 @@ from flashevolve.models.failures import Failure
 from flashevolve.models.model import merged
 from flashevolve.models.usage import estimated_tokens
 
-# Speaks OpenAI's chat completions API, as most servers do.
-
-
 _OPENAI_HOSTS = ("api.openai.com", ".azure.com")
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _WANTS_THE_OTHER_LIMIT = re.compile(
@@ -46,7 +43,9 @@ class CompletionsBackend(ChatBackend):
         # OpenAI's reasoning models reject `max_tokens`, which is the only name some servers know.
         at_openai = self._access.host.endswith(_OPENAI_HOSTS)
         limit_field = _LIMIT_FIELDS[at_openai != ("renamed_limit" in made)]
-        body = chat_body(self.name, request, limit_field)
+        body = chat_body(self.name, request, made, limit_field)
+        if self._access.host.endswith("api.openai.com"):
+            body["store"] = False  # a project's logging setting would otherwise decide
         if "cache_marks" not in made:
             body |= self._caching(request)
         thinking = {} if request.thinking is None else self._thinking(request.thinking, made)
@@ -70,20 +69,23 @@ class CompletionsBackend(ChatBackend):
         # OpenAI behind a gateway wants one name, and an old version of Azure's API the other.
         if _sends_our_limit(request) and failure.mentions(_WANTS_THE_OTHER_LIMIT):
             return "renamed_limit"
-        return low_effort(request, made, failure) or super()._adjustment(request, made, failure)
+        return milder(super()._adjustment(request, made, failure), request, made, failure)
 
     def _read(self, body: object, made: Set[str]) -> Reply | None:
         return read_completion(body)
 
 
-def chat_body(name: str, request: Request, limit_field: str = "max_tokens") -> dict[str, Any]:
+def chat_body(
+    name: str, request: Request, made: Set[str], limit_field: str = "max_tokens"
+) -> dict[str, Any]:
     """Return a request's body, without the thinking switch and the extra fields."""
     body: dict[str, Any] = {"model": name, "messages": list(map(dict, request.messages))}
     body |= if_set(temperature=request.temperature)
     if _sends_our_limit(request):
         body[limit_field] = request.max_tokens
     if request.schema is not None and "response_format" not in (request.extra or ()):
-        named = {"name": "reply", "schema": request.schema, "strict": is_strict(request.schema)}
+        strict = "loose_schema" not in made and is_strict(request.schema)
+        named = {"name": "reply", "schema": request.schema, "strict": strict}
         body["response_format"] = {"type": "json_schema", "json_schema": named}
     return body
 
@@ -93,10 +95,15 @@ def effort(thinking: bool, made: Set[str]) -> str:
     return "medium" if thinking else "low" if "low_effort" in made else "none"
 
 
-def low_effort(request: Request, made: Set[str], failure: Failure) -> str | None:
-    """Return that adjustment if the model has rejected the effort `none`."""
-    rejected = request.thinking is False and failure.mentions(_NO_SUCH_EFFORT)
-    return "low_effort" if rejected and "low_effort" not in made else None
+def milder(
+    adjustment: str | None, request: Request, made: Set[str], failure: Failure
+) -> str | None:
+    """Return what this API offers short of leaving a setting out, or else `adjustment`."""
+    if request.thinking is False and "low_effort" not in made and failure.mentions(_NO_SUCH_EFFORT):
+        return "low_effort"
+    if adjustment == "schema" and "loose_schema" not in made and is_strict(request.schema or {}):
+        return "loose_schema"
+    return adjustment
 
 
 def read_completion(body: object) -> Reply | None:
@@ -145,7 +152,7 @@ def _sends_our_limit(request: Request) -> bool:
     return request.max_tokens is not None and set(_LIMIT_FIELDS).isdisjoint(request.extra or ())
 
 
-# Writes and reads the bodies of OpenAI's Responses API, for models that have no other.
+# The Responses API, for models that have no other
 
 
 _SMALLEST_LIMIT = 16

@@ -23,9 +23,6 @@ from flashevolve.adapters.models.http.completions import CompletionsBackend
 from flashevolve.backend import Reply, Request
 from flashevolve.models.failures import Failure
 
-# Provides `openai/`: OpenAI, or any server with its chat completions API.
-
-
 _ORGANIZATION_VARIABLES = ("OPENAI_ORG_ID", "OPENAI_ORGANIZATION")
 _RESPONSES_PREFIX = "responses/"  # as in LiteLLM
 _NO_CHAT = re.compile(
@@ -80,7 +77,10 @@ class OpenAIBackend(TwoApiBackend):
 
     bare_names = r"(ft:)?(gpt-|chatgpt-|o\d+($|[-:]))"
     service = Service(
-        ("OPENAI_BASE_URL", "OPENAI_API_BASE"), ("OPENAI_API_KEY",), "https://api.openai.com/v1"
+        ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
+        ("OPENAI_API_KEY",),
+        "https://api.openai.com/v1",
+        headers_variable="OPENAI_CUSTOM_HEADERS",
     )
 
     def __init__(self, name: str, *, organization: str | None = None, **options: Any) -> None:
@@ -100,9 +100,6 @@ class OpenAIBackend(TwoApiBackend):
         )
 
 
-# Provides `azure/`: a deployment on Azure OpenAI.
-
-
 _TOKEN_VARIABLES = ("AZURE_OPENAI_AD_TOKEN", "AZURE_AD_TOKEN")
 _UNDATED = ("", "v1", "preview", "latest")
 
@@ -119,6 +116,7 @@ class AzureBackend(TwoApiBackend):
         ("AZURE_API_BASE", "AZURE_OPENAI_ENDPOINT"),
         ("AZURE_API_KEY", "AZURE_OPENAI_API_KEY"),
         example="https://RESOURCE.openai.azure.com",
+        headers_variable="OPENAI_CUSTOM_HEADERS",
     )
 
     def __init__(
@@ -156,9 +154,6 @@ class AzureBackend(TwoApiBackend):
 
     def _key_advice(self) -> str:
         return f"azure/{self.name} needs a key. Set AZURE_API_KEY or {_TOKEN_VARIABLES[0]}."
-
-
-# Provides `openrouter/`.
 
 
 class OpenRouterBackend(CompletionsBackend):

@@ -110,11 +110,24 @@ async def test_requests_have_anthropics_type(asked):
 
 async def test_anthropic_gets_the_whole_request_in_its_own_form():
     body = await body_of(AnthropicBackend, FULL)
-    assert body["system"] == [{"type": "text", "text": "Be brief.", "cache_control": EPHEMERAL}]
+    assert body["system"] == [{"type": "text", "text": "Be brief."}]
     assert [block["type"] for block in body["messages"][2]["content"]] == ["text", "image", "image"]
     assert (body["max_tokens"], body["stop_sequences"]) == (9, ["END"])
-    theirs = anthropic.transform_schema(SCHEMA)
-    del theirs["properties"]["tags"]["description"]  # where it puts the bound
+    assert body["output_config"]["format"]["schema"] == anthropic.transform_schema(SCHEMA)
+
+
+async def test_what_anthropic_cannot_enforce_is_moved_as_by_its_sdk():
+    bounded = {"type": "integer", "description": "Stars.", "minimum": 1, "maximum": 5}
+    properties = {
+        "either": {"oneOf": [bounded, SCHEMA]},
+        "minimum": {"type": "array", "items": bounded, "minItems": 1},
+        "day": {"type": "string", "format": "date"},
+        "link": {"type": "string", "format": "uri-reference"},
+    }
+    schema = {"type": "object", "properties": properties, "additionalProperties": True}
+    body = await body_of(AnthropicBackend, attrs.evolve(HELLO, schema=schema))
+    theirs = anthropic.transform_schema(schema)
+    theirs["properties"]["link"]["description"] = '{format: "uri-reference"}'  # it has no quotes
     assert body["output_config"]["format"]["schema"] == theirs
 
 
@@ -246,7 +259,9 @@ async def test_errors_of_anthropics_type_are_told_apart(status, kind, said, mean
 @pytest.mark.parametrize("name", ["gpt-6-luna", "responses/gpt-6-luna"])
 def test_requests_with_cache_marks_have_openais_type_in_both_apis(name):
     long = ({"role": "system", "content": "Be brief. " * 500}, *TALK[1:])
-    sent = OpenAIBackend(name).http_request(attrs.evolve(FULL, messages=long, extra=None))
+    backend = OpenAIBackend(name)
+    backend.http_request(Request(long[:2]))  # a system text is marked once it repeats
+    sent = backend.http_request(attrs.evolve(FULL, messages=long, extra=None))
     params = openai.types.responses.response_create_params.ResponseCreateParamsNonStreaming
     assert "prompt_cache_breakpoint" in json.dumps(sent.body)
     if sent.api == "chat":

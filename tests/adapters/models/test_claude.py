@@ -141,7 +141,7 @@ async def test_the_default_limit_leaves_room_to_think_where_the_model_has_it():
 @pytest.mark.parametrize(("failures", "with_schema"), [(1, [True] * 2), (2, [True, True, False])])
 async def test_a_reply_that_breaks_its_schema_is_discarded_and_paid_for(failures, with_schema):
     answers = [(200, message("{", "schema_enforcement_failed"))] * failures + [OK]
-    asked = attrs.evolve(HELLO, schema={"type": "object"})
+    asked = attrs.evolve(HELLO, schema={"type": "integer"})
     reply, sent = await exchange(lambda _: answers.pop(0), asked)
     assert ["output_config" in each.body for each in sent] == with_schema
     assert (reply.text, reply.prompt_tokens) == ("Hi", 7 * len(sent))
@@ -151,3 +151,13 @@ async def test_an_unknown_stop_reason_is_no_success(caplog):
     reply, _ = await exchange(lambda _: (200, message("Half", "some_new_reason")))
     assert reply.finish == "length"
     assert "some_new_reason" in caplog.text
+
+
+async def test_a_free_form_object_is_asked_for_in_words_and_costs_no_other_schema():
+    with serve(lambda _: OK) as server:
+        backend = AnthropicBackend("m", base_url=server.url, api_key="key")
+        for title in "abc":
+            await ask(backend, attrs.evolve(HELLO, schema={"type": "object", "title": title}))
+        await ask(backend, attrs.evolve(HELLO, schema={"type": "integer"}))
+    assert ["output_config" in each.body for each in server.requests] == [False] * 3 + [True]
+    assert '"type": "object"' in server.requests[0].body["messages"][0]["content"][0]["text"]

@@ -1,5 +1,7 @@
 """Names, addresses and each provider's own habits."""
 
+import json
+
 import attrs
 import pytest
 from loopback import completion, serve
@@ -147,12 +149,16 @@ async def test_the_thinking_switch(prefix, expected):
 
 
 @pytest.mark.parametrize("prefix", HTTP)
-async def test_a_rejected_schema_is_dropped_and_not_sent_again(prefix, caplog):
-    with serve(lambda body: (400, error()) if "properties" in str(body) else OK) as server:
+async def test_a_rejected_schema_moves_into_the_prompt(prefix, caplog):
+    def as_a_field(body):
+        return "properties" in str({**body, "messages": None})
+
+    with serve(lambda body: (400, error()) if as_a_field(body) else OK) as server:
         model = backend(prefix, server)
         for _ in range(2):
             assert (await ask(model, attrs.evolve(HELLO, schema=SCHEMA))).text == "Hi"
-    assert ["properties" in str(each.body) for each in server.requests] == [True, False, False]
+    assert [as_a_field(each.body) for each in server.requests] == [True, False, False]
+    assert json.dumps(SCHEMA) in str(server.requests[-1].body["messages"])
     assert caplog.text.count("rejects a schema") == 1
 
 
@@ -315,3 +321,60 @@ async def test_the_request_that_was_served_can_be_written_again_without_secrets(
     assert served.headers.items() >= again.headers.items()
     assert served.headers[again.key_header].endswith("hunter2")
     assert "hunter2" not in repr(again)
+
+
+async def test_a_schema_that_cannot_be_strict_is_sent_loosely():
+    def is_sent_strict(body):
+        return body["response_format"]["json_schema"]["strict"]
+
+    asked = attrs.evolve(HELLO, schema={**SCHEMA, "additionalProperties": False})
+    with serve(lambda body: (400, error()) if is_sent_strict(body) else OK) as server:
+        model = backend("openai", server)
+        replies = [await ask(model, asked) for _ in range(2)]
+    assert [is_sent_strict(each.body) for each in server.requests] == [True, False, False]
+    assert replies[1].adjustments == ("loose_schema",)
+
+
+def test_openai_is_told_to_store_nothing_and_other_servers_get_no_such_field():
+    assert connect(Model("gpt-6-luna")).http_request(HELLO).body["store"] is False
+    assert (
+        connect(Model("gpt-6-luna"))
+        .http_request(attrs.evolve(HELLO, extra={"store": True}))
+        .body["store"]
+        is True
+    )
+    elsewhere = Model("gpt-6-luna", options={"base_url": "http://127.0.0.1:1/v1"})
+    assert "store" not in connect(elsewhere).http_request(HELLO).body
+
+
+@pytest.mark.parametrize("prefix", ["anthropic", "openai"])
+async def test_custom_headers_come_from_the_environment_and_give_way_to_options(
+    prefix, monkeypatch
+):
+    variable = f"{prefix.upper()}_CUSTOM_HEADERS"
+    monkeypatch.setenv(variable, "Anthropic-Workspace-Id:wrkspc_1\nx-team: a:b\n\nx-user: ann")
+    headers = (await sent(prefix, HELLO, headers={"X-User": "bo"})).headers
+    wanted = {"anthropic-workspace-id": "wrkspc_1", "x-team": "a:b", "x-user": "bo"}
+    assert {name: headers[name] for name in wanted} == wanted
+    assert "x-team" not in (await sent("openrouter", HELLO)).headers
+    monkeypatch.setenv(variable, "a-secret-with-no-name")
+    with pytest.raises(ConfigError, match=f"^{variable} must have one 'Name: value' on each line$"):
+        await sent(prefix, HELLO)
+
+
+@pytest.mark.parametrize(
+    ("said", "header"),
+    [
+        ("anthropic-workspace-id is required for this key", "anthropic-workspace-id"),
+        ("The `X-Team-Id` header is required.", "x-team-id"),
+        ("Missing required header: x-team-id", "x-team-id"),
+    ],
+)
+async def test_a_missing_header_suspends_the_run_at_once_and_is_named(said, header):
+    advice = f"ANTHROPIC_CUSTOM_HEADERS='{header}: VALUE'"
+    with (
+        serve(lambda _: (400, error(said))) as server,
+        pytest.raises(ModelUnavailable, match=advice),
+    ):
+        await ask(backend("anthropic", server), attrs.evolve(HELLO, schema=SCHEMA))
+    assert len(server.requests) == 1

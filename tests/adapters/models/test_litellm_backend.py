@@ -6,7 +6,7 @@ import attrs
 import pytest
 import trio
 from loopback import HANG, RESET, completion, serve
-from served import HELLO, PICTURE, ask, error, until
+from served import HELLO, PICTURE, ask, error, message, until
 
 from flashevolve import Model, Reply
 from flashevolve.adapters.models.litellm_backend import import_litellm
@@ -113,3 +113,12 @@ async def test_cancelling_frees_the_server():
             await until(lambda: server.hanging)
             nursery.cancel_scope.cancel()
         await until(lambda: not server.hanging)
+
+
+@needs_extra
+async def test_a_reply_that_claude_disowns_is_discarded_and_paid_for():
+    named = {"id": "1", "type": "message", "role": "assistant", "model": "m"}
+    answers = [message("{", "schema_enforcement_failed", **named), message("{}", **named)]
+    with serve(lambda _: (200, answers.pop(0))) as server:
+        reply = await ask(backend("litellm/anthropic/claude-sonnet-5-5", server))
+    assert (reply.text, reply.prompt_tokens) == ("{}", 14)

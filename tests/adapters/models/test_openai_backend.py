@@ -117,7 +117,7 @@ async def test_openai_itself_gets_max_completion_tokens(monkeypatch: pytest.Monk
 
     monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", echo)
     reply = await ask(OpenAIBackend("m", api_key=KEY), Request(HELLO.messages, 8))
-    assert json.loads(reply.text).keys() == {"model", "messages", "max_completion_tokens"}
+    assert json.loads(reply.text).keys() == {"model", "messages", "max_completion_tokens", "store"}
 
 
 async def test_a_gateway_that_rejects_max_tokens_gets_the_other_name() -> None:

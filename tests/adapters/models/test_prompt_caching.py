@@ -11,6 +11,7 @@ from flashevolve.models.model import connect
 
 SYSTEM = {"role": "system", "content": "Be exact. " * 500}
 USER, ASSISTANT = {"role": "user", "content": "A row"}, {"role": "assistant", "content": "Hi"}
+OTHER = {**USER, "content": "Another row"}
 
 
 def marked(backend, *messages):
@@ -33,10 +34,18 @@ def marked(backend, *messages):
 )
 def test_the_shared_text_is_marked_and_a_row_is_not_until_its_conversation_grows(name):
     backend = connect(Model(name))
-    assert marked(backend, SYSTEM, {**USER, "content": "Earlier"}, ASSISTANT, USER) == ["system"]
+    assert marked(backend, SYSTEM, {**USER, "content": "Earlier"}, ASSISTANT, USER) == []
     assert marked(backend, SYSTEM, USER) == ["system"]
     assert marked(backend, SYSTEM, USER, ASSISTANT, USER) == ["system", "user"]
     assert isinstance(SYSTEM["content"], str)
+
+
+@pytest.mark.parametrize("name", ["claude-sonnet-5-5", "gpt-6-luna"])
+def test_a_system_text_that_each_row_fills_in_is_never_marked(name):
+    backend = connect(Model(name))
+    for customer in ("Ann", "Bo", "Bo", "Cy"):  # the second for Bo is a retry
+        system = {**SYSTEM, "content": f"{SYSTEM['content']}The customer is {customer}."}
+        assert marked(backend, system, USER) == []
 
 
 @pytest.mark.parametrize(
@@ -48,7 +57,8 @@ def test_the_shared_text_is_marked_and_a_row_is_not_until_its_conversation_grows
     ],
 )
 def test_a_model_or_server_that_may_not_know_marks_gets_none(model):
-    assert marked(connect(model), SYSTEM, USER) == []
+    backend = connect(model)
+    assert marked(backend, SYSTEM, USER) == marked(backend, SYSTEM, OTHER) == []
 
 
 def test_openai_is_not_paid_to_cache_a_long_prompt_that_nothing_shares():
@@ -71,4 +81,5 @@ async def test_a_gateway_that_rejects_marks_goes_without():
 
     with serve(handler) as server:
         backend = connect(Model("anthropic/m", options={"base_url": server.url}))
+        await ask(backend, Request((SYSTEM, OTHER)))
         assert (await ask(backend, Request((SYSTEM, USER)))).adjustments == ("cache_marks",)
