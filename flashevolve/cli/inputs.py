@@ -20,6 +20,7 @@ from flashevolve._util.diagnostics import describe_error
 from flashevolve.algorithm import PromptFile
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
+from flashevolve.metrics.base import PureMetric
 from flashevolve.models.model import Model, is_small
 from flashevolve.policy import StalenessPolicy
 from flashevolve.rows import readers
@@ -93,7 +94,7 @@ class Scoring:
             schema=self.schema,
             score_range=self.score_range,
         )
-        if options.judge_model and not isinstance(metric, data.Judge) and ":" not in name:
+        if options.judge_model and isinstance(metric, PureMetric):
             raise ConfigError(
                 f"--judge-model has no use with the metric {name}. Add --rubric-file FILE to have "
                 "replies judged, or drop it."

@@ -16,6 +16,7 @@ from flashevolve.rows.cells import ImageReader
 from flashevolve.rows.examples import (
     Example,
     Examples,
+    MetricName,
     RowMaker,
     drop_system_turn,
     shared_system_turn,
@@ -130,7 +131,7 @@ def load(
     prompt: str = "",
     strict: bool = False,
     rubric: str = "",
-    metric: str | None = None,
+    metric: str | MetricName | None = None,
     schema: bool = False,
     keep: Sequence[str] = (),
     split: bool = True,
@@ -142,13 +143,15 @@ def load(
     as `choose_metric` takes it, and `schema` says that one will be given. Only a user's own metric
     gets every other column; `keep` names more to keep. Without `split`, all rows are in `val`.
     """
-    name = (metric or ("judge" if rubric else "json" if schema else "")).strip().lower()
+    name = MetricName.parse(metric)
+    if name == MetricName():
+        name = MetricName("judge" if rubric else "json" if schema else "")
     wanted = Wanted(
         inputs=inputs,
         answer=answer,
         prompt=prompt,
         strict=strict,
-        needs_answer=name != "judge" and not schema,
+        needs_answer=name.text != "judge" and not schema,
     )
     table = read_table(data, [each for each in (*inputs, answer) if each])
     layout = choose_layout(table, wanted, images := _images_beside(data))
@@ -173,7 +176,7 @@ def load(
         sets, notes = _sets(main, given_val, given_test, seed)
     else:
         sets, notes = [[], main.usable, []], []
-    rows = [[e.row if ":" in name else with_columns(e.row, kept) for e in each] for each in sets]
+    rows = [[e.row if name.own else with_columns(e.row, kept) for e in each] for each in sets]
     sources = {id(example): file.source for file in files for example in file.usable}
     places = {
         id(row): f"{sources[id(example)]}, {example.position}"

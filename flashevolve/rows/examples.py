@@ -1,5 +1,7 @@
 """Turns a table's records into the rows that a run works on."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import unicodedata
@@ -14,8 +16,30 @@ from flashevolve.rows.layout import Layout
 from flashevolve.rows.options import read_options, written
 from flashevolve.rows.row import Row, images_of, is_chat, labelled_lines, read_turns, turns_of
 from flashevolve.rows.table import Record, Table, excerpt, find_column, listing, name_key
+from flashevolve.rows.variables import variables_in
 
 _IMAGE_IN_A_PROMPT = "[the attached image]"
+
+
+@attrs.frozen
+class MetricName:
+    """Says which metric will score some rows, since that decides what the rows keep.
+
+    `text` is a built-in metric's name, or empty if the answers are to choose one. For the user's
+    `own` function it is the reference to it, if there is one.
+    """
+
+    text: str = ""
+    own: bool = False
+
+    @classmethod
+    def parse(cls, given: str | MetricName | None) -> MetricName:
+        """Read the value of --metric: a built-in name, `module:function` or `file.py:function`."""
+        if isinstance(given, MetricName):
+            return given
+        if given and ":" in given:
+            return cls(given, own=True)
+        return cls((given or "").strip().lower())
 
 
 @attrs.frozen
@@ -42,12 +66,11 @@ class Examples:
 class RowMaker:
     """Makes rows from the tables of one run, which all have one layout.
 
-    `metric` is the name that the user gave, if any, since it decides how answers are kept.
     `also_as_columns` go under "columns" even if they are the input or the answer.
     """
 
     layout: Layout
-    metric: str = ""
+    metric: MetricName = MetricName()
     also_as_columns: Collection[str] = ()
     needs_answer: bool = True
 
@@ -82,8 +105,7 @@ class RowMaker:
         if layout.answer and layout.answer != layout.chat:
             row |= self._answer(place, cells.get(layout.answer), images)
         if layout.assertions:
-            found = [each for name in layout.assertions for each in _assertions(cells.get(name))]
-            row |= {"answer": "; ".join(found), "assertions": found}
+            row |= _assertions([cells.get(name) for name in layout.assertions], cells)
         if layout.options:
             row |= self._question(place, cells, row)
         if layout.variables and not (layout.inputs or layout.chat or row["input"]):
@@ -123,7 +145,7 @@ class RowMaker:
             return {"answer": read_turns(place, cell, images)[-1]["content"].strip()}
         if (answers := _alternatives(as_structure(cell))) is None:
             return {"answer": typed}
-        if ":" in self.metric or self.metric in ("json", "list", "set"):
+        if self.metric.own or self.metric.text in ("json", "list", "set"):
             return {"answer": typed, "answers": answers}
         return {"answer": "".join(answers[:1]), **({"answers": answers} if answers[1:] else {})}
 
@@ -140,7 +162,7 @@ class RowMaker:
                     f"{place}: the answer {excerpt(row['answer'])} is none of the row's options "
                     f"({listing(options)}). Correct it, or fill in the option."
                 )
-            if self.metric in ("", "choice", "judge"):
+            if not self.metric.own and self.metric.text in ("", "choice", "judge"):
                 changes["answer"] = letter
         return changes
 
@@ -187,13 +209,26 @@ def _alternatives(value: object) -> list[str] | None:
     return list(filter(None, (as_text(each).strip() for each in value)))
 
 
-def _assertions(cell: Any) -> list[str]:
-    """Write a cell's assertions in the notation of promptfoo's CSV files."""
-    if isinstance(cell, list):
-        return [text for each in cell for text in _assertions(each)]
-    if isinstance(cell, dict) and "type" in cell:
-        return [f"{cell['type']}: {as_text(cell.get('value'))}".removesuffix(": ")]
-    return [text] if (text := as_text(cell).strip()) else []
+def _assertions(written: list[Any], cells: Mapping[str, object]) -> Row:
+    """Return a row's assertions in the notation of promptfoo's CSV files.
+
+    Beside them go the columns that they name, and the other keys of those that were objects.
+    """
+    listed = (each for cell in written for each in (cell if isinstance(cell, list) else [cell]))
+    texts, settings = [], []
+    for each in listed:
+        if isinstance(each, dict) and "type" in each:
+            texts.append(f"{each['type']}: {as_text(each.get('value'))}".removesuffix(": "))
+            settings.append({key: as_plain(x) for key, x in each.items() if key != "value"})
+        elif text := as_text(each).strip():
+            texts.append(text)
+            settings.append({})
+    row: Row = {"answer": "; ".join(texts), "assertions": texts}
+    if any(settings):
+        row["assertion_settings"] = settings
+    if named := [name for name in variables_in(row["answer"]) if name in cells]:
+        row["assertion_variables"] = {name: as_text(cells[name]) for name in named}
+    return row
 
 
 def _key(row: Row, texts: list[str]) -> str:

@@ -9,7 +9,13 @@ from typing import Any
 
 from flashevolve.errors import ConfigError
 from flashevolve.rows.cells import ImageReader, is_image_name
-from flashevolve.rows.examples import RowMaker, drop_system_turn, shared_system_turn, with_columns
+from flashevolve.rows.examples import (
+    MetricName,
+    RowMaker,
+    drop_system_turn,
+    shared_system_turn,
+    with_columns,
+)
 from flashevolve.rows.layout import Wanted, choose_layout, rubric_columns
 from flashevolve.rows.options import option_columns
 from flashevolve.rows.row import Row, is_chat, own_images, texts_under
@@ -68,9 +74,15 @@ def in_a_file_form(rows: Sequence[Any], prompt: str, keys: Iterable[str]) -> boo
 
 
 def converted(
-    name: str, given: Sequence[Any], prompt: str, *, metric: str, needs_answer: bool, rubric: str
+    name: str,
+    given: Sequence[Any],
+    prompt: str,
+    *,
+    metric: MetricName,
+    needs_answer: bool,
+    rubric: str,
 ) -> list[Row]:
-    """Read rows as `flashevolve.data.load` reads a file's. `metric` is a name as it takes one."""
+    """Read rows as `flashevolve.data.load` reads a file's."""
     cells = [{str(key): value for key, value in row.items()} for row in given]
     columns = tuple(dict.fromkeys(key for row in cells for key in row))
     table = Table(name, columns, [Record(f"row {n}", row) for n, row in enumerate(cells)])
@@ -90,7 +102,7 @@ def converted(
     system = shared_system_turn(made)
     for example in made.every:
         drop_system_turn(example.row, system)
-    if ":" not in metric:
+    if not metric.own:
         return [with_columns(example.row, kept) for example in made.every]
     return [_remembering(each.row, row) for each, row in zip(made.every, given, strict=True)]
 

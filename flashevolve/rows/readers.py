@@ -155,6 +155,7 @@ def _values(column: Any) -> list[object]:
 HUB_PREFIX = "hf:"
 
 _FORM = "Write it as hf:OWNER/NAME, or as hf:OWNER/NAME:CONFIG#SPLIT."
+_SAVED_TO_DISK = ("state.json", "dataset_dict.json")
 _MEDIA = {"Audio", "Video", "Pdf"}
 
 
@@ -170,6 +171,9 @@ def read_hub(source: str) -> Table:
     except (ImportError, AttributeError):  # a user's folder of that name imports too
         raise ConfigError(f"To read {source}, run: pip install 'flashevolve[datasets]'") from None
     try:
+        folder = Path(name).expanduser()
+        if any((folder / marker).is_file() for marker in _SAVED_TO_DISK):
+            return _table(source, _load_saved(source, datasets, folder, split))
         builder = load_builder(os.path.expanduser(name), config or None)  # noqa: PTH111
         return _table(source, _load(source, builder, split))
     except ConfigError:
@@ -186,20 +190,34 @@ def _load(source: str, builder: Any, split: str) -> Any:
     return builder.as_dataset(_checked_split(source, builder.info.splits, split))
 
 
+def _load_saved(source: str, datasets: Any, folder: Path, split: str) -> Any:
+    """Read a folder from `save_to_disk`, whose metadata some versions would take for its rows."""
+    saved = datasets.load_from_disk(str(folder))
+    sets = saved if isinstance(saved, dict) else {"train": saved}
+    splits = {name: datasets.SplitInfo(name, x.data.nbytes, len(x)) for name, x in sets.items()}
+    wanted = datasets.ReadInstruction.from_spec(_checked_split(source, splits, split))
+    parts = wanted.to_absolute({name: len(rows) for name, rows in sets.items()})
+    return datasets.concatenate_datasets(
+        [sets[part.splitname].select(range(part.from_, part.to)) for part in parts]
+    )
+
+
 def _checked_split(source: str, splits: Any, wanted: str) -> str:
-    """Return the split to read, which may have a slice, as in train[:500]."""
+    """Return what to read, which may join splits and slice them, as in train[:500]+test."""
     wanted = wanted or (next(iter(splits)) if len(splits) == 1 else "train")
-    if (name := wanted.partition("[")[0]) not in splits:
-        raise ConfigError(
-            f"{source} has no split {excerpt(name)}. Its splits are {listing(splits)}. "
-            f"Name one, as in {source.partition('#')[0]}#{next(iter(splits))}."
-        )
-    if name == wanted:
+    location = source.partition("#")[0]
+    for part in map(str.strip, wanted.split("+")):
+        if (name := part.partition("[")[0]) not in splits:
+            raise ConfigError(
+                f"{source} has no split {excerpt(name)}. Its splits are {listing(splits)}. "
+                f"Name one, as in {location}#{next(iter(splits))}."
+            )
         try:
-            table.check_shape(source, splits[name].num_examples or 0, 1)
-            table.check_bytes(source, splits[name].num_bytes or 0)
+            if name == part:
+                table.check_shape(source, splits[name].num_examples or 0, 1)
+                table.check_bytes(source, splits[name].num_bytes or 0)
         except ConfigError as error:
-            sample = f"{source.partition('#')[0]}#{name}[:2000]"
+            sample = f"{location}#{name}[:2000]"
             raise ConfigError(f"{error} For its first rows, name {sample!r}.") from None
     return str(wanted)
 
@@ -361,6 +379,9 @@ def _as_row(item: object) -> Any:
         case [{"role": _, "content": _}, *_]:
             return {"messages": item}
         case {"vars": dict(variables), "assert": list(assertions)}:
+            options = item.get("options")
+            if isinstance(options, dict) and "transform" in options:  # it acts on every assertion
+                assertions = [{**x, **options} if isinstance(x, dict) else x for x in assertions]
             return {**variables, "assert": assertions}
     return item
 

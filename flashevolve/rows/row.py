@@ -31,7 +31,17 @@ from flashevolve.values import Json
 
 Row = dict[str, Any]
 
-_OWN_KEYS = {"input", "additional_context", "columns", "options", "turns", "images", "assertions"}
+_OWN_KEYS = {
+    "input",
+    "additional_context",
+    "columns",
+    "options",
+    "turns",
+    "images",
+    "assertions",
+    "assertion_settings",
+    "assertion_variables",
+}
 
 
 def accepted_answers(row: Mapping[str, Any]) -> list[str]:

@@ -17,6 +17,7 @@ from flashevolve.metrics.judge import Judge, rubric_values
 from flashevolve.metrics.selection import built_in, check_rows, default_name, doubts
 from flashevolve.metrics.structured import Items, JsonFields
 from flashevolve.metrics.text import Choice, Contains
+from flashevolve.rows.examples import MetricName
 from flashevolve.rows.options import option_columns
 from flashevolve.rows.python_rows import as_given, converted, in_a_file_form, listed, text_rows
 from flashevolve.rows.row import Row, variable_values
@@ -84,12 +85,14 @@ def _has_options(rows: Sequence[Any]) -> bool:
     return "additional_context" not in first and bool(option_columns(list(map(str, first))))
 
 
-def metric_name(metric: object) -> str:
+def metric_name(metric: object) -> MetricName:
     """Return a name that has rows converted as this metric reads them."""
     names: dict[type, str] = {Choice: "choice", Items: "list", JsonFields: "json", Judge: "judge"}
     if metric is None or isinstance(metric, Assertions):
-        return ""
-    return names.get(type(metric), "contains" if isinstance(metric, PureMetric) else "user:metric")
+        return MetricName()
+    if isinstance(metric, PureMetric | Judge):
+        return MetricName(names.get(type(metric), "contains"))
+    return MetricName(own=True)
 
 
 def _with_variables(row: Row, prompt: str) -> Row:

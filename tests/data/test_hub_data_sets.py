@@ -94,3 +94,19 @@ def test_an_image_column_is_sent():
     pictures.to_parquet("owner/pictures/train.parquet")
     source = "hf:owner/pictures"
     assert load(source, split=False).val[0]["images"] == ["data:image/gif;base64,R0lGODlh"]
+
+
+def test_splits_may_be_joined():
+    assert [row["label"] for row in cells("hf:owner/name:films#train[2:]+test")] == ["good", None]
+    with pytest.raises(ConfigError, match="no split 'dev'"):
+        cells("hf:owner/name:films#train+dev")
+
+
+def test_a_folder_saved_to_disk_gives_its_rows():
+    import datasets
+
+    films = datasets.load_dataset("owner/name", "films")
+    films.save_to_disk("saved")
+    for split in ("", "#test", "#train[1:]+test"):
+        assert cells(f"hf:saved{split}") == cells(f"hf:owner/name:films{split}")
+    assert cells("hf:saved/train") == cells("hf:owner/name:films")

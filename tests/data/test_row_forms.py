@@ -242,9 +242,53 @@ def test_promptfoo_assertions_are_applied():
     assert scores(read([test] * 2), "a,b", "a") == ("assertions", [1, 0])
 
 
+def test_an_assertion_is_filled_from_its_row():
+    row = {"city": "Paris, TX", "__expected1": "not-contains:{{city}}"}
+    dataset = read([{**row, "__expected2": "contains-any:{{ city }},Rome"}], "a.csv")
+    assert scores(dataset, "In Paris, TX", "Rome", "Paris")[1] == [0.5, 1, 0.5]
+
+
+def test_assertions_are_weighted():
+    weights = {"Paris": 9, "Nice": 1, "Lyon": 0}
+    asserted = [{"type": "contains", "value": city, "weight": n} for city, n in weights.items()]
+    dataset = read([{"vars": {"q": "France"}, "assert": asserted}] * 2)
+    assert scores(dataset, "Paris, Nice", "Paris", "Lyon")[1] == [1, 0.9, 0]
+
+
+@pytest.mark.parametrize(
+    ("assertion", "options", "message"),
+    [
+        ({"value": "file://x.txt"}, {}, "names a file"),
+        ({"value": "{{town}}"}, {}, "not the name of a column"),
+        ({"value": "{{q | upper}}"}, {}, "not the name of a column"),
+        ({"transform": "output.trim()"}, {}, "transform is not supported"),
+        ({}, {"transform": "output.trim()"}, "transform is not supported"),
+        ({"type": "assert-set"}, {}, "assert-set is not supported"),
+        ({"weight": -1}, {}, "weight must be a number"),
+        ({"weight": 0}, {}, "nothing is checked"),
+    ],
+)
+def test_an_assertion_that_would_be_misread_is_refused(assertion, options, message):
+    asserted = [{"type": "not-contains", "value": "a", **assertion}]
+    dataset = read([{"vars": {"q": "France"}, "assert": asserted, "options": options}] * 2)
+    with pytest.raises(ConfigError, match=message):
+        choose_metric(None, dataset)
+
+
 @pytest.mark.parametrize(
     "cell",
-    ["llm-rubric: kind", "javascript: output.length", "similar(0.8): x", "is-sql", "file://a.py"],
+    [
+        "llm-rubric: kind",
+        "javascript: output.length",
+        "similar(0.8): x",
+        "is-sql",
+        "file://a.py",
+        "trajectory:tool-used:x",
+        "skill-used",
+        "finish-reason",
+        "word-count",
+        "conversation-relevance",
+    ],
 )
 def test_other_assertions_are_refused_by_name(cell):
     dataset = read([{"q": "a", "__expected": "b"}, {"q": "c", "__expected": cell}], "a.csv")
