@@ -33,7 +33,7 @@ class Editing(fe.Workflow):
         return {"id": id, "edits": [attrs.asdict(edit)]}
 
     async def propose(self, ctx, item):
-        artifact = {"prompt": f"{SEED}\n{self.rules[item.data][0]}"}
+        artifact = {"prompt": f"{self.seed['prompt']}\n{self.rules[item.data][0]}"}
         return fe.Work(
             artifact=artifact, data=self.record(item.data, reason="It is not tried yet.")
         )

@@ -88,8 +88,8 @@ def _lines(done: _Check) -> Iterator[str]:
     if reply := done.reply:
         text = " ".join(reply.text.split())[:_QUOTED]
         yield f"  Reply    {text!r} in {done.seconds:.1f} s"
-        counted = ", estimated since the server does not report them all" * reply.estimated
-        reasoned = f" ({reply.reasoning_tokens:,} of reasoning)" * bool(reply.reasoning_tokens)
+        counted = ", estimated since the server does not report them all" if reply.estimated else ""
+        reasoned = f" ({reply.reasoning_tokens:,} of reasoning)" if reply.reasoning_tokens else ""
         yield (
             f"  Tokens   {reply.prompt_tokens:,} in, {reply.completion_tokens:,} out"
             f"{reasoned}{counted}"

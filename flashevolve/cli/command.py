@@ -16,7 +16,7 @@ from flashevolve.errors import ConfigError
 
 _UNKNOWN = (
     "decision", "reason", "best", "components", "seed_score", "best_score", "score_range", "length",
-    "lessons", "files", "run_dir", "version", "held_out", "bad_replies",
+    "edits", "lessons", "files", "run_dir", "version", "held_out", "bad_replies",
     "bad_reply_examples",
 )  # fmt: skip
 _UNSPENT = (

@@ -129,9 +129,6 @@ def _cost(job: Job, role: str, tokens: tuple[int, int]) -> float:
     return (tokens[0] * price.input + tokens[1] * price.output) / 1e6 if price else 0.0
 
 
-# `--dry-run`: shows what a job would do, with no model called and nothing written.
-
-
 _LONGEST_TEXT, _WIDTH = 2_000, 86
 _OTHER_ROLES = {"reflection": "to reflect", "judge": "to judge", "baseline": "to compare with"}
 
@@ -211,7 +208,7 @@ def _request(workflow: Workflow, job: Job) -> list[Message]:
 
 
 def _plan_lines(job: Job, dataset: data.Dataset) -> Iterator[summary.Line]:
-    yield "Columns", column_flags(dataset) + " (guessed)" * dataset.guessed
+    yield "Columns", column_flags(dataset) + (" (guessed)" if dataset.guessed else "")
     if dataset.variables:
         yield "Variables", ", ".join(dataset.variables)
     yield "Metric", job.notes["metric"]

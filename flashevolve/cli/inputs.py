@@ -26,9 +26,6 @@ from flashevolve.policy import StalenessPolicy
 from flashevolve.rows import readers
 from flashevolve.values import Json
 
-# Reads the prompt, the rows and the metric that the flags name.
-
-
 _TOKENS_AROUND_A_LABEL = 8
 _FILE_NAME = re.compile(r"\S+\.(md|txt|prompt|j2|jinja2?)", re.IGNORECASE)
 
@@ -46,7 +43,7 @@ def typed_prompt(text: str) -> str:
 def read_prompt(name: str) -> tuple[str, PromptFile]:
     """Return a file's prompt, and the layout in which to write its successor."""
     content, text = _read(name, "prompt")
-    mark = "\ufeff" * content.startswith(codecs.BOM_UTF8)
+    mark = "\ufeff" if content.startswith(codecs.BOM_UTF8) else ""
     newline = "\r\n" if b"\r\n" in content else "\n"
     start, end = text[: len(text) - len(text.lstrip())], text[len(text.rstrip()) :]
     path = Path(os.path.abspath(Path(name).expanduser()))  # noqa: PTH100
@@ -142,9 +139,6 @@ def describe(dataset: data.Dataset, metric: str, sizes: str) -> None:
     if dataset.guessed:
         note(f"Guessed the columns: {column_flags(dataset)}")
     note(f"Examples: {sizes}. Metric: {metric}.")
-
-
-# Loads the staleness policy that a user names as `module:Class` or `file.py:Class`.
 
 
 def own_policy(reference: str) -> StalenessPolicy:

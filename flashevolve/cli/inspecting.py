@@ -6,9 +6,10 @@ import argparse
 import itertools
 import json
 import shlex
+import textwrap
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import attrs
@@ -19,9 +20,10 @@ from flashevolve.algorithm import PromptFile, algorithm_of
 from flashevolve.cli import summary
 from flashevolve.cli.command import Answer
 from flashevolve.cli.progress import TICK_SECONDS, Monitor, diagnostics_as_notes, shown
-from flashevolve.cli.summary import additions, require_search
+from flashevolve.cli.summary import require_search
 from flashevolve.cli.terminal import content_text, duration, indented, note
 from flashevolve.errors import ConfigError, ReplayDiverged
+from flashevolve.history.edits import EditRecord
 from flashevolve.history.history import History, entries_of, events_until, state_of, story_of
 from flashevolve.history.index import Entry, is_listed
 from flashevolve.history.result_format import ResultFormat, is_passing, is_unscored
@@ -31,38 +33,50 @@ from flashevolve.log.files import LOG_NAME, File, NotSaved, save
 from flashevolve.pool import Artifact, Member, Pool
 from flashevolve.report import exports
 from flashevolve.report.page import HEADER, page
-from flashevolve.report.run import Run, read
+from flashevolve.report.run import RunRecord, read
+from flashevolve.report.summary import edit_outcome
 from flashevolve.result import Result
 from flashevolve.runtime import replaying
-from flashevolve.scoring import held_out
 from flashevolve.scoring.held_out import FOLDER
 from flashevolve.values import Json, plain
-
-# `flashevolve show`: lists a run's pool and items, or tells one item's history.
-
 
 _REASON_WIDTH = 100
 _MOST_IN_FULL = 10_000  # items in --json; more would be hundreds of megabytes
 
+# The byte-order mark tells a spreadsheet that the file is UTF-8.
+_TABLES = {".csv": (exports.as_csv, "utf-8-sig"), ".jsonl": (exports.as_jsonl, "utf-8")}
+_NOT_TEXT = (*_TABLES, ".tsv", ".xlsx", ".parquet")
+
 
 @diagnostics_as_notes()
 def show(options: argparse.Namespace) -> Answer:
+    """List a run's pool, items and edits above its summary, or tell one item's history."""
     history = History(options.folder)
     result = history.result(options.at)
     if options.item is not None:
         story = _story(history, options.item, options.at)
         return Answer("\n".join(_story_lines(story)), _story_json(story))
-    status, notes = _status(history, result, options.at), state_of(history).began.notes
-    answer, listed = summary.of_recorded(result, notes), _listed(history, options)
-    form = ResultFormat.in_notes(notes)
-    stages = state_of(history).successes if options.at is None else {}
+    state, edits = state_of(history), history.edits(options.at)
+    status, notes = _status(history, result, options.at), state.began.notes
+    answer = summary.of_recorded(result, notes, edits)
     if summary.is_not_a_search(notes):
         return Answer(answer.text, {**answer.fields, "status": status})
-    if not options.json:
-        return Answer("\n".join(_overview(result, form, answer.text, status, listed, stages)), {})
-    members = [_member_json(member, result.pool, form) for member in result.pool.members]
-    fields = {"status": status, "members": members, "items": list(map(_story_json, listed))}
-    return Answer("", {**answer.fields, **fields})
+    form, listed = ResultFormat.in_notes(notes), _listed(history, options)
+    if options.json:
+        members = [_member_json(member, result.pool, form) for member in result.pool.members]
+        fields = {"status": status, "members": members, "items": list(map(_story_json, listed))}
+        return Answer("", {**answer.fields, **fields})
+    stages = state.successes if options.at is None else {}
+    done = ", ".join(f"{stage} {number:,}" for stage, number in stages.items())
+    one_item = "One item", f"flashevolve show {shlex.quote(str(result.run_dir))} --item N"
+    paragraphs = [
+        "\n".join(_pool_lines(result.pool, form)),
+        "\n".join(_item_lines(listed, had_stale=state.stale.total() > state.stale["accept"])),
+        done and f"Items through each stage: {done}",
+        "\n".join(_edit_lines(edits, named=len(result.best) > 1)),
+        f"{answer.text}\n{summary.table([*_status_lines(status, result), one_item])}",
+    ]
+    return Answer("\n\n".join(filter(None, paragraphs)), {})
 
 
 def _story(history: History, item: int, at: int | None) -> Story:
@@ -89,38 +103,36 @@ def _status(history: History, result: Result, at: int | None) -> str:
     return "stopped" if result.stop_reason else "running" if history.is_live() else "killed"
 
 
-def _overview(
-    result: Result,
-    form: ResultFormat,
-    summarized: str,
-    status: str,
-    listed: Sequence[Story | Entry],
-    stages: Mapping[str, int],
-) -> Iterator[str]:
-    yield f"Pool at version {result.pool.version}:"
-    yield "  member  score  parents"
-    yield from _pool_lines(result.pool, form)
-    if listed:
-        yield "\nProposals and repairs:"
-        yield "    item  metric calls   tokens  fate        why"
+def _status_lines(status: str, result: Result) -> Iterator[summary.Line]:
+    folder = shlex.quote(str(result.run_dir))
+    if status == "running":
+        yield "Status", "running"
+    elif status == "past":
+        yield "Fork here", f"flashevolve fork {folder} --at {result.pool.version}"
+    elif status == "killed":
+        yield "Status", f"killed; carry on with: flashevolve resume {folder}"
+
+
+def _item_lines(listed: Sequence[Story | Entry], *, had_stale: bool) -> Iterator[str]:
+    if not listed:
+        return
+    yield "Proposals and repairs:"
+    yield "    item  metric calls   tokens  fate        why"
     for story in listed:
         why = one_line(_repair_of(story.sources) + story.reason, _REASON_WIDTH)
         yield f"  {story.item:6}  {story.metric_calls:12}  {story.tokens:7}  {story.fate:10}  {why}"
-    if any("its gap is" in story.reason for story in listed):
+    if had_stale:
         yield "  An item's gap is how many versions the pool moved on while it was under way."
-    if stages:
-        done = ", ".join(f"{stage} {number:,}" for stage, number in stages.items())
-        yield f"\nItems through each stage: {done}"
-    yield ""
-    yield summarized
-    folder = shlex.quote(str(result.run_dir))
-    if status == "running":
-        yield "Status       running"
-    elif status == "past":
-        yield f"Fork here    flashevolve fork {folder} --at {result.pool.version}"
-    elif status == "killed":
-        yield f"Status       killed; carry on with: flashevolve resume {folder}"
-    yield f"One item     flashevolve show {folder} --item N"
+
+
+def _edit_lines(edits: Sequence[EditRecord], *, named: bool) -> Iterator[str]:
+    if edits:
+        yield "Edits:"
+    for edit in edits:
+        where = f"[{edit.component}] " if named else ""
+        yield f"  {edit.id:6}  {edit.status:8} {one_line(where + edit.summary, 2 * _REASON_WIDTH)}"
+        why = textwrap.wrap(edit_outcome(edit), _REASON_WIDTH - 19)
+        yield from (indented(line, " " * 19) for line in why)
 
 
 def _repair_of(sources: Sequence[int]) -> str:
@@ -131,6 +143,8 @@ def _repair_of(sources: Sequence[int]) -> str:
 
 def _pool_lines(pool: Pool, form: ResultFormat) -> Iterator[str]:
     """Yield a line for each member, and one for each stretch of unscored amendments."""
+    yield f"Pool at version {pool.version}:"
+    yield "  member  score  parents"
     for between, group in itertools.groupby(pool.members, lambda m: is_passing(m, pool)):
         members = list(group)
         if between:
@@ -148,7 +162,9 @@ def _mark(member: Member, pool: Pool, form: ResultFormat) -> str:
         return "newest, not scored"
     if form.online and member.scores:
         return f"on {count(len(member.scores), 'new row')}"
-    return "provisional" if member.provisional else "best" * (member is form.winner(pool))
+    if member.provisional:
+        return "provisional"
+    return "best" if member is form.winner(pool) else ""
 
 
 def _story_lines(story: Story) -> Iterator[str]:
@@ -201,16 +217,15 @@ def _numbers(numbers: Sequence[int]) -> str:
 
 @diagnostics_as_notes()
 def watch(options: argparse.Namespace) -> Answer:
+    """Follow a run from another process, and summarize it when it has no writer."""
     run_dir = Path(options.folder).expanduser()
     monitor = Monitor(run_dir)
     _follow(monitor, File(run_dir))
     state = begun(monitor.state)
     result = result_of(state, run_dir)
     answer = summary.of_recorded(result, state.began.notes)
-    status, text = "stopped", answer.text
-    if not result.stop_reason:
-        status, again = "killed", f"flashevolve resume {shlex.quote(str(run_dir))}"
-        text += f"\nStatus       killed; carry on with: {again}"
+    status = "stopped" if result.stop_reason else "killed"
+    text = f"{answer.text}\n{summary.table(_status_lines(status, result))}".rstrip("\n")
     return Answer(text, {**answer.fields, "status": status})
 
 
@@ -225,10 +240,8 @@ def _follow(monitor: Monitor, log: File) -> None:
     monitor.read()
 
 
-# `flashevolve replay`: checks a run and its held-out scorings against the code.
-
-
 def replay(options: argparse.Namespace) -> Answer:
+    """Check a run and its held-out scorings against the code."""
     run_dir = Path(options.folder).expanduser()
     logs = sorted(run_dir.glob(f"{FOLDER}/*/{LOG_NAME}"))
     # A kill can leave a scoring's log without its first record.
@@ -259,21 +272,13 @@ def replay(options: argparse.Namespace) -> Answer:
     return Answer("\n".join(lines), fields)
 
 
-# `flashevolve report` and `flashevolve export`: write a run to files.
-
-
-# The byte-order mark tells a spreadsheet that the file is UTF-8.
-_TABLES = {".csv": (exports.as_csv, "utf-8-sig"), ".jsonl": (exports.as_jsonl, "utf-8")}
-_NOT_TEXT = (*_TABLES, ".tsv", ".xlsx", ".parquet")
-
-
 @diagnostics_as_notes()
 def report(options: argparse.Namespace) -> Answer:
     if options.output == "-":
         raise ConfigError("a report does not go to stdout. Give -o the name of a file.")
     given = (Path(folder).expanduser() for folder in (options.folder, *options.others))
     folders = {folder.resolve(): folder for folder in given}.values()
-    runs = _named([_with_extras(_search_in(folder)) for folder in folders])
+    runs = _named([_search_in(folder) for folder in folders])
     path = Path(options.output or runs[0].folder / "report.html").expanduser()
     fields = {"runs": [str(run.folder) for run in runs]}
     content, opening = page(runs).encode(), HEADER.encode()
@@ -289,17 +294,17 @@ def export(options: argparse.Namespace) -> Answer:
             f"{path} names a table. Add --history for one as .csv or .jsonl, or write the best "
             "artifact as .txt or .json."
         )
-    run = _search_in(options.folder).choosing(options.member)
+    run = _search_in(options.folder)
     return _history(run, path) if options.history else _best(run, path, options)
 
 
-def _search_in(folder: str | Path) -> Run:
+def _search_in(folder: str | Path) -> RunRecord:
     run = read(folder)
     require_search(run.began.notes, folder)
     return run
 
 
-def _history(run: Run, path: Path | None) -> Answer:
+def _history(run: RunRecord, path: Path | None) -> Answer:
     rows = exports.history(run)
     if path is None:
         return Answer(exports.as_csv(rows).removesuffix("\n"), {"history": rows})
@@ -308,18 +313,19 @@ def _history(run: Run, path: Path | None) -> Answer:
     return _saved(path, content, exports.is_history, what, {"rows": len(rows)})
 
 
-def _best(run: Run, path: Path | None, options: argparse.Namespace) -> Answer:
-    best, program = run.best, algorithm_of(run.began.notes).exported(run.best, run.models)
+def _best(run: RunRecord, path: Path | None, options: argparse.Namespace) -> Answer:
+    best, mean = _chosen(run, options.member)
+    program = algorithm_of(run.began.notes).exported(best, run.models)
     text = program or exports.as_text(best.artifact)
     fields = {"best": text, "components": dict(best.artifact), "member": best.serial}
-    fields["best_score"] = run.result_format.shown(run.result.best_score)
+    fields["best_score"] = run.form.shown(mean)
     by_component = path is not None and path.suffix.lower() == ".json"
-    if best is run.seed and run.chosen is None:
+    if best is run.seed and options.member is None:
         note("This is the seed: nothing has beaten it.")
     if program and not by_component:
         return _program(text, path, f"member {best.serial}", fields, options.overwrite)
     if not by_component and (path or not options.json):
-        _warn_of_losses(run, encodable(text) if path else visible(text))
+        _warn_of_losses(best.artifact, encodable(text) if path else visible(text))
     if path is None:
         return Answer(text, fields)
     file = PromptFile.in_notes(run.began.notes)
@@ -330,7 +336,8 @@ def _best(run: Run, path: Path | None, options: argparse.Namespace) -> Answer:
         return file.holding(exports.as_text(artifact)) if file else exports.as_text(artifact)
 
     # A file that holds the seed is more likely the user's own than an export.
-    earlier = {encodable(write(member.artifact)).encode() for member in run.members[1:]}
+    later = (member for member in run.members.values() if member.serial != run.seed.serial)
+    earlier = {encodable(write(member.artifact)).encode() for member in later}
     content = encodable(write(best.artifact)).encode()
     what = f"member {best.serial}"
     try:
@@ -339,6 +346,17 @@ def _best(run: Run, path: Path | None, options: argparse.Namespace) -> Answer:
         if error.is_in_the_way:
             raise ConfigError(f"{error} --overwrite replaces it.") from None
         raise
+
+
+def _chosen(run: RunRecord, wanted: int | str | None) -> tuple[Member, float | None]:
+    """Return the member that `--member` names, or else the winner, with its score."""
+    pool = run.result.pool
+    if wanted is None:
+        return run.best, run.result.best_score
+    if isinstance(wanted, int) and wanted not in pool:
+        raise ConfigError(f"there is no member {wanted}; `flashevolve show` lists them")
+    member = pool[wanted] if isinstance(wanted, int) else pool.newest
+    return member, None if member.provisional else member.mean
 
 
 def _program(
@@ -351,10 +369,10 @@ def _program(
     return _saved(path, text.encode(), lambda old: overwrite or old.startswith(mark), what, fields)
 
 
-def _warn_of_losses(run: Run, written: str) -> None:
-    if len(run.best.artifact) > 1:
-        note(f"Joining {len(run.best.artifact)} components. -o FILE.json keeps them apart.")
-    if written != exports.as_text(run.best.artifact):
+def _warn_of_losses(artifact: Artifact, written: str) -> None:
+    if len(artifact) > 1:
+        note(f"Joining {len(artifact)} components. -o FILE.json keeps them apart.")
+    if written != exports.as_text(artifact):
         note("Some characters are escaped or changed here. -o FILE.json keeps the exact text.")
 
 
@@ -362,27 +380,11 @@ def _saved(
     path: Path, content: bytes, is_ours: Callable[[bytes], bool], what: str, fields: dict[str, Json]
 ) -> Answer:
     replaced = save(path, content, is_ours)
-    text = f"Wrote {what} to {path}{', in place of an earlier one' * replaced}"
+    text = f"Wrote {what} to {path}{', in place of an earlier one' if replaced else ''}"
     return Answer(text, {"path": str(path), "bytes": len(content), "replaced": replaced, **fields})
 
 
-def _with_extras(run: Run) -> Run:
-    """Add the held-out scores, and the lists of records in the algorithm's summary as tables."""
-    tested = held_out.recorded(run.began.notes, run.result)
-    fields = additions(run.result, run.began.notes, tested)[1]
-    tables = {name: value for name, value in fields.items() if _is_table(value)}
-    folders = [each.run_dir for each in tested.scorings if each.run_dir] if tested else []
-    scorings = {folder: read(folder) for folder in dict.fromkeys(folders)}
-    return attrs.evolve(
-        run, tables=tables, held_out=tested, scorings=[scorings[f] for f in folders]
-    )
-
-
-def _is_table(value: Json) -> bool:
-    return isinstance(value, list) and {dict} == set(map(type, value))
-
-
-def _named(runs: Sequence[Run]) -> list[Run]:
+def _named(runs: Sequence[RunRecord]) -> list[RunRecord]:
     """Name runs by their paths where their folders have the same name."""
     uses = Counter(run.name for run in runs)
     return [attrs.evolve(r, name=str(r.folder)) if uses[r.name] > 1 else r for r in runs]

@@ -28,9 +28,6 @@ from flashevolve.pool import Artifact
 from flashevolve.runtime.job import Job
 from flashevolve.values import Json
 
-# `optimize --from`: what a new run takes from an earlier one.
-
-
 INHERITED = ("algorithm", "input", "answer", "seed", "hint", "max_prompt_tokens")
 """The flags that a run keeps in its notes, and that a later one takes unless they are given."""
 
@@ -105,9 +102,6 @@ def _searched_rows(workflow: Json) -> Iterator[Json]:
 def _identity(row: Json) -> str:
     parts = [row.get(name) or None for name in ("input", "variables", "turns", "images")]
     return json.dumps(parts, sort_keys=True)
-
-
-# `flashevolve optimize`: turns its flags into a job, and runs or previews it.
 
 
 _DEFAULT_PROMPT = "Answer the question."

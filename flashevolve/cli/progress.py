@@ -1,4 +1,7 @@
-"""Shows how a run is doing, on stderr: a live view on a terminal, and plain lines elsewhere."""
+"""Shows how a run is doing, on stderr: a live view on a terminal, and plain lines elsewhere.
+
+Both are made from a fold of the run's log, so `watch` shows what the running command does.
+"""
 
 from __future__ import annotations
 
@@ -20,21 +23,24 @@ from rich.table import Table
 from rich.text import Text
 
 from flashevolve import events as ev
-from flashevolve._util.text import count
-from flashevolve.cli.terminal import discard, duration, note, printable, score
+from flashevolve._util.text import count, one_line
+from flashevolve.cli.terminal import discard, duration, indented, note, printable, score
+from flashevolve.history.edits import EditRecord, shown_edits
 from flashevolve.history.history import Reader
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.ledger.state import State, result_of
 from flashevolve.log.files import File
+from flashevolve.report.summary import edit_counts, edit_outcome
 from flashevolve.result import Result
 
-# How a run is doing, folded from its log. The run's own view and `watch` both show this.
+TICK_SECONDS = 0.25
+LOADING = "Getting the model ready. A local one is downloaded on first use."
 
-
-# How a run is doing, folded from its log. The run's own view and `watch` both show this.
-
-
-_RATE_SECONDS = 30.0
+_PLAIN_SECONDS, _RATE_SECONDS = 10, 30.0
+_MAX_NOTES = 20
+_VERDICTS = {"accept": "accepted", "repair": "repaired", "discard": "discarded"}
+_LABEL_WIDTH = 6
+_BAR_WIDTHS = range(6, 25)
 
 
 @attrs.frozen
@@ -47,7 +53,7 @@ class Cap:
 
 
 @attrs.frozen
-class StageLoad:
+class StageCounts:
     name: str
     working: int
     queued: int
@@ -66,13 +72,14 @@ class RunStatus:
     seconds: float
     caps: tuple[Cap, ...]
     tokens_per_second: float
-    stages: tuple[StageLoad, ...]
+    stages: tuple[StageCounts, ...]
     stale: Counter[str]
     retries: int
     call_ages: Sequence[float] | None
     quiet: float
     loading: bool
-    form: ResultFormat = attrs.Factory(ResultFormat)
+    form: ResultFormat
+    edits: Sequence[EditRecord]
 
 
 class Monitor:
@@ -111,6 +118,7 @@ class Monitor:
         return RunStatus(
             result=form.settled(result) if form.online else result,
             form=form,
+            edits=shown_edits(self._reader.listing.edits, state),
             seconds=seconds,
             caps=tuple(_caps(state, seconds)),
             tokens_per_second=recent / min(_RATE_SECONDS, seconds) if seconds else 0.0,
@@ -141,16 +149,9 @@ def _caps(state: State, seconds: float) -> Iterator[Cap]:
             yield Cap(name, total, max(0, total - used))
 
 
-def _load(state: State, stage: str) -> StageLoad:
+def _load(state: State, stage: str) -> StageCounts:
     running = [live.running for live in state.live.values() if live.item.stage == stage]
-    return StageLoad(stage, sum(running), running.count(False), state.successes[stage])
-
-
-# Puts a run's status into words, for the live view and the plain lines alike.
-
-
-LOADING = "Getting the model ready. A local one is downloaded on first use."
-_VERDICTS = {"accept": "accepted", "repair": "repaired", "discard": "discarded"}
+    return StageCounts(stage, sum(running), running.count(False), state.successes[stage])
 
 
 def status_line(status: RunStatus) -> str:
@@ -159,6 +160,7 @@ def status_line(status: RunStatus) -> str:
     loads = (f"{_stage_name(s)} {s.working}+{s.queued}" for s in status.stages)
     parts = [
         scores_so_far(status),
+        *([f"edits: {edit_counts(status.edits)}"] if status.edits else []),
         *map(_left, status.caps),
         _pace(status),
         _calls(status),
@@ -205,15 +207,8 @@ def _stale(status: RunStatus) -> str:
     return ", ".join(f"{status.stale[verdict]:,} {word}" for verdict, word in _VERDICTS.items())
 
 
-def _stage_name(stage: StageLoad) -> str:
+def _stage_name(stage: StageCounts) -> str:
     return " ".join(stage.name.split())
-
-
-# The view that is redrawn on a terminal. Only this module imports rich.
-
-
-_LABEL_WIDTH = 6
-_BAR_WIDTHS = range(6, 25)
 
 
 @contextlib.contextmanager
@@ -250,6 +245,8 @@ def render(status: RunStatus, width: int) -> RenderableType:
     room = width - _LABEL_WIDTH - 4 - max((len(_left(c)) for c in status.caps), default=0)
     for place, cap in enumerate(status.caps):
         facts.add_row("" if place else "budget", _budget_bar(cap, room))
+    if status.edits:
+        facts.add_row("edits", Text(edit_counts(status.edits)))
     facts.add_row("pace", Text(_pace(status)))
     facts.add_row("calls", Text(_calls(status)))
     facts.add_row("stale", Text(_stale(status)))
@@ -280,20 +277,10 @@ def _stages(status: RunStatus) -> Table:
     return table
 
 
-# Shows how a run is doing, for the command that runs it and for `flashevolve watch`.
-
-
-# Progress on stderr: a live view on a terminal, and plain lines elsewhere.
-
-
-TICK_SECONDS = 0.25
-_PLAIN_SECONDS = 10
-_MAX_NOTES = 20
-
-
 class Progress:
     def __init__(self, show: Callable[[RunStatus | str], None], best: float | None) -> None:
         self._show, self._best = show, best
+        self._outcomes: dict[int, str] | None = None
 
     def searching(self, status: RunStatus) -> None:
         result = status.result
@@ -301,7 +288,20 @@ class Progress:
             self._best = result.best_score
             what = "The seed scores" if self._best == result.seed_score else "New best:"
             note(f"{duration(result.seconds)}  {what} {score(status.form.shown(self._best))}")
+        self._announce_edits(status)
         self._show(status)
+
+    def _announce_edits(self, status: RunStatus) -> None:
+        """Name each edit that has been kept or dropped since the first status."""
+        settled = [edit for edit in status.edits if edit.status != "waiting"]
+        if self._outcomes is None:
+            self._outcomes = {edit.id: edit.status for edit in settled}
+        for edit in settled:
+            if self._outcomes.get(edit.id) != edit.status:
+                self._outcomes[edit.id] = edit.status
+                when = duration(status.result.seconds)
+                note(f"{when}  Edit {edit.status}: {one_line(edit.summary, 80)}")
+                note(indented(one_line(edit_outcome(edit), 200), " " * 6))
 
     def testing(self, done: int, total: int, call_ages: Sequence[float]) -> None:
         self._show(f"scoring: {done}/{total} calls, {in_flight(call_ages)}")

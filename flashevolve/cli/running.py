@@ -27,6 +27,7 @@ from flashevolve.events import RELEASE, Began
 from flashevolve.history.history import History, state_of
 from flashevolve.history.result_format import ResultFormat, is_unscored
 from flashevolve.models.model import Model
+from flashevolve.report import exports
 from flashevolve.result import Result
 from flashevolve.runtime import forking, startup
 from flashevolve.runtime.host import Host, HostedRun
@@ -127,7 +128,8 @@ def _cut_short(result: Result, notes: Json, stop: Interrupted | FlashEvolveError
 
 
 def _answer(result: Result, notes: Json, tested: held_out.HeldOut | None = None) -> Answer:
-    summary.write_winner(result, notes)
+    for problem in exports.write_winner(result, notes):
+        note(f"warning: {problem}")
     note("")
     return summary.of_run(result, notes, tested)
 

@@ -21,6 +21,7 @@ from flashevolve.pool import Member
 from flashevolve.values import Json
 
 _LONGEST_SUMMARY = 200
+_INTERRUPTIONS = ("paused", "cancelled", "error")
 _REMOVAL = "(removed) "  # how release 0.1 began a lesson that deleted a text
 
 
@@ -68,7 +69,8 @@ def shown_edits(records: Mapping[int, EditRecord], state: State) -> list[EditRec
     """Return the edits in order of id, each with the status that it has in view of the winner."""
     winner = ResultFormat.in_notes(state.began.notes).winner(state.pool)
     held = {each for each in _listed(winner.data, "kept") if isinstance(each, int)}
-    shown = [_settled(records[id], id in held, bool(state.stopped)) for id in sorted(records)]
+    has_ended = state.stopped is not None and state.stopped.reason not in _INTERRUPTIONS
+    shown = [_settled(records[id], id in held, has_ended) for id in sorted(records)]
     return [*shown, *_from_lessons(winner, first_id=max(records, default=-1) + 1)]
 
 

@@ -2,25 +2,159 @@
 
 from __future__ import annotations
 
+import functools
+import heapq
+import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import attrs
 
 from flashevolve import events as ev
-from flashevolve._util import text
-from flashevolve.errors import ConfigError
+from flashevolve.history.edits import EditRecord, fold_edits, shown_edits
 from flashevolve.history.history import History
-from flashevolve.history.result_format import ResultFormat
+from flashevolve.history.result_format import ResultFormat, is_passing
 from flashevolve.history.stories import Story, stories
-from flashevolve.ledger.state import State, begun, fold, result_of
+from flashevolve.ledger.state import SEED_ITEM, State, begun, fold, result_of
 from flashevolve.log.files import Folder
 from flashevolve.pool import Member
-from flashevolve.report.activity import Activity
+from flashevolve.report.summary import RunSummary
 from flashevolve.result import Result
-from flashevolve.scoring.decision import Decision, decide
-from flashevolve.scoring.held_out import HeldOut
+from flashevolve.scoring import held_out
 from flashevolve.values import Json
+
+Interval = tuple[float, float]
+
+
+@attrs.define
+class Span:
+    """One item's time in one stage. `worker` is the lowest lane that was free at its start."""
+
+    item: int
+    stage: str
+    worker: int
+    start: float
+    end: float
+
+
+@attrs.define
+class CallTotals:
+    calls: int = 0
+    metric_calls: int = 0
+    sent: int = 0
+    received: int = 0
+    cost: float = 0.0
+    retries: int = 0
+    failures: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.sent + self.received
+
+    def add(self, call: ev.Call) -> None:
+        self.calls += 1
+        self.metric_calls += call.charge
+        self.failures += call.failure is not None
+        if isinstance(call, ev.ModelCalled):
+            self.retries += call.retries
+            if call.reply:
+                self.sent += call.reply.prompt_tokens
+                self.received += call.reply.completion_tokens
+                self.cost += call.cost
+
+
+class Activity:
+    """Collects a run's spans and usage. `by_model` is by role, with user code under None."""
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self.calls: list[Interval] = []
+        self.resumes: list[float] = []
+        self.workers: dict[str, int] = {}
+        self.by_stage: defaultdict[str, CallTotals] = defaultdict(CallTotals)
+        self.by_model: defaultdict[str | None, CallTotals] = defaultdict(CallTotals)
+        self.total = CallTotals()
+        self._open: dict[int, Span] = {}
+        self._free: defaultdict[str, list[int]] = defaultdict(list)
+        self._validation = ""
+
+    @property
+    def stages(self) -> list[str]:
+        """The stages in order of first use, with validation last."""
+        return sorted(self.workers, key=lambda stage: stage == self._validation)
+
+    def see(self, event: ev.Event, state: State) -> None:
+        match event:
+            case ev.Call():
+                self._called(event, state.live[event.item].item.stage)
+            case ev.Started():
+                self._started(event)
+            case ev.Ended():
+                self._ended(event)
+            case ev.Resumed():
+                self.resumes.append(event.time)
+
+    def close(self, time: float) -> None:
+        """Extend the work that was under way to the end of the log."""
+        for span in self._open.values():
+            span.end = time
+
+    def _called(self, call: ev.Call, stage: str) -> None:
+        role = call.request["model"] if isinstance(call, ev.ModelCalled) else None
+        for usage in (self.by_stage[stage], self.by_model[role], self.total):
+            usage.add(call)
+        self.calls.append((max(0.0, call.time - call.seconds), call.time))
+
+    def _started(self, event: ev.Started) -> None:
+        free, used = self._free[event.stage], self.workers.get(event.stage, 0)
+        worker = heapq.heappop(free) if free else used
+        self.workers[event.stage] = max(used, worker + 1)
+        span = Span(event.item, event.stage, worker, event.time, event.time)
+        self.spans.append(span)
+        self._open[event.item] = span
+        if event.item == SEED_ITEM:
+            self._validation = event.stage
+
+    def _ended(self, event: ev.Ended) -> None:
+        for usage in (self.by_stage[event.stage], self.total):
+            usage.metric_calls += event.abandoned
+        if span := self._open.pop(event.item, None):
+            span.end = event.time
+            heapq.heappush(self._free[span.stage], span.worker)
+        if isinstance(event, ev.Finished) and event.commit:
+            self._validation = event.stage
+
+    def busy(self, stage: str) -> list[Interval]:
+        """Return the intervals in which at least one of the stage's workers had an item."""
+        return list(merged((span.start, span.end) for span in self.spans if span.stage == stage))
+
+    def overlap(self) -> float:
+        """Return the seconds in which two or more stages worked."""
+        busy = [interval for stage in self.workers for interval in self.busy(stage)]
+        return sum(end - start for start, end, depth in depths(busy) if depth > 1)
+
+
+def merged(intervals: Iterable[Interval]) -> Iterator[Interval]:
+    """Yield the union of the intervals."""
+    current: Interval | None = None
+    for start, end in sorted(intervals):
+        if current and start > current[1]:
+            yield current
+            current = None
+        current = (current[0], max(current[1], end)) if current else (start, end)
+    if current:
+        yield current
+
+
+def depths(intervals: Iterable[Interval]) -> Iterator[tuple[float, float, int]]:
+    """Yield stretches of time, each with the number of intervals that cover it."""
+    edges = sorted(edge for start, end in intervals for edge in ((start, 1), (end, -1)))
+    before, depth = 0.0, 0
+    for time, step in edges:
+        if time > before:
+            yield before, time, depth
+        before, depth = time, depth + step
 
 
 @attrs.frozen
@@ -33,11 +167,10 @@ class Point:
 
 
 @attrs.frozen(kw_only=True)
-class Run:
-    """All that a report shows of one run. `validations` has the seed's and the best's calls.
+class RunRecord:
+    """All that a report or an export shows of one run.
 
-    `tables` are the algorithm's own, each a list of records, by title. `scorings` are the runs that
-    scored the seed and the winner on held-out rows, which may be one and the same.
+    `validations` has the calls that scored the seed and the best member, by serial.
     """
 
     name: str
@@ -45,58 +178,79 @@ class Run:
     status: str
     began: ev.Began
     models: Json
+    form: ResultFormat
     result: Result
+    edits: Sequence[EditRecord]
     stories: dict[int, Story]
     activity: Activity
     points: Sequence[Point]
     verdicts: dict[int, ev.Judged]
     items: dict[int, int]  # by the serial of the member that they made
     validations: dict[int, list[ev.Call]]
-    held_out: HeldOut | None = None
-    scorings: Sequence[Run] = ()
-    chosen: Member | None = None
-    tables: dict[str, list[dict[str, Json]]] = attrs.Factory(dict)
 
-    @property
-    def result_format(self) -> ResultFormat:
-        return ResultFormat.in_notes(self.began.notes)
+    @functools.cached_property
+    def summary(self) -> RunSummary:
+        tested = held_out.recorded(self.began.notes, self.result)
+        return RunSummary.of(self.result, self.began.notes, tested, self.edits)
 
-    @property
-    def decision(self) -> Decision:
-        return decide(self.result, self.result_format, self.held_out)
-
-    def shown(self, score: float | None) -> str:
-        """Format one of the run's scores on the user's scale."""
-        return text.score(self.result_format.shown(score))
-
-    def choosing(self, member: int | str | None) -> Run:
-        """Return the run with this member, or the newest, in the winner's place."""
-        pool = self.result.pool
-        if member is None:
-            return self
-        if isinstance(member, int) and member not in pool:
-            raise ConfigError(f"there is no member {member}; `flashevolve show` lists them")
-        chosen = pool[member] if isinstance(member, int) else pool.newest
-        mean = None if chosen.provisional else chosen.mean
-        result = attrs.evolve(self.result, best=chosen.artifact, best_score=mean)
-        return attrs.evolve(self, chosen=chosen, result=result)
+    @functools.cached_property
+    def scorings(self) -> list[RunRecord]:
+        """The runs that scored the seed and the winner on held-out rows. They may be one run."""
+        tested = self.summary.held_out
+        folders = [each.run_dir for each in tested.scorings if each.run_dir] if tested else []
+        runs = {folder: read(folder) for folder in dict.fromkeys(folders)}
+        return [runs[folder] for folder in folders]
 
     @property
     def seed(self) -> Member:
         return self.result.pool.members[0]
 
-    @property
+    @functools.cached_property
     def best(self) -> Member:
-        return self.chosen or self.result_format.winner(self.result.pool)
+        return self.form.winner(self.result.pool)
 
-    @property
-    def members(self) -> list[Member]:
-        """Every member that ever joined the pool, the retracted ones too."""
+    @functools.cached_property
+    def members(self) -> dict[int, Member]:
+        """Every member that ever joined, by serial. A fork may lack a parent that they name."""
         pool = self.result.pool
         serials = {each.serial for each in (*pool.members, *(c.member for c in pool.changes))}
-        return [pool[serial] for serial in sorted(serials)]
+        return {serial: pool[serial] for serial in sorted(serials)}
 
-    @property
+    @functools.cached_property
+    def ancestry(self) -> set[int]:
+        """The serials of the best member and its ancestors."""
+        line, unvisited = set(), [self.best.serial]
+        while unvisited:
+            if (serial := unvisited.pop()) in self.members and serial not in line:
+                line.add(serial)
+                unvisited += self.members[serial].parents
+        return line
+
+    @functools.cached_property
+    def productive_items(self) -> set[int]:
+        """The items that became members or did their job, and those that led to them."""
+        kept: set[int] = set()
+        unvisited = [s.item for s in self.stories.values() if s.fate in ("accepted", "done")]
+        while unvisited:
+            if (item := unvisited.pop()) not in kept:
+                kept.add(item)
+                story = self.stories[item]
+                unvisited += story.sources + ([] if story.origin is None else [story.origin])
+        return kept
+
+    def checkpoints(self) -> list[Member]:
+        """Return the members less the amendments between them, with parents that skip those."""
+        kept = []
+        skipped: dict[int, tuple[int, ...]] = {}
+        for member in self.members.values():
+            parents = tuple(each for at in member.parents for each in skipped.get(at, [at]))
+            if is_passing(member, self.result.pool):
+                skipped[member.serial] = parents
+            else:
+                kept.append(attrs.evolve(member, parents=parents))
+        return kept
+
+    @functools.cached_property
     def rows(self) -> list[Json]:
         """The validation rows, if the workflow or its task logs them in a field named `val`."""
         workflow = self.began.workflow if isinstance(self.began.workflow, dict) else {}
@@ -107,20 +261,50 @@ class Run:
                 return rows
         return []
 
+    def reply(self, member: Member, number: int) -> str | None:
+        """Return a member's reply to a validation row, or None if the log leaves it in doubt."""
+        if (kept := held_out.reply_to(member, number)) is not None:
+            return kept
+        found = self._replies.get((member.serial, self.cell(number, "input")), set())
+        return next(iter(found)) if len(found) == 1 else None
 
-def read(folder: Folder) -> Run:
+    def cell(self, number: int, column: str) -> str | None:
+        """Return the text in one column of a validation row, if the log has it."""
+        row = self.rows[number] if 0 <= number < len(self.rows) else None
+        return _as_text(row[column]) if isinstance(row, dict) and column in row else None
+
+    @functools.cached_property
+    def _replies(self) -> dict[tuple[int, str | None], set[str]]:
+        """The replies of the validations, by the member's serial and the request's last message."""
+        replies: dict[tuple[int, str | None], set[str]] = defaultdict(set)
+        for serial, calls in self.validations.items():
+            for call in calls:
+                if isinstance(call, ev.ModelCalled) and call.reply and call.request["messages"]:
+                    asked = _as_text(call.request["messages"][-1].get("content"))
+                    replies[serial, asked].add(call.reply.text)
+        return replies
+
+
+def _as_text(value: Json) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def read(folder: Folder) -> RunRecord:
     history, reader = History(folder), _Reader()
     live = history.is_live()  # asked first: a run that ends meanwhile has logged its stop
     by_item = stories(reader.follow(history.events()))
     state = begun(reader.state)
     reader.activity.close(state.time)
-    return Run(
+    form = ResultFormat.in_notes(state.began.notes)
+    return RunRecord(
         name=history.run_dir.resolve().name,
         folder=history.run_dir,
         status="stopped" if state.stopped else "running" if live else "killed",
         began=state.began,
         models=state.models,
-        result=ResultFormat.in_notes(state.began.notes).settled(result_of(state, history.run_dir)),
+        form=form,
+        result=form.settled(result_of(state, history.run_dir)),
+        edits=shown_edits(reader.edits, state),
         stories=by_item,
         activity=reader.activity,
         points=reader.points,
@@ -141,6 +325,7 @@ class _Reader:
     def __init__(self) -> None:
         self.state: State | None = None
         self.activity = Activity()
+        self.edits: dict[int, EditRecord] = {}
         self.points: list[Point] = []
         self.verdicts: dict[int, ev.Judged] = {}
         self.items: dict[int, int] = {}
@@ -151,6 +336,7 @@ class _Reader:
         for event in events:
             self.state = fold(self.state, event)
             self.activity.see(event, self.state)
+            fold_edits(self.edits, event)
             self._see(event, self.state)
             yield event
 

@@ -1,148 +1,208 @@
-"""What each run found, and what it took."""
+"""Defines `RunSummary`, the one account of a run from which its text, JSON and page are made."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
-from flashevolve._util import text
-from flashevolve._util.text import clip
-from flashevolve.history.result_format import why_stopped
-from flashevolve.report.costs import model_name
-from flashevolve.report.decision import decision_card, evidence, tone
-from flashevolve.report.diffs import artifact_text
-from flashevolve.report.markup import Content, Html, note, table, tag
-from flashevolve.report.progress import series
-from flashevolve.report.run import Run
-from flashevolve.scoring import statistics
-from flashevolve.values import Json
+import attrs
 
-_MAX_RECORDS, _MAX_CELL = 100, 200
+from flashevolve._util.text import count, money, one_line
+from flashevolve.algorithm import algorithm_of
+from flashevolve.bad_replies import CUT_OFF_EFFECT
+from flashevolve.history.edits import EditRecord
+from flashevolve.history.result_format import ResultFormat, why_stopped
+from flashevolve.pool import Member
+from flashevolve.result import Result
+from flashevolve.rows.row import shown_input
+from flashevolve.scoring.decision import Decision, decide, length, price_of_winning
+from flashevolve.scoring.held_out import HeldOut
+from flashevolve.values import Json, plain
 
-
-def status(run: Run) -> str:
-    if (reason := run.result.stop_reason) is None:
-        return "Still running" if run.status == "running" else "Killed, and can be resumed"
-    return why_stopped(reason).capitalize()
-
-
-def setting(run: Run) -> str:
-    """Name the run's workflow, staleness policy, models and status in one line."""
-    workflow = run.began.workflow if isinstance(run.began.workflow, dict) else {}
-    policy = _class_name(workflow.get("staleness"))
-    sources = dict.fromkeys(model_name(run, role).partition(": ")[2] for role in run.models)
-    facts = [_class_name(workflow), policy and f"staleness: {policy}", *sources, status(run)]
-    return " · ".join(filter(None, facts))
+Line = tuple[str, str]
+"""A label, and the text beside it. A line with no label goes on from the one before."""
 
 
-def _class_name(described: Json) -> str:
-    name = described.get("@type", "") if isinstance(described, dict) else ""
-    return str(name).rpartition(":")[2].rpartition(".")[2]
+@attrs.frozen(kw_only=True)
+class RunSummary:
+    """What a run found, and what to do about it. The best of its `result` is the winner.
+
+    `files` are those that hold the winner. The run's algorithm adds `own_lines` to the text, and
+    `own_fields` to the JSON.
+    """
+
+    result: Result
+    notes: Json
+    form: ResultFormat
+    held_out: HeldOut | None
+    decision: Decision
+    edits: Sequence[EditRecord]
+    files: Sequence[Path]
+    own_lines: Sequence[str]
+    own_fields: dict[str, Json]
+
+    @classmethod
+    def of(
+        cls,
+        result: Result,
+        notes: Json,
+        held_out: HeldOut | None,
+        edits: Sequence[EditRecord],
+        files: Sequence[Path] = (),
+    ) -> RunSummary:
+        form = ResultFormat.in_notes(notes)
+        result = form.settled(result)
+        lines, fields = algorithm_of(notes).summary(result, held_out.means if held_out else {})
+        return cls(
+            result=result,
+            notes=notes,
+            form=form,
+            held_out=held_out,
+            decision=decide(result, form, held_out),
+            edits=edits,
+            files=files,
+            own_lines=lines,
+            own_fields=fields,
+        )
+
+    @property
+    def seed(self) -> Member:
+        return self.result.pool.members[0]
+
+    @property
+    def winner(self) -> Member:
+        return self.form.winner(self.result.pool)
+
+    @property
+    def is_seed(self) -> bool:
+        return self.winner is self.seed
+
+    @property
+    def title(self) -> str:
+        """What to call the winner, as in "Best prompt"."""
+        is_untested = self.form.online or (self.winner.provisional and not self.is_seed)
+        return f"{'Newest' if is_untested else 'Best'} {self.form.noun}"
+
+    @property
+    def kept(self) -> list[EditRecord]:
+        return [edit for edit in self.edits if edit.status == "kept"]
+
+    @property
+    def stopped(self) -> str:
+        """Why the run stopped, or nothing if it has not."""
+        reason = self.result.stop_reason
+        return why_stopped(reason, self.result.detail) if reason else ""
+
+    def evidence(self) -> Iterator[Line]:
+        """Yield what stands beside the scores: their scale, and what the winner changes."""
+        if self.form.score_range:
+            yield "Scale", "from {:g}, the worst, to {:g}".format(*self.form.score_range)
+        if self.is_seed:
+            return
+        yield from price_of_winning(self.seed.artifact, self.result.best, self.held_out).items()
+        if self.held_out:
+            found = self.held_out.comparison
+            yield "Rows", _better_and_worse(len(found.fixed), len(found.broken))
+
+    def as_json(self) -> dict[str, Json]:
+        result, form = self.result, self.form
+        unmeasured = dict.fromkeys(("gain", "margin", "interval"))
+        return {
+            **self.own_fields,
+            **totals(result),
+            "decision": self.decision.action,
+            "reason": self.decision.reason,
+            "best": "\n\n".join(result.best.values()),
+            "components": result.best,
+            "best_score": form.shown(result.best_score),
+            "seed_score": form.shown(result.seed_score),
+            "score_range": form.score_range,
+            "length": {"seed": length(self.seed.artifact), "best": length(result.best)},
+            "edits": plain(list(self.edits)),
+            "lessons": [
+                {"component": edit.component, "text": edit.added.strip() or edit.summary}
+                | unmeasured
+                for edit in self.kept
+            ],
+            "files": list(map(str, self.files)),
+            "version": result.pool.version,
+            "held_out": self.held_out and _held_out_json(self.held_out),
+        }
 
 
-def summary(run: Run, room: int) -> Iterator[Content]:
-    if run.result.stop_reason == "error":
-        yield tag("p.warning", f"Stopped on an error: {clip(run.result.detail, 2_000)}")
-    which = "Newest" if run.result_format.online or run.best.provisional else "Best"
-    title = "The seed" if run.best is run.seed else f"{which} artifact, member {run.best.serial}"
-    title += f" · {text.count(sum(map(len, run.best.artifact.values())), 'character')}"
-    yield tag(
-        "div.pair",
-        decision_card(run),
-        # A character may take six bytes once it is escaped.
-        tag(
-            "div.card.winner", tag("p.caption", title), artifact_text(run.best.artifact, room // 6)
-        ),
-    )
-    yield tag(
-        "dl.tiles",
-        (
-            tag("div.card", tag("dt", name), tag("dd.big", value), tag("dd", aside))
-            for name, value, aside in _tiles(run)
-        ),
-    )
-    yield from evidence(run, room // 4)
-    for name, records in run.tables.items():
-        yield _own_table(name, records)
+def totals(result: Result) -> dict[str, Json]:
+    """Return the fields that say what a run spent, and why it stopped."""
+    others = attrs.filters.exclude("pool", "best", "best_score", "seed_score")
+    return {
+        **attrs.asdict(result, recurse=False, filter=others),
+        "run_dir": result.run_dir and str(result.run_dir),
+        "error": result.detail if result.stop_reason == "error" else None,
+    }
 
 
-def _own_table(name: str, records: Sequence[dict[str, Json]]) -> Html:
-    columns = sorted(records[0], key=lambda key: not isinstance(records[0][key], str))
-    labels = sum(isinstance(value, str) for value in records[0].values())
-    rows = ([_cell(record.get(key)) for key in columns] for record in records[:_MAX_RECORDS])
-    head = [key.replace("_", " ").capitalize() for key in columns]
-    rest = len(records) - _MAX_RECORDS
-    return tag(
-        "div.card",
-        tag("p.caption", name.capitalize()),
-        table(head, rows, labels=labels),
-        note(f"Left out: {text.count(rest, 'more row')}.") if rest > 0 else None,
-    )
-
-
-def _cell(value: Json) -> str:
-    if isinstance(value, float):
-        return f"{round(value, 3):,g}"
-    return "–" if value is None else clip(str(value), _MAX_CELL)
-
-
-def _tiles(run: Run) -> Iterator[tuple[str, str, str]]:
-    result = run.result
-    if tested := run.held_out:
-        ends = statistics.interval(list(tested.scorings[1].pool.best.scores.values()))
-        low, high = map(text.score, sorted(map(run.result_format.shown, ends)))
-        aside = f"95%: {low} to {high} · seed {text.score(tested.seed_score)}"
-        yield "Held-out score", text.score(tested.best_score), aside
-    yield (
-        "Online score" if run.result_format.online else "Validation score",
-        run.shown(result.best_score),
-        f"seed {run.shown(result.seed_score)}",
-    )
-    yield (
-        "Proposals",
-        f"{result.proposals:,}",
-        text.count(len(result.pool.confirmed), "member"),
-    )
-    yield (
-        "Running time",
-        text.duration(result.seconds),
-        text.count(result.metric_calls, "metric call"),
-    )
-    cost = (
-        f"${text.money(result.cost)}"
-        if result.cost
-        else text.count(result.model_calls, "model call")
-    )
-    yield "Tokens", text.short(result.tokens), cost
-
-
-def comparison(runs: Sequence[Run], room: int) -> Iterator[Content]:
-    head = ("Run", "Held out", "Held-out gain", "Validation", "Time", "Tokens", "Cost")
-    yield tag("div.card.runs", table(head, map(_row, runs, range(len(runs)))))
-    yield tag("div.card.list", (_folded(run, room) for run in runs))
-
-
-def _folded(run: Run, room: int) -> Html:
-    title = tag("summary", tag("b", run.name), tag("span.aside", setting(run)))
-    return tag("details", title, tag("div.body", summary(run, room)))
-
-
-def _row(run: Run, index: int) -> list[Content]:
-    tested, result, outcome = run.held_out, run.result, run.decision
-    held_out = ["–", "–"]
-    if tested:
-        gain = text.gain(tested.best_score - tested.seed_score)
-        held_out = [text.score(tested.best_score), f"{gain} ± {text.score(tested.margin)}"]
-    name = tag(f"i.stroke.{series(index)}"), tag("b", run.name)
-    stopped = run.status == "stopped" and result.stop_reason != "error"
-    return [
-        (
-            name,
-            tag(f"p.tone.{tone(outcome)}", outcome.headline),
-            None if stopped else note(status(run)),
-        ),
-        *held_out,
-        f"{run.shown(result.seed_score)} → {run.shown(result.best_score)}",
-        text.duration(result.seconds),
-        text.short(result.tokens),
-        text.money(result.cost),
+def _held_out_json(tested: HeldOut) -> Json:
+    hidden = attrs.filters.exclude("comparison", "means", "scorings", "worse")
+    worse = [
+        {**attrs.asdict(each, filter=attrs.filters.exclude("row")), "input": asked(each.row)}
+        for each in tested.worse
     ]
+    found = tested.comparison
+    paired = {"p_value": found.p_value, "better_rows": len(found.fixed), "worse": worse}
+    return {**attrs.asdict(tested, filter=hidden), **paired}
+
+
+def asked(row: Json) -> Json:
+    """Return what a row asks: its input as text, or else the whole row."""
+    return shown_input(row) if isinstance(row, dict) and "input" in row else row
+
+
+def edit_counts(edits: Iterable[EditRecord]) -> str:
+    numbers = Counter(edit.status for edit in edits)
+    return ", ".join(
+        f"{numbers[status]:,} {status}"
+        for status in ("kept", "dropped", "waiting")
+        if numbers[status] or status == "kept"
+    )
+
+
+def edit_outcome(edit: EditRecord) -> str:
+    """Say what an edit was tried on, and why it has its status."""
+    if not (trial := edit.trial):
+        return edit.reason
+    company = f"together with {count(trial.edits - 1, 'other edit')} " if trial.edits > 1 else ""
+    rows = f"{count(trial.rows, 'row')}: {_better_and_worse(trial.better, trial.worse)}"
+    return f"Tried {company}on {rows}. {edit.reason}"
+
+
+def _better_and_worse(better: int, worse: int) -> str:
+    return f"{better:,} got better and {worse:,} got worse"
+
+
+def call_notes(result: Result, tested: HeldOut | None) -> Iterator[Line]:
+    """Yield lines on the calls that were lost, cached or badly answered, the held-out ones too."""
+    runs = [result, *{id(each): each for each in (tested.scorings if tested else ())}.values()]
+    if lost := sum(each.unrecorded_tokens for each in runs):
+        yield "", f"perhaps {count(lost, 'more token')}, on requests that were cancelled or lost"
+    if cached := sum(each.cached_tokens for each in runs):
+        line = f"{count(cached, 'token')} came from the cache"
+        if saving := sum(each.cache_saving for each in runs):
+            line += f", which {'saved' if saving > 0 else 'cost'} ${money(abs(saving))}"
+        yield "Caching", line
+    yield from labelled("Bad replies", _bad_replies(runs))
+
+
+def _bad_replies(runs: Sequence[Result]) -> Iterator[str]:
+    for cause in dict.fromkeys(cause for run in runs for cause in run.bad_replies):
+        total = sum(run.bad_replies.get(cause, 0) for run in runs)
+        examples = filter(None, (run.bad_reply_examples.get(cause) for run in runs))
+        example = one_line(next(examples, ""), 70)
+        yield f"{total:,} {cause.replace('_', ' ')}{example and ', such as: '}{example}"
+        if cause == "cut_off":
+            yield CUT_OFF_EFFECT
+
+
+def labelled(label: str, texts: Iterable[str]) -> Iterator[Line]:
+    """Yield the texts as lines, with the label beside the first."""
+    for place, text in enumerate(texts):
+        yield "" if place else label, text

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import attrs
@@ -27,29 +25,6 @@ class Decision:
     headline: str
     reason: str
     comparison: statistics.Comparison | None = None
-
-
-@attrs.frozen
-class Lesson:
-    """A lesson that the winner kept, and its `gain`.
-
-    The 95% `interval` reaches `margin` to each side, but no further than the scale allows.
-    """
-
-    component: str
-    text: str
-    gain: float
-    margin: float
-    interval: tuple[float, float]
-
-    @property
-    def is_clear(self) -> bool:
-        return self.interval[0] > 0 or self.interval[1] < 0
-
-    @property
-    def wording(self) -> str:
-        """The text without its bullet, which would read as a sign beside the figures."""
-        return re.sub(r"\A[-*+] +", "", self.text)
 
 
 def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decision:
@@ -164,24 +139,3 @@ def _from_to(was: float, now: float, unit: str) -> str:
 
 def _percent(was: float, now: float) -> str:
     return f" ({now / was - 1:+,.0%})" if was else ""
-
-
-def lessons_of(member: Member, seed: Member, form: ResultFormat) -> list[Lesson]:
-    """Return the lessons that a member's search credited, the most valuable first."""
-    largest = statistics.largest_change([*seed.scores.values(), *member.scores.values()])
-    lessons = _lessons(member, form, largest)
-    return sorted(lessons, key=lambda lesson: -lesson.gain / form.shown_change(1))
-
-
-def _lessons(member: Member, form: ResultFormat, largest: float) -> Iterator[Lesson]:
-    def shown(change: float) -> float:
-        return form.shown_change(max(-largest, min(change, largest)))
-
-    listed = member.data.get("lessons") if isinstance(member.data, Mapping) else None
-    for each in listed if isinstance(listed, list | tuple) else ():
-        match each:
-            case {"text": str(text), "gain": float() | int() as gain, "error": float() | int()}:
-                half, component = statistics.Z * each["error"], str(each.get("component", ""))
-                low, high = sorted((shown(gain - half), shown(gain + half)))
-                margin = abs(form.shown_change(half))
-                yield Lesson(component, text, shown(gain), margin, (low, high))

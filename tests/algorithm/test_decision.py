@@ -12,7 +12,7 @@ from flashevolve.cli import main
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.scoring import held_out
-from flashevolve.scoring.decision import decide, lessons_of
+from flashevolve.scoring.decision import decide
 from flashevolve.testing import simulate, toy_job
 
 
@@ -94,31 +94,6 @@ def test_what_cannot_be_scored_is_refused(search):
         held_out.score_held_out(*search, [])
     with pytest.raises(ConfigError, match="no installed algorithm"):
         held_out.score_held_out(toy_job(), simulate(toy_job(metric_calls=20)).result, rows(1, 0, 1))
-
-
-def test_lessons_come_on_the_users_scale_and_best_first():
-    listed = [{"text": "a", "gain": 0.01, "error": 0.02}, {"text": "b", "gain": 0.2, "error": 0.05}]
-    member = fe.Member(1, {"p": ""}, data={"lessons": [*listed, "not a lesson"]})
-    first, second = lessons_of(member, member, ResultFormat(score_range=(5, 1)))
-    assert (first.text, first.gain, first.margin) == ("b", -0.8, pytest.approx(0.392, abs=1e-3))
-    assert first.is_clear and not second.is_clear
-
-
-@pytest.mark.parametrize(
-    ("seed_score", "scale", "gain", "shown"),
-    [
-        (0, None, 0.9, (0.9, 0.508, 1)),
-        (0, None, 1.1, (1, 0.708, 1)),
-        (0, (5, 1), 0.9, (-3.6, -4, -2.032)),
-        (-7, None, 0.9, (0.9, 0.508, 1.292)),  # a scale with no known ends
-    ],
-)
-def test_a_lessons_interval_stays_within_the_scale(seed_score, scale, gain, shown):
-    listed = [{"text": "a", "gain": gain, "error": 0.2}]
-    member = fe.Member(1, {"p": "a"}, scores={0: 1}, data={"lessons": listed})
-    seed = fe.Member(0, {"p": ""}, scores={0: seed_score})
-    [lesson] = lessons_of(member, seed, ResultFormat(score_range=scale))
-    assert (lesson.gain, *lesson.interval) == pytest.approx(shown, abs=1e-3)
 
 
 def test_a_single_score_gets_no_interval(search):

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import attrs
+import editing
 import pytest
 import quiz
 from rich.console import Console
@@ -13,7 +14,8 @@ from rich.console import Console
 import flashevolve as fe
 from flashevolve import events as ev
 from flashevolve.cli import progress
-from flashevolve.cli.progress import Cap, Monitor, StageLoad
+from flashevolve.cli.progress import Cap, Monitor, StageCounts
+from flashevolve.testing import simulate
 
 OPTIMIZE = "optimize quiz.csv --search paper --model openai/m --run-dir run"
 
@@ -60,7 +62,7 @@ def test_the_view_fits_and_keeps_names_as_text(run, width):
     status = attrs.evolve(
         Monitor(Path("run")).read([41.2, 3.0]),
         caps=(Cap("tokens", 2_000_000, 1_250_000), Cap("minutes", 600, 90), Cap("cost", 2, 0.5)),
-        stages=(StageLoad("[/b]:cat:\x1b[2J\n", 3, 2, 1),),
+        stages=(StageCounts("[/b]:cat:\x1b[2J\n", 3, 2, 1),),
         stale=Counter(accept=1, repair=2, discard=3),
         tokens_per_second=1234.5,
         retries=1,
@@ -100,3 +102,21 @@ def test_a_slow_load_is_announced_once(run, monkeypatch, capsys):
         progress.LOADING,
         progress.status_line(ready),
     ]
+
+
+def test_each_edit_is_announced_once_when_it_is_kept_or_dropped(capsys):
+    simulation, monitor = simulate(editing.editing_job()), Monitor(Path("run"))
+    Path("run").mkdir()
+    with progress.shown(None) as shown:
+        for records in range(1, simulation.records + 1):
+            Path("run/events.jsonl").write_bytes(simulation.cut(records))
+            shown.searching(status := monitor.read())
+    err = capsys.readouterr().err
+    assert [line.partition("Edit ")[2] for line in err.splitlines() if "Edit " in line] == [
+        "kept: Refunds are billing.",
+        "dropped: Shout.",
+        "dropped: Be brief.",
+    ]
+    assert "on 4 rows: 0 got better and 2 got worse. It did harm." in err
+    for view in (drawn(status, 80), progress.status_line(status)):
+        assert "1 kept, 2 dropped" in view

@@ -7,11 +7,13 @@ from importlib import metadata
 from pathlib import Path
 
 import attrs
+import editing
 import pytest
 import quiz
 from loopback import completion
 
 import flashevolve as fe
+from flashevolve.testing import simulate
 
 RUN = "optimize quiz.csv --model openai/m --run-dir run --search paper --max-metric-calls 70"
 
@@ -113,9 +115,35 @@ def test_the_version(text, capsys):
     assert capsys.readouterr().out == f"flashevolve {metadata.version('flashevolve')}\n"
 
 
-def test_the_summary_and_the_report_say_what_lessons_earned_and_why_it_stopped(text, few_topics):
+def test_the_summary_has_the_diff_and_show_has_every_edit(run, text):
+    simulate(editing.editing_job()).save("run")
+    out = text("show run")[0]
+    assert "Edits        1 kept, 2 dropped\nKept         Refunds are billing.\n" in out
+    assert "seed:\n    @@ -1 +1,2 @@\n     Sort the tickets.\n    +Refunds are billing.\n" in out
+    assert re.search(r"1  dropped  Shout.\n +Tried together with 2 other edits on 4 rows", out)
+    assert "the winner does not have it" in " ".join(out.split())
+    shown = run("show run")
+    assert shown["edits"] == [attrs.asdict(edit) for edit in fe.History("run").edits()]
+    figures = {"gain": None, "margin": None, "interval": None}
+    assert shown["lessons"] == [{"component": "prompt", "text": "Refunds are billing."} | figures]
+    assert [edit["status"] for edit in run("show run --at 0")["edits"]] == ["waiting"]
+
+
+def test_the_summary_leaves_out_the_lines_that_did_not_change(text):
+    seed = "\n".join(f"Line {n} of the prompt." for n in range(50))
+    simulate(fe.Job(editing.Editing(seed={"prompt": seed}))).save("run")
+    out = text("show run")[0]
+    assert " Line 49 of the prompt.\n    +Refunds are billing." in out and "Line 48" not in out
+
+
+def test_a_huge_diff_is_cut(text):
+    simulate(editing.editing_job((("Be brief.\n" * 3000, 1.0),))).save("run")
+    out = text("show run")[0]
+    assert len(out) < 8000 and "more characters; see flashevolve export run]" in out
+
+
+def test_the_summary_and_the_report_say_why_it_stopped(text):
     out, _ = text("optimize quiz.csv --model openai/quiz --max-metric-calls 20000 --run-dir run")
-    assert re.search(r"Lessons +what each earned.*\n +\+0\.\d+ \(\S+ to \+0\.\d+\)  \w", out)
     why = re.search(r"Stopped +(.*)", out)[1]
     assert not why.startswith("finished")
     text("report run")

@@ -19,6 +19,8 @@ from flashevolve.log.files import Cursor, File
 
 KEPT = Path(__file__).parent / "release_0_1"
 SHOWN = json.loads((KEPT / "shown.json").read_text())
+for _lesson in (each for fields in SHOWN.values() for each in fields.get("lessons") or ()):
+    _lesson.update(gain=None, margin=None, interval=None)  # they were estimated, not measured
 EARLIER = {**scenarios.CALLS, **scenarios.COMMANDS}
 SEARCHES = [name for name in SHOWN if not name.startswith("eval")]
 _MORE_CALLS = {"gepa": 40, "ace": 12, "harness": 18, "search": 60, "agent": 25, "program": 4}

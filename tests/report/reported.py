@@ -7,7 +7,7 @@ import lessons
 
 import flashevolve as fe
 from flashevolve.adapters.gepa import prepare
-from flashevolve.report.page import page
+from flashevolve.report.page import page, templates
 from flashevolve.report.run import read
 from flashevolve.scoring import held_out
 from flashevolve.testing import simulate
@@ -95,7 +95,9 @@ class _Parser(HTMLParser):
         assert self.stack.pop().tag == tag
 
     def handle_data(self, data):
-        self.stack[-1].children.append(data)
+        is_layout = not data.strip() and "\n" in data
+        if not is_layout or any(node.attributes.get("class") == "text" for node in self.stack):
+            self.stack[-1].children.append(data)
 
 
 def parsed(html):
@@ -103,6 +105,10 @@ def parsed(html):
     parser.feed(html)
     (root,) = parser.stack
     return root
+
+
+def diff(before, after):
+    return templates().get_template("parts.html").module.diff(before, after)
 
 
 def page_of(*folders):

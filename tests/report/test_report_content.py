@@ -4,20 +4,20 @@ import json
 import re
 
 import attrs
+import editing
 import lessons
 import pytest
 import reported
-from reported import page_of, parsed
+from reported import diff, page_of, parsed
 
 import flashevolve as fe
 from flashevolve import events as ev
 from flashevolve.adapters.gepa import prepare
 from flashevolve.cli import main
 from flashevolve.log.files import File
-from flashevolve.report import activity, axes
+from flashevolve.report import charts
 from flashevolve.report import page as page_module
-from flashevolve.report.diffs import diff
-from flashevolve.report.run import read
+from flashevolve.report.run import depths, merged, read
 from flashevolve.testing import simulate, toy_job
 
 
@@ -48,8 +48,9 @@ def test_the_summary_has_the_winner_and_the_held_out_score(page, simulation):
     assert page.one(".tiles").texts("dd")[:2] == ["1.000", "95%: 0.912 to 1.000 · seed 0.000"]
 
 
-def test_a_validation_gain_is_not_passed_off_as_tested(folder, simulation):
-    assert "flatters it" in read(folder).decision.reason
+def test_a_validation_gain_is_not_passed_off_as_tested(tmp_path):
+    reported.saved(tmp_path, max_metric_calls=100)
+    assert "flatters it" in page_of(tmp_path).one(".verdict").text
 
 
 def test_the_chart_has_each_commit_at_its_time_and_tokens(folder, simulation, page):
@@ -84,9 +85,9 @@ def test_overlap_tells_a_synchronous_run_from_another(tmp_path, folder, simulati
 
 def test_arithmetic_on_intervals():
     intervals = [(4, 5), (0, 2), (1, 3)]
-    assert list(activity.merged(intervals)) == [(0, 3), (4, 5)]
-    assert activity.coverage(intervals, 8, 4) == [1.5, 0.5, 0.5, 0]
-    assert [depth for _, _, depth in activity.depths(intervals)] == [1, 2, 1, 0, 1]
+    assert list(merged(intervals)) == [(0, 3), (4, 5)]
+    assert charts.coverage(intervals, 8, 4) == [1.5, 0.5, 0.5, 0]
+    assert [depth for _, _, depth in depths(intervals)] == [1, 2, 1, 0, 1]
 
 
 def test_each_member_shows_what_it_added_to_its_parent(page, simulation):
@@ -205,7 +206,7 @@ def test_a_page_short_of_room_keeps_the_winner_and_says_what_is_left_out(
 
 @pytest.mark.parametrize("scores", [[0], [1, 1], [-5, -3], [1e-20, 2e-20], [-9e299, 9e299]])
 def test_any_scores_fit_their_axis(scores):
-    axis = axes.score_axis(scores)
+    axis = charts.score_axis(scores)
     assert all(0 < axis.place(score) < 100 for score in scores) and len(axis.ticks) <= 6
 
 
@@ -238,7 +239,7 @@ def test_many_long_members_make_a_bounded_page(tmp_path):
     assert len(html) < 2_000_000 and "of 201 members" in html and 'id="run-0-member-200"' in html
 
 
-def test_the_summary_has_the_worse_rows_the_lessons_and_the_diff(tmp_path):
+def test_the_summary_has_the_worse_rows_and_the_diff(tmp_path):
     def solver(messages):
         if messages[-1]["content"] == "question 19 on topic 3":
             return "spoilt" if "rule" in messages[0]["content"] else "right"
@@ -251,18 +252,23 @@ def test_the_summary_has_the_worse_rows_the_lessons_and_the_diff(tmp_path):
     assert main(["report", str(tmp_path)]) == 0
     page = parsed((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert page.one(".worse").texts(".text") == ["question 19 on topic 3", "right", "spoilt"]
-    assert "1 got worse" in page.one(".facts").text and "rule" in page.one(".change").text
-    credited = [{"text": "<b>Be brief.", "gain": 0.1, "error": 0.1}]
-    credited.append({"text": "Guess.", "gain": -0.9, "error": 0.1})
-    chosen = attrs.evolve(result.pool.best, data={"lessons": credited})
-    table = parsed(page_module.page([attrs.evolve(read(tmp_path), chosen=chosen)])).one(".lessons")
-    assert table.texts("td")[:4] == ["<b>Be brief.", "", "+0.100", "−0.096 to +0.296"]
-    assert table.texts("td")[4:] == ["Guess.", "", "−0.900", "−1.000 to −0.704"]
-    assert table.all(".other")
+    assert "1 got worse" in page.one(".verdict").text and "rule" in page.one(".change").text
+
+
+def test_each_edit_says_what_it_was_tried_on_and_why_it_was_kept_or_dropped(tmp_path):
+    rules = (("Shout.", None), (reported.HOSTILE[:90], 1.0))
+    simulate(editing.editing_job(rules)).save(tmp_path)
+    page = page_of(tmp_path)
+    kept, dropped = page.one("#edits").all("details")
+    assert page.all("script") == [] and kept.texts("ins") == kept.texts("b") == [rules[1][0]]
+    assert kept.texts(".note") == ["Tried on 4 rows: 3 got better and 1 got worse. It helped."]
+    assert [each.one(".badge").text for each in (kept, dropped)] == ["kept", "dropped"]
+    assert "together with 2 other edits on 4 rows" in dropped.text
+    assert "1 kept, 1 dropped" in page.one(".tiles").text
 
 
 def test_an_axis_is_labelled_on_the_users_scale():
-    axis = axes.score_axis([0.25, 0.75], lambda score: 10 - 8 * score)
+    axis = charts.score_axis([0.25, 0.75], lambda score: 10 - 8 * score)
     assert [(value, label) for value, label in axis.ticks][::2][:2] == [(0.75, "4"), (0.5, "6")]
 
 

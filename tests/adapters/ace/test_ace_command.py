@@ -46,11 +46,11 @@ def run(text):
 def test_a_run_from_start_to_export(text, run):
     said = text(OPTIMIZE)
     assert said.startswith("Ship it.")
-    assert "Best playbook:\n    ## STRATEGIES & INSIGHTS\n    [sai-00001]" in said
+    assert "Best playbook, as a diff against the seed:" in said and "\n    +[sai-00001]" in said
     assert "Held out     1.000, seed 0.000, on 8 rows" in said
     assert run("replay run")["agrees"]
     assert "amended, not scored" in text("show run")
-    assert "Best playbook:" in text("watch run")
+    assert "Best playbook," in text("watch run")
     text("export run -o book.txt")
     assert len(Playbook.load("book.txt").bullets) == 4
     history = list(csv.DictReader(io.StringIO(text("export run --history"))))
@@ -73,14 +73,14 @@ def test_an_online_run_reports_its_online_score(text, run):
     assert (summary["seed_score"], summary["best_score"]) == (0, 0.5)
     assert summary["held_out"]["best_score"] == 1
     shown = text("show run")
-    assert "Newest playbook:" in shown
+    assert "Newest playbook," in shown
     assert "Online       0.500 over 32 rows" in shown
     assert text("export run") == text("export run --member newest")
     text("report run")
     assert "Online score" in Path("run/report.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize(("every", "title"), [(1000, "Newest playbook:"), (8, "Best playbook:")])
+@pytest.mark.parametrize(("every", "title"), [(1000, "Newest playbook,"), (8, "Best playbook,")])
 def test_a_run_cut_short_offers_its_newest_playbook(text, every, title):
     made = ace_school.job(ace_school.rows(200, topics=200), validate_every=every, max_minutes=0.5)
     simulation, result = ace_school.learn(made)
@@ -101,8 +101,7 @@ def test_a_huge_playbook_does_not_flood_the_terminal(text):
     book = "## OTHERS\n" + "".join(f"Note number {n} is long enough.\n" for n in range(900))
     ace_school.learn(ace_school.job(ace_school.rows(1), playbook=book))[0].save("run")
     shown = text("show run")
-    assert len(shown) < 7000
-    assert "more characters; see flashevolve export run]" in shown
+    assert len(shown) < 3000 and "Note number 450 " not in shown
 
 
 def test_a_dry_run_counts_steps_and_reads_settings_from_a_file(run, text):
