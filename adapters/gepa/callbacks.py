@@ -13,8 +13,8 @@ import attrs
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import describe_error
 from flashevolve.adapters.gepa.notifications import (
+    EditTranslator,
     EventTranslator,
-    LessonTranslator,
     Notification,
     PaperTranslator,
 )
@@ -249,20 +249,20 @@ class PaperDispatcher(CallbackDispatcher):
 
 
 @attrs.define(kw_only=True)
-class LessonDispatcher(CallbackDispatcher):
-    """Follows the lesson search, where an iteration is all the work up to a new candidate.
+class EditDispatcher(CallbackDispatcher):
+    """Follows the default search, where an iteration is all the work up to a new candidate.
 
     That may be long, so stoppers that take no notice of iterations are asked after every stage.
     """
 
-    translator: LessonTranslator
+    translator: EditTranslator
     _is_open: bool = False
     _waiting: dict[int, None] = attrs.Factory(dict)
 
     def see(self, event: ev.Event) -> None:
         if isinstance(event, ev.Queued) and not event.item.step:
             self._waiting[event.item.id] = None
-        elif isinstance(event, ev.Dropped | ev.Committed):
+        elif isinstance(event, ev.Dropped | ev.Committed | ev.Amended):
             self._waiting.pop(event.item, None)
         members = len(self.translator.view.members)
         number = self._finished + 1

@@ -9,14 +9,13 @@ from typing import Any
 import attrs
 
 from flashevolve.adapters.gepa.api import prepare
-from flashevolve.adapters.gepa.search.pacing import calls_per_reflection
-from flashevolve.adapters.gepa.search.workflow import LessonSearch
 from flashevolve.adapters.gepa.user_adapter import make_task
 from flashevolve.algorithm import Algorithm, Brief, Effort, FlagGroup
 from flashevolve.context import Context
 from flashevolve.items import Commit, Item
 from flashevolve.pool import Artifact
 from flashevolve.scoring.evaluation import Evaluation
+from flashevolve.search.workflow import EditSearch
 from flashevolve.tasks.task import AdapterTask, Task, prompt_task, scorer
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Plan, Stage, Workflow
@@ -56,8 +55,8 @@ class GepaAlgorithm(Algorithm):
         return Evaluation(seed=artifact, task=attrs.evolve(task, train=[]))
 
     def effort(self, workflow: Workflow) -> Effort:
-        if isinstance(workflow, LessonSearch):
-            usual, least, most = calls_per_reflection(workflow)
+        if isinstance(workflow, EditSearch):
+            usual, least, most = 60, 16, 200
             basis = (
                 f"About {usual:g} go with each reflection, to try its lessons in and out. "
                 "The search stops early once more is unlikely to pay."

@@ -15,7 +15,6 @@ from flashevolve import events as ev
 from flashevolve._util.reasoning import without_reasoning
 from flashevolve.adapters.gepa.paper.stages import records_by_component
 from flashevolve.adapters.gepa.result import PoolView, by_id
-from flashevolve.adapters.gepa.search.workflow import LessonSearch
 from flashevolve.adapters.gepa.stoppers import GEPAState
 from flashevolve.adapters.gepa.user_adapter import UserData
 from flashevolve.errors import CallFailed
@@ -24,11 +23,9 @@ from flashevolve.metrics.judge import Judge, verdict_of
 from flashevolve.metrics.scoring import is_pure
 from flashevolve.pool import Artifact, Member, Pool
 from flashevolve.rows.row import messages
-from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, Split, Task, Trace, records_of
+from flashevolve.search.workflow import EditSearch
+from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, Split, Task, Trace
 from flashevolve.values import Json
-
-# Gathers each item's traces and each member's outputs from the calls in the log.
-
 
 Place: TypeAlias = tuple[Split, int]
 Subject: TypeAlias = tuple[Artifact, Sequence[Place]]
@@ -83,7 +80,7 @@ class TraceIndex:
             case ev.Committed():
                 self.of_member.setdefault(event.member.serial, self.of_item[event.item])
                 self._forget(event.item)
-            case ev.Dropped():
+            case ev.Dropped() | ev.Amended():
                 self._forget(event.item)
 
     def _forget(self, item: int) -> None:
@@ -174,9 +171,6 @@ def best_outputs(
     return by_id(best, user_data.val.ids)
 
 
-# Works out the fields of gepa's callbacks that both searches have.
-
-
 Notification: TypeAlias = tuple[str, Callable[[], dict[str, Any]]]
 """A callback's name without `on_`, and its fields, which are worked out only if it is called."""
 
@@ -251,9 +245,6 @@ def prompt_of(call: ev.ModelCalled) -> Any:
     return content if isinstance(content, str) else call.request["messages"]
 
 
-# Translates the events of the paper's search into what gepa tells its callbacks.
-
-
 class _Trial(NamedTuple):
     """Holds a proposal's total on its minibatch, and its parent's."""
 
@@ -290,7 +281,7 @@ class PaperTranslator(EventTranslator):
             case ev.Queued():
                 yield from self._queued(event, item)
             case ev.Call() if item and item.stage == "propose":
-                self._keep_what_was_exchanges(event, item)
+                self._keep_exchange(event, item)
             case ev.Sent() if item:
                 yield from self._rolled_out(item, [event.work])
             case ev.Finished() if item:
@@ -366,7 +357,7 @@ class PaperTranslator(EventTranslator):
             },
         )
 
-    def _keep_what_was_exchanges(self, call: ev.Call, item: Item) -> None:
+    def _keep_exchange(self, call: ev.Call, item: Item) -> None:
         exchange = self._exchanges.setdefault(item.id, {"prompts": {}, "raw_lm_outputs": {}})
         if isinstance(call, ev.CodeCalled) and isinstance(call.value, dict):
             exchange.update(
@@ -479,43 +470,40 @@ class PaperTranslator(EventTranslator):
         }
 
 
-# Translates the events of the lesson search into what gepa tells its callbacks.
+class EditTranslator(EventTranslator):
+    """Follows the default search.
 
-
-class LessonTranslator(EventTranslator):
-    """Reports trials as evaluations, reflections as proposals, and validations as candidates.
-
-    Items name their prompts by number, so it folds the search's state to know the texts.
+    Its runs on training rows are evaluations, and its validations are candidates. Items name their
+    prompts by number, so this folds the search's state to know the texts.
     """
 
-    def __init__(self, workflow: LessonSearch, user_data: UserData, scored: Pool) -> None:
+    def __init__(self, workflow: EditSearch, user_data: UserData, scored: Pool) -> None:
         super().__init__(user_data, TraceIndex(workflow.task, self._subject), scored)
         self._workflow, self._search = workflow, workflow.initial_state(scored)
         self._last_calls: dict[int, ev.ModelCalled | None] = {}  # of the items that have begun
 
     def see(self, event: ev.Event) -> Notifications:
-        item = (
-            self._trace_index.items.get(event.item)
-            if isinstance(event, ev.Effect | ev.Ended)
-            else None
-        )
+        is_work = isinstance(event, ev.Effect | ev.Ended)
+        item = self._trace_index.items.get(getattr(event, "item", -1)) if is_work else None
         self._trace_index.see(event)
         match event:
-            case ev.Effect() if item and item.stage in ("trial", "propose"):
+            case ev.Effect() if item and (item.stage == "propose" or self._subject(item)):
                 if item.id not in self._last_calls:
                     self._last_calls[item.id] = None
                     yield from self._begun(item)
                 if isinstance(event, ev.ModelCalled):
                     self._last_calls[item.id] = event
-            case ev.Finished(stage="trial") if item:
-                for split in self._splits(item):
-                    yield "evaluation_end", partial(self._evaluated, item, split)
-            case ev.Finished(stage="propose") if item and self._last_calls.get(item.id):
-                yield "proposal_end", partial(self._proposed, item, event)
+            case ev.Finished() if item and (subject := self._subject(item)):
+                traces = self._trace_index.of_item[item.id]
+                yield "evaluation_end", partial(self._evaluated, subject, traces)
+            case ev.Finished(stage="propose") if item and (call := self._last_calls.get(item.id)):
+                yield "proposal_end", partial(self._proposed, item, event, call)
             case ev.Failed():
                 yield failure(event)
+            case ev.Amended(member=member):
+                self._put(member)
             case ev.Committed(member=member) if member.serial in self.view.index:
-                self._put(member, event.named_best)  # the seed, or only new credit for its lessons
+                self._put(member, event.named_best)  # the seed, or only the naming of a winner
             case ev.Committed(member=member):
                 yield from self._joined(event)
                 yield (
@@ -527,16 +515,20 @@ class LessonTranslator(EventTranslator):
         self._search = self._workflow.reduce(self._search, event, self._pool)
 
     def _begun(self, item: Item) -> Notifications:
-        if item.stage == "trial":
-            for split in self._splits(item):
-                yield "evaluation_start", partial(self._started, item, split)
+        if subject := self._subject(item):
+            inputs = [self._user_data.train.items[row] for _, row in subject[1]]
+            fields = {"batch_size": len(inputs), "capture_traces": True, "inputs": inputs}
+            yield "evaluation_start", lambda: self._whose(subject[0]) | fields
             return
-        parent, component = self._prompt(item), item.data["component"]
-        index, ids = self._nearest(item), self._user_data.train.ids
-        misses = self._search.approaches[item.data["approach"]].misses
-        dataset = {component: records_of([misses[row] for row in item.data["rows"]], component)}
+        parent, component = self._parent(item), item.data["component"]
+        index, ids = self._index(parent), self._user_data.train.ids
+        index = self.best() if index is None else index
+        dataset = {component: self._workflow.evidence(self._search, item).failed}
         selected = {"candidate_idx": index, "candidate": dict(parent), "score": self.score(index)}
-        sampled = {"minibatch_ids": [ids[r] for r in item.data["rows"]], "trainset_size": len(ids)}
+        sampled = {
+            "minibatch_ids": [ids[r] for r in item.data["failed"]],
+            "trainset_size": len(ids),
+        }
         built = {"candidate_idx": index, "components": [component], "dataset": dataset}
         asked = {"parent_candidate": dict(parent), "reflective_dataset": dataset}
         yield "candidate_selected", lambda: selected
@@ -544,53 +536,41 @@ class LessonTranslator(EventTranslator):
         yield "reflective_dataset_built", lambda: built
         yield "proposal_start", lambda: {**asked, "components": [component]}
 
-    def _started(self, item: Item, split: Split) -> dict[str, Any]:
-        rows = self._user_data.rows(split).items
-        inputs = [rows[row] for _, row in self._places(item, split)]
-        fields = {"batch_size": len(inputs), "capture_traces": split == "train", "inputs": inputs}
-        return self._whose(item) | fields
+    def _evaluated(self, subject: Subject, found: dict[Place, Trace]) -> dict[str, Any]:
+        artifact, places = subject
+        traces = [found[place] for place in places if place in found]
+        seen = self._user_data.evaluation(artifact, "train", traces)
+        return self._whose(artifact) | vars(seen) | {"has_trajectories": bool(seen.trajectories)}
 
-    def _evaluated(self, item: Item, split: Split) -> dict[str, Any]:
-        found = self._trace_index.of_item[item.id]
-        traces = [found[place] for place in self._places(item, split) if place in found]
-        seen = self._user_data.evaluation(self._prompt(item), split, traces)
-        return self._whose(item) | vars(seen) | {"has_trajectories": bool(seen.trajectories)}
-
-    def _proposed(self, item: Item, event: ev.Finished) -> dict[str, Any]:
-        call, name = self._last_calls[item.id], item.data["component"]
-        assert call is not None
-        child = (event.work[0].artifact if event.work else None) or self._prompt(item)
+    def _proposed(self, item: Item, event: ev.Finished, call: ev.ModelCalled) -> dict[str, Any]:
+        name = item.data["component"]
+        child = (event.work[0].artifact if event.work else None) or self._parent(item)
         return {
             "new_instructions": {name: child[name]},
             "prompts": {name: prompt_of(call)},
             "raw_lm_outputs": {name: call.reply.text if call.reply else ""},
         }
 
-    def _whose(self, item: Item) -> dict[str, Any]:
+    def _whose(self, artifact: Artifact) -> dict[str, Any]:
         """Say whose evaluation it is. A prompt that has not been validated has no index."""
-        index = self._index(item)
+        index = self._index(artifact)
         parents = (
             [self.best()] if index is None else self.view.scored(self.view.members[index].parents)
         )
         return {"candidate_idx": index, "parent_ids": parents, "is_seed_candidate": index == 0}
 
-    def _index(self, item: Item) -> int | None:
-        prompt, scored = self._prompt(item), self.view.program_candidates
-        return scored.index(dict(prompt)) if prompt in scored else None
+    def _index(self, artifact: Artifact) -> int | None:
+        scored = self.view.program_candidates
+        return scored.index(dict(artifact)) if artifact in scored else None
 
-    def _nearest(self, item: Item) -> int:
-        index = self._index(item)
-        return self.best() if index is None else index
-
-    def _prompt(self, item: Item) -> Artifact:
-        return self._search.prompt(item.data["approach"], item.data["lessons"])
+    def _parent(self, item: Item) -> Artifact:
+        return self._search.candidates[item.data["candidate"]].artifact
 
     def _subject(self, item: Item) -> Subject | None:
-        return (self._prompt(item), self._places(item)) if item.stage == "trial" else None
-
-    def _places(self, item: Item, split: Split | None = None) -> list[Place]:
-        places = map(self._workflow.locate, item.data["rows"])
-        return [place for place in places if split in (None, place[0])]
-
-    def _splits(self, item: Item) -> list[Split]:
-        return sorted({split for split, _ in self._places(item)})
+        trial = self._search.trial
+        if item.stage == "diagnose" and item.data["rows"]:
+            return self._parent(item), [("train", row) for row in item.data["rows"]]
+        if trial and trial.item == item.id and trial.candidate is not None:
+            artifact = self._search.candidates[trial.candidate].artifact
+            return artifact, [("train", row) for row in trial.rows]
+        return None

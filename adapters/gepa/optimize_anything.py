@@ -155,14 +155,13 @@ def _translated(settings: dict[str, Any], batched: bool) -> dict[str, Any]:
 def _for_its_search(
     given: Arguments, objective: str | None, background: str | None, *, seedless: bool
 ) -> Arguments:
-    """Choose the lesson search for prose with rows to learn from, and else the paper's."""
+    """Choose the default search for prose with rows to learn from, and else the paper's."""
     # This is the default here, so it does not ask for a Pareto front.
     is_hybrid = given.frontier_type == "hybrid"
     plain = attrs.evolve(given, frontier_type="instance") if is_hybrid else given
     train = Rows("dataset", given.trainset)
-    val = train if given.valset is None else Rows("valset", given.valset)
     suits = len(train) > 1 and all(map(is_prose, as_artifact(given.seed_candidate).values()))
-    if choose_search(plain, len(val), suits_lessons=suits) == "paper":
+    if choose_search(plain, suits_edits=suits) == "paper":
         return _with_template(attrs.evolve(given, search="paper"), objective, background, seedless)
     hint = (aims_of(objective, background) + (given.hint or "")).strip()
     return attrs.evolve(plain, search="lessons", hint=hint or None)

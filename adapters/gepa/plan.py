@@ -16,9 +16,12 @@ from flashevolve.adapters.gepa.paper.selection import SELECTIONS
 from flashevolve.adapters.gepa.paper.workflow import Gepa
 from flashevolve.adapters.gepa.prompts import PLACEHOLDERS
 from flashevolve.adapters.gepa.result import FRONTIERS
-from flashevolve.adapters.gepa.search.config import TRIAL_ROWS
-from flashevolve.adapters.gepa.search.workflow import LessonSearch
-from flashevolve.adapters.gepa.stoppers import counts_iterations, ignores_iterations, stoppers_of
+from flashevolve.adapters.gepa.stoppers import (
+    counts_iterations,
+    ignores_iterations,
+    metric_call_cap,
+    stoppers_of,
+)
 from flashevolve.adapters.gepa.strategies import (
     Steered,
     Strategies,
@@ -46,11 +49,12 @@ from flashevolve.policies import Adaptive, EarlyStop, Full, Reflective, Reorderi
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import as_artifact
 from flashevolve.runtime.job import Job
+from flashevolve.search.workflow import EditSearch
 from flashevolve.tasks.guards import warn_if_too_long
 from flashevolve.tasks.inputs import is_ours
 from flashevolve.tasks.task import AdapterTask, Task
 
-# Chooses between the lesson search and the paper's, and builds the lesson search.
+# Chooses between the default search and the paper's, and builds the default search.
 
 
 SearchName: TypeAlias = Literal["lessons", "paper"]
@@ -63,7 +67,6 @@ _PAPER_ARGUMENTS = (
     "speculation", "reordering", "early_stop", "control", "trim", "sift", "proposers", "validators",
 )  # fmt: skip
 _PAPER_UNLESS = {"frontier_type": "instance", "module_selector": "round_robin", "use_merge": False}
-_LEAST_TRIALS = 3  # one to find misses, and two to try the lessons
 
 
 def recorded_start(run_dir: Folder | None) -> Began | None:
@@ -74,7 +77,7 @@ def recorded_start(run_dir: Folder | None) -> Began | None:
     return first if isinstance(first, Began) else None
 
 
-def choose_search(given: Arguments, val_rows: int, *, suits_lessons: bool = True) -> SearchName:
+def choose_search(given: Arguments, *, suits_edits: bool = True) -> SearchName:
     """Return the search that was named, or recorded, or else the one that honours the arguments."""
     choice("search", given.search, ("lessons", "paper"))
     needs_paper = next(_paper_only(given), None)
@@ -86,8 +89,8 @@ def choose_search(given: Arguments, val_rows: int, *, suits_lessons: bool = True
     if given.search or needs_paper:
         return given.search or "paper"
     if began := recorded_start(given.run_dir):
-        return "lessons" if began.workflow["@type"] == name_of(LessonSearch) else "paper"
-    return "lessons" if suits_lessons and not _expects_paper(given, val_rows) else "paper"
+        return "lessons" if began.workflow["@type"] == name_of(EditSearch) else "paper"
+    return "lessons" if suits_edits and not _expects_paper(given) else "paper"
 
 
 def _paper_only(given: Arguments) -> Iterator[str]:
@@ -97,30 +100,27 @@ def _paper_only(given: Arguments) -> Iterator[str]:
         yield "the adapter's propose_new_texts"
 
 
-def _expects_paper(given: Arguments, val_rows: int) -> bool:
-    """Say whether the call counts on something that the lesson search does in another way."""
-    cap = call_cap(given)
+def _expects_paper(given: Arguments) -> bool:
+    """Say whether the call counts on something that the default search does in another way."""
     return (
         given.staleness == "sync"
         or (given.adapter is not None and not given.thread_safe)
         or not all(map(ignores_iterations, stoppers_of(given.stop_callbacks)))
-        or (isinstance(cap, int) and cap < 2 * val_rows + _LEAST_TRIALS * TRIAL_ROWS)
     )
 
 
 def call_cap(given: Arguments) -> int | None:
-    """Return the cap on metric calls, which the lesson search plans by, or else a stopper's."""
+    """Return the cap on metric calls, which the default search plans by, or else a stopper's."""
     if given.max_metric_calls is not None:
         return given.max_metric_calls
-    caps = (getattr(each, "max_metric_calls", None) for each in stoppers_of(given.stop_callbacks))
-    return min((cap for cap in caps if isinstance(cap, int)), default=None)
+    return metric_call_cap(stoppers_of(given.stop_callbacks))
 
 
 def is_compact(given: Arguments, models: Mapping[str, Model]) -> bool:
     return is_small(models.get("reflection")) if given.compact is None else given.compact
 
 
-def lesson_search(given: Arguments, task: Task, models: Mapping[str, Model]) -> LessonSearch:
+def edit_search(given: Arguments, task: Task, models: Mapping[str, Model]) -> EditSearch:
     settings: dict[str, Any] = {}
     if given.staleness == "sync":
         settings |= {"staleness": None, "max_live": 1}
@@ -132,7 +132,7 @@ def lesson_search(given: Arguments, task: Task, models: Mapping[str, Model]) -> 
         settings["minibatch"] = given.reflection_minibatch_size
     # A reflection is shown only rows whose score is not the perfect one.
     perfect = given.perfect_score if given.skip_perfect_score else None
-    return LessonSearch(
+    return EditSearch(
         seed=given.seed_candidate,
         task=task,
         random_seed=given.seed,
@@ -373,7 +373,7 @@ def _warn_of_idle(given: Arguments) -> None:
 class Plan:
     given: Arguments
     job: Job
-    workflow: Gepa | LessonSearch
+    workflow: Gepa | EditSearch
     user_data: UserData
 
 
@@ -383,14 +383,14 @@ def plan(given: Arguments, *, for_result: bool = True) -> Plan:
     val = train if given.valset is None else Rows("valset", given.valset)
     originals = Originals(for_result=for_result and given.track_best_outputs)
     user_data, serially = UserData(train, val, given.frontier_type, originals), OneAtATime()
-    is_paper = choose_search(given, len(val)) == "paper"
+    is_paper = choose_search(given) == "paper"
     whole_batches = is_paper and not given.thread_safe
     task, models = _task(given, user_data, serially, whole_batches=whole_batches), models_for(given)
-    workflow: Gepa | LessonSearch
+    workflow: Gepa | EditSearch
     if is_paper:
         workflow = paper_search(given, task, models, user_data, serially)
     else:
-        workflow = lesson_search(given, task, models)
+        workflow = edit_search(given, task, models)
     if "reflection" not in models and not (isinstance(workflow, Gepa) and workflow.has_proposer):
         raise ConfigError("give reflection_lm, or an adapter that has propose_new_texts")
     warn_if_too_long(workflow.seed, given.max_prompt_tokens)

@@ -160,7 +160,15 @@ def iterations_left(stoppers: Iterable[Stopper], finished: int) -> float:
 
 
 def metric_call_cap(stoppers: Iterable[Stopper]) -> int | None:
-    caps = (getattr(stopper, "max_metric_calls", None) for stopper in _each(stoppers))
+    """Return the fewest metric calls at which a stopper would stop the run by itself."""
+    caps: list[object] = []
+    for stopper in stoppers:
+        caps.append(getattr(stopper, "max_metric_calls", None))
+        inner = getattr(stopper, "stoppers", ())
+        if isinstance(inner, list | tuple) and (
+            getattr(stopper, "mode", "") != "all" or not inner[1:]
+        ):
+            caps.append(metric_call_cap(inner))
     return min((cap for cap in caps if isinstance(cap, int)), default=None)
 
 
@@ -169,9 +177,6 @@ def _each(stoppers: Iterable[Stopper]) -> Iterator[Stopper]:
         yield stopper
         if isinstance(inner := getattr(stopper, "stoppers", None), list | tuple):
             yield from _each(inner)
-
-
-# Provides gepa's `GEPAState`, for stoppers, callbacks and strategies.
 
 
 class GEPAState:

@@ -15,15 +15,14 @@ from flashevolve.adapters.gepa.anything_task import EvaluatorAdapter
 from flashevolve.adapters.gepa.arguments import has_no_effect
 from flashevolve.adapters.gepa.callbacks import (
     CallbackDispatcher,
-    LessonDispatcher,
+    EditDispatcher,
     PaperDispatcher,
     notify,
 )
 from flashevolve.adapters.gepa.holding import current_hold
-from flashevolve.adapters.gepa.notifications import LessonTranslator, PaperTranslator, best_outputs
+from flashevolve.adapters.gepa.notifications import EditTranslator, PaperTranslator, best_outputs
 from flashevolve.adapters.gepa.plan import Plan
 from flashevolve.adapters.gepa.result import GEPAResult, PoolView
-from flashevolve.adapters.gepa.search.workflow import LessonSearch
 from flashevolve.adapters.gepa.stoppers import GEPAState, Stopper, metric_call_cap, stoppers_of
 from flashevolve.adapters.gepa.strategies import Steered
 from flashevolve.adapters.gepa.tracking import Logging, progress_bar, trackers
@@ -35,6 +34,7 @@ from flashevolve.models.prices import price_of
 from flashevolve.pool import Pool
 from flashevolve.result import Result
 from flashevolve.runtime.host import HostedRun, run_followed
+from flashevolve.search.workflow import EditSearch
 
 _POLL_SECONDS = 0.05
 _STOP_FILE = "gepa.stop"
@@ -207,9 +207,9 @@ class _Watcher:
             "stoppers": [*self.stoppers, lambda _: self._must_stop()],
             "stop": self.hosted.pause,
         }
-        if isinstance(workflow, LessonSearch):
-            lessons = LessonTranslator(workflow, user_data, scored)
-            self._dispatcher = LessonDispatcher(translator=lessons, **shared)
+        if isinstance(workflow, EditSearch):
+            lessons = EditTranslator(workflow, user_data, scored)
+            self._dispatcher = EditDispatcher(translator=lessons, **shared)
         else:
             policy = self._plan.given.val_evaluation_policy
             own = None if isinstance(policy, str) else policy
@@ -287,6 +287,6 @@ def _reflection_cost_of(plan: Plan) -> Callable[[], float] | None:
 def _result(plan: Plan, run: Result, view: PoolView, outputs: Any) -> GEPAResult:
     state = GEPAState(view, 0, run.metric_calls, best_outputs_valset=outputs)
     run_dir = None if run.run_dir is None else str(run.run_dir)
-    search = "lessons" if isinstance(plan.workflow, LessonSearch) else "paper"
+    search = "lessons" if isinstance(plan.workflow, EditSearch) else "paper"
     result = GEPAResult.from_state(state, run_dir, plan.given.seed)
     return attrs.evolve(result, run=run, search=search)

@@ -29,7 +29,7 @@ CLASSES: Mapping[str, str] = {
     "flashevolve:rebase-if-overtaken": "adapters.evolve.program.workflow:RebaseIfOvertaken",
     "flashevolve.adapters.gepa.command:Scoring": "adapters.gepa.command:Scoring",
     "flashevolve.adapters.gepa.workflow:Gepa": "adapters.gepa.paper.workflow:Gepa",
-    "flashevolve:lesson-search": "adapters.gepa.search.workflow:LessonSearch",
+    "flashevolve:lesson-search": "search.workflow:EditSearch",
     "flashevolve.adapters.gepa.dropin.steered:Steered": "adapters.gepa.strategies:Steered",
     "flashevolve.adapters.meta_harness.agent:Agent": "adapters.meta_harness.agent:Agent",
     "flashevolve.adapters.meta_harness.sandbox:Limits": "adapters.meta_harness.sandbox:Limits",

@@ -24,7 +24,6 @@ from flashevolve.adapters.evolve.agent.project import Project
 from flashevolve.adapters.evolve.agent.routes import SERVICES, role_of
 from flashevolve.adapters.evolve.agent.runner import Runner, Scoring
 from flashevolve.adapters.evolve.agent.task import AgentTask
-from flashevolve.adapters.gepa.search.workflow import LessonSearch
 from flashevolve.algorithm import Algorithm
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
@@ -46,6 +45,7 @@ from flashevolve.rows.table import Table
 from flashevolve.runtime import host
 from flashevolve.runtime.job import Job
 from flashevolve.scoring.evaluation import Evaluation
+from flashevolve.search.workflow import EditSearch
 from flashevolve.tasks.guards import warn_if_too_long
 from flashevolve.tasks.preparing import one_or_more, set_variables, staleness_policy, taking
 from flashevolve.tasks.task import PromptTask, prompt_task
@@ -153,7 +153,7 @@ def _examples(table: Table) -> list[Example]:
 
 
 @attrs.frozen(kw_only=True)
-class AgentSearch(LessonSearch):
+class AgentSearch(EditSearch):
     """Searches for lessons to write into an agent's files."""
 
     def unconfined(self) -> Sequence[str]:

@@ -18,9 +18,9 @@ import flashevolve as fe
 from flashevolve.adapters import gepa as ours
 from flashevolve.adapters.gepa import EvaluationBatch, Image, optimize, prepare
 from flashevolve.adapters.gepa.paper.workflow import Gepa
-from flashevolve.adapters.gepa.search.workflow import LessonSearch
 from flashevolve.data import Judge
 from flashevolve.errors import ConfigError, ResumeMismatch
+from flashevolve.search.workflow import EditSearch
 from flashevolve.testing import simulate
 
 CALL = lessons.CALL | {"search": None, "reflection_lm": reflector, "max_metric_calls": 200}
@@ -55,7 +55,7 @@ ADAPTED["score_range"] = (1, 5)
     ids=str,
 )
 def test_the_lesson_search_runs_unless_an_argument_needs_the_papers(change):
-    assert type(prepare(**CALL | change).workflow) is LessonSearch
+    assert type(prepare(**CALL | change).workflow) is EditSearch
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-"""The default search, which gives credit to lessons and assembles the prompt from the best."""

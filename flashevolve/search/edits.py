@@ -1,0 +1,126 @@
+"""Defines an edit, and applies edits to a text.
+
+An edit is one idea, in one or more exact replacements. It is applied whole or not at all, and every
+other byte of the text stays as it was. Each replacement remembers the text on either side of it, so
+it can be found again after other edits have moved it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import attrs
+
+from flashevolve.values import Json
+
+
+@attrs.frozen
+class Change:
+    """Replaces `old` by `new`, between the texts `before` and `after`.
+
+    Each of those was long enough to be unique, and is empty at that end of the text.
+    """
+
+    old: str
+    new: str
+    before: str = ""
+    after: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class Edit:
+    """One idea for one component. `summary` is the model's own line on it, if it gave one.
+
+    A `removal` takes out some of the owner's text. A `whole` edit replaces all of the component.
+    Either is tried alone.
+    """
+
+    id: int = 0
+    component: str = ""
+    changes: tuple[Change, ...]
+    summary: str = ""
+    kind: Literal["plain", "removal", "whole"] = "plain"
+
+    @property
+    def removed(self) -> str:
+        return _joined(change.old for change in self.changes)
+
+    @property
+    def added(self) -> str:
+        return _joined(change.new for change in self.changes)
+
+    @classmethod
+    def from_json(cls, fields: Json) -> Edit:
+        return cls(**{**fields, "changes": tuple(Change(**each) for each in fields["changes"])})
+
+    def reversed(self) -> Edit:
+        changes = (Change(each.new, each.old, each.before, each.after) for each in self.changes)
+        return attrs.evolve(self, changes=tuple(changes))
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    new: str
+
+
+def change_at(text: str, start: int, end: int, new: str) -> Change:
+    """Return the change that replaces `text[start:end]`."""
+    first, last = start, end
+    while first > 0 and not _is_anchor(text, text[first:start]):
+        first = text.rfind("\n", 0, first - 1) + 1
+    while last < len(text) and not _is_anchor(text, text[end:last]):
+        last = found if (found := text.find("\n", last + 1)) >= 0 else len(text)
+    return Change(text[start:end], new, text[first:start], text[end:last])
+
+
+def apply(text: str, edits: Sequence[Edit]) -> str | None:
+    """Return the text with all the edits, or None if one has lost its place or two overlap."""
+    spans = []
+    for edit in edits:
+        for change in edit.changes:
+            span = _Span(0, len(text), change.new) if edit.kind == "whole" else _find(text, change)
+            if span is None:
+                return None
+            spans.append(span)
+    spans.sort(key=lambda span: span[:2])
+    if any(first.end > second.start for first, second in itertools.pairwise(spans)):
+        return None
+    parts, position = [], 0
+    for span in spans:
+        parts += [text[position : span.start], span.new]
+        position = span.end
+    return "".join([*parts, text[position:]])
+
+
+def _find(text: str, change: Change) -> _Span | None:
+    old, new, before, after = attrs.astuple(change)
+    if before.strip() and text.count(before + old) == 1:
+        start = text.index(before + old) + len(before)
+        if not old and new.startswith(("\n", "\r\n")):  # the line before it may have grown
+            start = _end_of_line(text, start)
+    elif not before.strip() and text.startswith(before + old):
+        start = len(before)
+    elif old.strip() and text.count(old) == 1:
+        start = text.index(old)
+    elif after.strip() and text.count(old + after) == 1:
+        start = text.index(old + after)
+    elif not after.strip() and text.endswith(old + after):
+        start = len(text) - len(old + after)
+    else:
+        return None
+    return _Span(start, start + len(old), new)
+
+
+def _end_of_line(text: str, position: int) -> int:
+    return position + len(text[position:].partition("\n")[0].removesuffix("\r"))
+
+
+def _is_anchor(text: str, part: str) -> bool:
+    return bool(part.strip()) and text.count(part) == 1
+
+
+def _joined(texts: Iterable[str]) -> str:
+    return "\n".join(text.strip() for text in texts if text.strip())

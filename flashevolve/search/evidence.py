@@ -1,0 +1,122 @@
+"""Compares candidates by their measured scores, and chooses the winner.
+
+There is one model. Two prompts are run on the same rows, and each row's difference in score is a
+true effect plus noise. The noise is as likely up as down, since any change to a prompt flips some
+rows either way. Its variance has two estimates. One is the mean square of this pair's differences,
+as in a sign test, which counts true gains as noise too. The other is twice the mean square of the
+losses in all the run's trials, which counts true harm as noise too. Both err upwards, so the smaller
+is used. Where no row ever gets worse, a gain on a few rows is then clear.
+
+The best of n candidates leads by chance alone, by up to sqrt(2 ln(n + 1)) standard errors. A winner
+must lead the seed by that allowance. Nothing else is estimated: no edit is given a share of a gain.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Protocol, TypeVar
+
+import attrs
+import numpy as np
+
+from flashevolve.pool import Artifact, Scores
+from flashevolve.search.constants import NOISE, TRAINING_WEIGHT
+
+_DIGITS = 9  # sums are rounded, so that every machine replays a tie as a tie
+
+
+@attrs.frozen
+class Comparison:
+    """Sums over the rows that two candidates share. `losses` and `squares` are sums of squares."""
+
+    rows: int = 0
+    better: int = 0
+    worse: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+    losses: float = 0.0
+
+    @classmethod
+    def of(cls, scores: Scores, reference: Scores) -> Comparison:
+        differences = np.array(
+            [score - reference[row] for row, score in _shared(scores, reference)]
+        )
+        lost = differences[differences < 0]
+        sums = (differences.sum(), differences @ differences, lost @ lost)
+        better = int((differences > 0).sum())
+        return cls(len(differences), better, len(lost), *(round(float(x), _DIGITS) for x in sums))
+
+    def __add__(self, other: Comparison) -> Comparison:
+        pairs = zip(attrs.astuple(self), attrs.astuple(other), strict=True)
+        return Comparison(*(mine + theirs for mine, theirs in pairs))
+
+    @property
+    def gain(self) -> float:
+        return self.total / self.rows if self.rows else 0.0
+
+    def lead(self, trials: Comparison) -> float:
+        """Return the gain in standard errors. `trials` is the sum of the run's trials so far."""
+        if not self.squares:
+            return 0.0
+        pooled = trials + self
+        # No noise may have been seen yet, so the prior is half of one changed row.
+        prior = self.squares / (self.better + self.worse) / 2
+        variance = min(self.squares, prior + 2 * pooled.losses * self.rows / pooled.rows)
+        return self.total / math.sqrt(variance)
+
+
+def _shared(scores: Scores, reference: Scores) -> list[tuple[int, float]]:
+    return [(row, scores[row]) for row in sorted(scores.keys() & reference.keys())]
+
+
+class Measured(Protocol):
+    """A candidate with its scores on the validation rows, and on other rows that it was run on."""
+
+    @property
+    def artifact(self) -> Artifact: ...
+
+    @property
+    def val(self) -> Mapping[int, float]: ...
+
+    @property
+    def train(self) -> Mapping[int, float]: ...
+
+
+M = TypeVar("M", bound=Measured)
+
+
+def is_beaten(candidate: Measured, rival: Measured, trials: Comparison) -> bool:
+    """Say whether a rival leads on the validation rows by more than noise."""
+    return Comparison.of(rival.val, candidate.val).lead(trials) > NOISE
+
+
+def choose_winner(
+    seed: M, validated: Sequence[M], tried: int, trials: Comparison, *, shares_rows: bool
+) -> M:
+    """Return the best of the validated candidates that clearly beat the seed, or else the seed.
+
+    `tried` counts the candidates that were run. With `shares_rows`, the training rows are the
+    validation rows, and do not count twice.
+    """
+    allowance = math.sqrt(2 * math.log(max(1, tried) + 1))
+
+    def against_seed(candidate: M) -> tuple[Comparison, Comparison]:
+        train = Comparison() if shares_rows else Comparison.of(candidate.train, seed.train)
+        return Comparison.of(candidate.val, seed.val), train
+
+    def beats_seed(candidate: M) -> bool:
+        val, train = against_seed(candidate)
+        return val.total >= 0 and max(val.lead(trials), (val + train).lead(trials)) > allowance
+
+    def rank(candidate: M) -> tuple[float, int]:
+        val, train = against_seed(candidate)
+        total = val.total + TRAINING_WEIGHT * train.gain * min(len(seed.train), val.rows)
+        return round(total, _DIGITS), -sum(map(len, candidate.artifact.values()))
+
+    if not any(map(beats_seed, validated)):
+        return seed
+    rivals = [each for each in validated if against_seed(each)[0].total >= 0]
+    ranked = sorted(rivals, key=rank, reverse=True)
+    # The one with the top validation score is never beaten, so there is always a winner.
+    return next(x for x in ranked if not any(is_beaten(x, rival, trials) for rival in rivals))

@@ -1,0 +1,247 @@
+"""Decides what the search does next, and when it stops.
+
+A round is some reflections on the head, and a trial of their edits. It has as many reflections as
+cost the same as its measurements, and at least one. So a dear reflection model beside a cheap task
+is asked once, about all the failures, and a slow task gets many ideas for each trial.
+
+Validation can only show a gain that is larger than its own error, so the head is validated once it
+has gained that much on the training rows. Calls for one last validation are always kept back.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+import random
+
+import attrs
+
+from flashevolve._util.text import count
+from flashevolve.items import Work
+from flashevolve.search import constants
+from flashevolve.search.evidence import Comparison
+from flashevolve.search.state import Attempt, Search, SearchConfig
+from flashevolve.workflow import AdmissionContext, BudgetSpent
+
+
+class Schedule:
+    """The choices at one admission."""
+
+    def __init__(self, config: SearchConfig, search: Search, context: AdmissionContext) -> None:
+        self._config, self._search, self._context = config, search, context
+        self._head = search.candidates[search.head]
+        self._live = collections.Counter(item.stage for item in context.live)
+        self._validation = len(config.task.val)
+        caps = [x for x in (context.calls_likely, context.calls_in_time) if x is not None]
+        self._left = min(caps, default=math.inf)
+        self._spare = self._left - self._validation
+        self._failures = [row for row, x in self._head.examples.items() if config.is_failure(x)]
+
+    def next_work(self) -> Work | None:
+        return self._naming() or self._early_validation() or self._diagnosis() or self._searching()
+
+    def last_work(self) -> Work | None:
+        """Validate the head, then any of its ancestors that might beat it, and name the winner."""
+        search = self._search
+        unscored = [n for n in search.lineage(search.head) if not search.candidates[n].val]
+        left = self._context.calls_left
+        if unscored and unscored[0] == search.head and (left is None or left >= self._validation):
+            return self._validate(search.head)
+        return self._naming()
+
+    def stop_detail(self) -> str:
+        search, rounds = self._search, count(self._search.fruitless, "round")
+        is_spent = False
+        if self._head.train and not self._failures and not self._unseen_rows():
+            why = "no training row fails, so there is nothing to learn from"
+        elif self._has_levelled_off() and len(search.candidates) == 1:
+            cause = f", since {search.last_fault}" if search.last_fault else ""
+            why = f"{rounds} of reflection gave no edit that could be run{cause}"
+        elif self._has_levelled_off():
+            why = f"the last {rounds} brought no clear gain, so more spending is unlikely to pay"
+        else:
+            why, is_spent = "what is left would not pay for another trial and its validation", True
+        if not search.winner and len(search.candidates) > 1:
+            why += "; no candidate beat the seed by more than noise"
+        return BudgetSpent(why) if is_spent else why
+
+    # Validation
+
+    def _validate(self, index: int) -> Work:
+        search, candidate = self._search, self._search.candidates[index]
+        serials = (search.candidates[n].serial for n in search.lineage(index))
+        parent = next(serial for serial in serials if serial is not None)
+        return Work(stage="validate", artifact=candidate.artifact, parents=[parent])
+
+    def _naming(self) -> Work | None:
+        """Name the winner, if a trial has changed it since the last validation. That is free."""
+        winner = self._search.candidates[self._search.winner]
+        if self._live["validate"] or not winner.val:
+            return None
+        is_named = winner.serial == self._context.pool.best.serial
+        return None if is_named else self._validate(self._search.winner)
+
+    def _early_validation(self) -> Work | None:
+        search, trial = self._search, self._search.trial
+        busy = [item.artifact for item in self._context.live if item.stage == "validate"]
+        wanted = [search.head] if self._is_worth_validating() else []
+        if trial and trial.candidate is not None and self._validates_at_once():
+            wanted += [] if trial.attempt.undo or trial.attempt.splits else [trial.candidate]
+        for index in wanted:
+            candidate = search.candidates[index]
+            if not candidate.val and candidate.artifact not in busy:
+                return self._validate(index)
+        return None
+
+    def _is_ample(self) -> bool:
+        return self._left >= constants.AMPLE_VALIDATIONS * self._validation
+
+    def _validates_at_once(self) -> bool:
+        """Say whether to validate a candidate beside its trial, as it is likely to pass."""
+        search = self._search
+        is_first = len(search.candidates) == 2 and self._spare >= 2 * self._round_calls()
+        is_likely = is_first or (self._is_ample() and not search.has_failed)
+        return is_likely and not self._config.shares_rows and not self._config.compact
+
+    def _is_worth_validating(self) -> bool:
+        search = self._search
+        ancestors = (search.candidates[n] for n in search.lineage(search.head))
+        if self._head.val or (checked := next((x for x in ancestors if x.val), None)) is None:
+            return False
+        if self._config.shares_rows and len(self._head.train) == self._validation:
+            return True  # it costs nothing
+        since = Comparison.of(self._head.train, checked.train)
+        error = math.sqrt(since.squares / max(1, since.rows) / self._validation)
+        is_visible = since.gain > constants.CLEAR * error or (self._is_ample() and since.gain > 0)
+        return is_visible and self._spare >= self._round_calls()
+
+    # Training rows
+
+    def _round_calls(self) -> int:
+        return len(self._search.rows) + self._validation
+
+    def _unseen_rows(self) -> list[int]:
+        size, seen = len(self._config.task.train), set(self._search.rows)
+        order = random.Random(self._config.random_seed).sample(range(size), size)
+        return [row for row in order if row not in seen]
+
+    def _diagnosis(self) -> Work | None:
+        """Run the head on the rows that it has not met, or on more if it has few failures."""
+        search, config = self._search, self._config
+        is_busy = any(self._live[stage] for stage in ("diagnose", "propose", "repair", "trial"))
+        if is_busy or (config.shares_rows and not search.candidates[0].val):
+            return None
+        rows = [row for row in search.rows if row not in self._head.train]
+        if not search.rows:
+            size = min(max(self._left // constants.ROUNDS, constants.FEWEST_ROWS), self._spare // 2)
+            most = constants.FEWEST_ROWS if config.compact else constants.MOST_ROWS
+            rows = self._unseen_rows()[
+                : int(max(1, min(size, most))) if self._left < math.inf else most
+            ]
+        elif not rows and len(search.rows) < len(config.task.train) and self._wants_more_rows():
+            rows = self._unseen_rows()[: len(search.rows)]
+            rows = rows if self._failures else rows[: int(min(len(rows), self._spare // 2))]
+        if not rows or len(rows) > self._spare:
+            return None
+        data = {"candidate": search.head, "rows": rows, "scores": [], "examples": []}
+        return Work(stage="diagnose", data=data)
+
+    def _wants_more_rows(self) -> bool:
+        is_stale = self._search.fruitless >= constants.PATIENCE - 1 and not self._config.compact
+        is_few = len(self._failures) < constants.FEWEST_FAILURES and not self._config.compact
+        is_affordable = self._spare >= constants.ROUNDS * len(self._search.rows)
+        return not self._failures or ((is_stale or is_few) and is_affordable)
+
+    # Reflections and trials
+
+    def _searching(self) -> Work | None:
+        search, live = self._search, self._live
+        if search.is_round_open and live["propose"] and not search.trial and not live["repair"]:
+            return self._reflection(search.round) if search.round_size < self._width() else None
+        if search.trial or live["repair"] or not self._affords_trial():
+            return None
+        is_idle = not (live["propose"] or live["trial"] or live["diagnose"])
+        if urgent := [each for each in search.backlog if each.urgent]:
+            return self._retry(urgent[0]) if is_idle else None
+        if self._failures and not self._has_levelled_off():
+            waiting = live["propose"] + live["trial"]
+            has_room = not search.is_round_open and waiting < self._width() > 1
+            return self._reflection(search.round + 1) if is_idle or has_room else None
+        if not is_idle or not self._head.train:
+            return None
+        if search.backlog and self._failures:
+            return self._retry(search.backlog[0])
+        return self._undoing()
+
+    def _affords_trial(self) -> bool:
+        """Say whether a trial is worth the calls. A short one may not put the head at risk."""
+        is_safe = self._head.val or not self._search.head or self._live["validate"]
+        return self._spare >= (0 if is_safe else len(self._search.rows) // 2)
+
+    def _retry(self, attempt: Attempt) -> Work:
+        data = {"attempt": attrs.asdict(attempt)}
+        return Work(stage="trial", artifact=self._head.artifact, parents=self._parents(), data=data)
+
+    def _parents(self) -> list[int]:
+        return [self._context.pool.best.serial if self._head.serial is None else self._head.serial]
+
+    def _undoing(self) -> Work | None:
+        """Try the head without an edit that has only been tried with others, to shorten it."""
+        search = self._search
+        if 2 * search.undo_calls >= self._context.calls_spent - search.undo_calls:
+            return None
+        for id in reversed(self._head.edits if self._spare >= len(search.rows) else ()):
+            verdict = search.verdicts.get(id)
+            if verdict and verdict.edits > 1 and id not in search.undone and search.edits[id].added:
+                return self._retry(Attempt(edits=(id,), undo=True))
+        return None
+
+    def _patience(self) -> int:
+        """Return the rounds without a gain to allow: one more for each doubling of the budget."""
+        config, budget = self._config, self._left + self._context.calls_spent
+        rounds = budget / self._round_calls() if budget < math.inf else 1
+        patience = constants.PATIENCE + max(0, math.ceil(math.log2(max(1, rounds))))
+        # Components take turns, and a tiny model seldom writes anything better.
+        turns = math.ceil(len(config.seed) / max(1, self._search.round_size))
+        return patience * turns * (constants.PATIENCE if config.compact else 1)
+
+    def _has_levelled_off(self) -> bool:
+        return self._search.fruitless >= self._patience()
+
+    def _width(self) -> int:
+        """Return how many reflections cost as much as one round's measurements."""
+        search, context = self._search, self._context
+        if self._config.compact or not context.calls_spent:
+            return 1
+        measuring = sum(cost for role, cost in context.cost_by_role.items() if role != "reflection")
+        reflecting = context.cost_by_role.get("reflection", 0.0)
+        if not (measuring and reflecting and search.replies):
+            tokens = dict(context.tokens_by_role)
+            typical = tuple(x * max(1, search.replies) for x in constants.TYPICAL_REFLECTION)
+            own = tokens.pop("reflection", None)
+            read, written = own if own and search.replies else typical
+            reflecting = constants.REFLECTION_PRICE * (read + constants.WRITING_PRICE * written)
+            measuring = sum(x + constants.WRITING_PRICE * y for x, y in tokens.values())
+        is_validated = self._is_ample() or len(search.candidates) == 1
+        calls = self._round_calls() if is_validated else len(search.rows)
+        affordable = calls * measuring / context.calls_spent * max(1, search.replies) / reflecting
+        most = min(len(self._failures) * len(self._config.seed) // 2, self._config.max_live // 2)
+        return max(1, min(round(affordable), most))
+
+    def _reflection(self, round: int) -> Work:
+        """Choose the failures that have been shown least, and of those the worst."""
+        search, config, examples = self._search, self._config, self._head.examples
+        component = list(config.seed)[search.reflections % len(config.seed)]
+        failures = self._context.random.sample(self._failures, len(self._failures))
+        failures.sort(key=lambda x: (search.shown.get((component, x), 0), examples[x]["score"]))
+        sharing = max(1, self._width() // len(config.seed))
+        size = max(constants.FEWEST_FAILURES, math.ceil(2 * len(failures) / sharing))
+        fruitless = search.fruitless + (round > search.round)
+        data = {
+            "candidate": search.head,
+            "component": component,
+            "failed": failures[: min(size, config.minibatch)],
+            "round": round,
+            "afresh": fruitless == constants.PATIENCE and bool(search.head or search.notes),
+        }
+        return Work(stage="propose", parents=self._parents(), data=data)

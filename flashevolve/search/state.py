@@ -1,0 +1,449 @@
+"""Holds the search's settings, and folds a run's events into its state.
+
+The *head* is the candidate that new edits build on. It moves to each candidate that passes its
+trial on the training rows, and moves back to the *winner* if validation shows that it has lost its
+way. An *attempt* is a set of edits that wait to be tried together, on whatever the head is by then.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+
+from flashevolve import events as ev
+from flashevolve.budget import whole
+from flashevolve.errors import ConfigError
+from flashevolve.history.edits import TrialRecord
+from flashevolve.items import Item
+from flashevolve.ledger.state import SEED_ITEM
+from flashevolve.policies import Reflective
+from flashevolve.policy import StalenessPolicy
+from flashevolve.pool import Artifact, Member, Pool
+from flashevolve.search.constants import MOST_FAILURES, NOISE
+from flashevolve.search.edits import Edit, apply
+from flashevolve.search.evidence import Comparison, choose_winner, is_beaten
+from flashevolve.tasks.guards import broken_template, too_long
+from flashevolve.tasks.task import Task, Trace
+from flashevolve.values import Json
+from flashevolve.workflow import Workflow
+
+_REFLECTIVE: StalenessPolicy | None = Reflective()
+_REMEMBERED = 12  # notes on failed edits, which each reflection is shown
+
+
+def _check_hint(_: object, __: object, hint: str | None) -> None:
+    if not isinstance(hint, str | None):
+        raise ConfigError(f"hint must be text, such as 'Keep it formal.', got {hint!r}")
+
+
+@attrs.frozen(kw_only=True)
+class SearchConfig(Workflow):
+    """The fields of `EditSearch`.
+
+    A reflection is shown up to `minibatch` failed examples, and is told the `hint`. No candidate
+    has more than `max_prompt_tokens`. The components named in `whole`, such as code, are not prose,
+    so a rewrite replaces them whole. `check(component, text)` is a pure value that gives a reason
+    against a text, or None. With `compact`, the reflection model is tiny, and writes one sentence.
+    """
+
+    task: Task
+    staleness: StalenessPolicy | None = attrs.field(
+        default=_REFLECTIVE, validator=attrs.fields(Workflow).staleness.validator
+    )
+    max_live: int = attrs.field(default=64, validator=whole)
+    minibatch: int = attrs.field(default=MOST_FAILURES, validator=whole)
+    perfect_score: float = 1.0
+    hint: str | None = attrs.field(default=None, validator=_check_hint)
+    max_prompt_tokens: int | None = attrs.field(default=None, validator=whole)
+    whole: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...])
+    check: Callable[[str, str], str | None] | None = None
+    compact: bool = False
+
+    @functools.cached_property
+    def shares_rows(self) -> bool:
+        """Whether the training rows are also the validation rows."""
+        return self.task.train == self.task.val
+
+    @functools.cached_property
+    def whole_components(self) -> tuple[str, ...]:
+        return tuple(
+            name for name, text in self.seed.items() if name in self.whole or _is_json(text)
+        )
+
+    def is_failure(self, trace: Trace) -> bool:
+        # A score above the perfect one shows that the metric has another scale.
+        return trace["score"] != self.perfect_score and "refused" not in trace
+
+    def excess(self, artifact: Artifact) -> str | None:
+        """Say by how much an artifact is over the size cap, if it is."""
+        return too_long("\n\n".join(artifact.values()), self.max_prompt_tokens)
+
+    def objection(self, artifact: Artifact, component: str) -> str | None:
+        """Say why an artifact may not be run with its new text for a component, if it may not."""
+        text, seed = artifact[component], self.seed[component]
+        if not text.strip() and seed.strip():
+            return "it leaves the text empty"
+        broken = None if component in self.whole else broken_template(seed, text)
+        return broken or (self.check and self.check(component, text)) or self.excess(artifact)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict | list)
+    except (ValueError, RecursionError):
+        return False
+
+
+@attrs.frozen(kw_only=True)
+class Candidate:
+    """An artifact that has been run, with the ids of the edits that it holds.
+
+    `examples` are its runs that a reflection may be shown. `serial` names it in the pool.
+    """
+
+    artifact: Artifact
+    parent: int | None = None
+    edits: tuple[int, ...] = ()
+    train: dict[int, float] = attrs.Factory(dict)
+    val: dict[int, float] = attrs.Factory(dict)
+    examples: dict[int, Trace] = attrs.Factory(dict)
+    serial: int | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Attempt:
+    """Edits to try together, or with `undo`, one to take out again.
+
+    `sources` are the proposals that a model merged into these edits, and `origin` is the item that
+    proposed them. An `urgent` attempt is tried before the next round of reflections, and others only
+    before the search gives up. `splits` counts the failed attempts that this one is a part of.
+    """
+
+    edits: tuple[int, ...] = attrs.field(converter=tuple[int, ...])
+    origin: int = 0
+    sources: tuple[Attempt, ...] = ()
+    undo: bool = False
+    urgent: bool = False
+    splits: int = 0
+
+    @classmethod
+    def from_json(cls, fields: Json) -> Attempt:
+        return cls(**{**fields, "sources": tuple(map(cls.from_json, fields["sources"]))})
+
+
+@attrs.frozen(kw_only=True)
+class Trial:
+    """An attempt under way. `candidate` is None if none of its edits could be applied.
+
+    `refused` says why, for each that could not. The `rows` are run in this order.
+    """
+
+    item: int
+    attempt: Attempt
+    parent: int
+    candidate: int | None
+    applied: tuple[int, ...]
+    refused: dict[int, str]
+    rows: tuple[int, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Search:
+    """The state. Candidates are named by their index, and the first is the seed.
+
+    `rows` are the training rows in use. `trials` sums the comparisons of all finished trials, and
+    `verdicts` has the last that each edit was in. `fruitless` counts the rounds since a gain, and
+    `is_round_open` says that no trial has ended since the last round began.
+    """
+
+    candidates: tuple[Candidate, ...]
+    head: int = 0
+    winner: int = 0
+    rows: tuple[int, ...] = ()
+    first_id: int = 1
+    edits: dict[int, Edit] = attrs.Factory(dict)
+    verdicts: dict[int, TrialRecord] = attrs.Factory(dict)
+    queued: dict[int, Attempt] = attrs.Factory(dict)  # by item
+    backlog: tuple[Attempt, ...] = ()
+    trial: Trial | None = None
+    trials: Comparison = Comparison()
+    has_failed: bool = False  # the last trial
+    round: int = 0
+    round_size: int = 0
+    is_round_open: bool = False
+    fruitless: int = 0
+    reflections: int = 0
+    replies: int = 0
+    shown: dict[tuple[str, int], int] = attrs.Factory(dict)  # by component and row
+    notes: tuple[str, ...] = ()
+    last_fault: str = ""
+    limit: int | None = None  # the size of request that the server was found to take
+    undone: tuple[int, ...] = ()  # edits that a trial has left out
+    undo_calls: int = 0
+
+    def lineage(self, index: int | None) -> list[int]:
+        """List a candidate and its ancestors, the newest first."""
+        found = []
+        while index is not None:
+            found.append(index)
+            index = self.candidates[index].parent
+        return found
+
+    def index_of(self, artifact: Artifact | None) -> int | None:
+        return next((n for n, x in enumerate(self.candidates) if x.artifact == artifact), None)
+
+    def changing(self, index: int, **fields: Json) -> Search:
+        changed = list(self.candidates)
+        changed[index] = attrs.evolve(changed[index], **fields)
+        return attrs.evolve(self, candidates=tuple(changed))
+
+
+def initial(pool: Pool) -> Search:
+    """Start from the pool's best. A fork's member brings the ids of its edits."""
+    best = pool.best
+    held = _kept_by(best)
+    val = {} if best.provisional else dict(best.scores)
+    seed = Candidate(artifact=best.artifact, edits=held, val=val, serial=best.serial)
+    used = (id for member in pool.members for id in _kept_by(member))
+    return Search(candidates=(seed,), first_id=max(used, default=0) + 1)
+
+
+def _kept_by(member: Member) -> tuple[int, ...]:
+    return tuple(member.data.get("kept", ())) if isinstance(member.data, Mapping) else ()
+
+
+def compose(
+    config: SearchConfig, artifact: Artifact, edits: Sequence[Edit]
+) -> tuple[Artifact, dict[int, str]]:
+    """Apply as many of the edits as may go together, and say why each other one may not."""
+
+    def applied(chosen: Sequence[Edit]) -> Artifact | str:
+        result = dict(artifact)
+        for name in (names := dict.fromkeys(edit.component for edit in chosen)):
+            text = apply(artifact[name], [edit for edit in chosen if edit.component == name])
+            if text is None:
+                return "the text that it changes has been changed by another edit"
+            result[name] = text
+        return next(filter(None, (config.objection(result, name) for name in names)), result)
+
+    if not isinstance(together := applied(edits), str):
+        return together, {}
+    result, chosen, refused = artifact, list[Edit](), {}
+    for edit in edits:
+        if isinstance(outcome := applied([*chosen, edit]), str):
+            refused[edit.id] = outcome
+        else:
+            result, chosen = outcome, [*chosen, edit]
+    return result, refused
+
+
+def winner_of(config: SearchConfig, search: Search) -> int:
+    seed, *others = search.candidates
+    validated = [each for each in others if each.val]
+    if not (seed.val and validated):
+        return 0
+    tried = len(others)
+    if config.excess(seed.artifact):  # any candidate within the cap is better
+        seed, *validated = validated
+    best = choose_winner(seed, validated, tried, search.trials, shares_rows=config.shares_rows)
+    return search.candidates.index(best)
+
+
+# The fold
+
+
+def reduce(config: SearchConfig, search: Search, event: ev.Event) -> Search:
+    match event:
+        case ev.Queued(item=item):
+            return _queued(config, search, item)
+        case ev.Started(stage="trial") if not (search.trial and search.trial.item == event.item):
+            return _begin_trial(config, search, event.item, event.cost)
+        case ev.Finished(stage="diagnose"):
+            return with_runs(search, event.data["candidate"], event.data)
+        case ev.Finished(stage="propose" | "repair"):
+            return _reflected(search, event.work[0].data if event.work else event.data, event.stage)
+        case ev.Finished(stage="trial"):
+            return _end_trial(config, search, event.amend.change if event.amend else event.data)
+        case ev.Amended() if (index := search.index_of(event.member.artifact)) is not None:
+            return search.changing(index, serial=event.member.serial)
+        case ev.Sent() if event.work.stage == "diagnose":
+            return with_runs(search, event.work.data["candidate"], event.work.data)
+        case ev.Committed() if (index := search.index_of(event.member.artifact)) is not None:
+            member = event.member
+            return _ranked(config, search.changing(index, val=member.scores, serial=member.serial))
+        case ev.Dropped():
+            trial = None if search.trial and search.trial.item == event.item else search.trial
+            return attrs.evolve(search, trial=trial, queued=_without(search.queued, event.item))
+    return search
+
+
+def with_runs(search: Search, index: int, data: Json) -> Search:
+    """Add a report of runs on training rows to a candidate."""
+    candidate = search.candidates[index]
+    examples = {trace["row"]: trace for trace in data["examples"]}
+    return search.changing(
+        index, train=candidate.train | dict(data["scores"]), examples=candidate.examples | examples
+    )
+
+
+def _without(queued: dict[int, Attempt], *items: int) -> dict[int, Attempt]:
+    return {item: attempt for item, attempt in queued.items() if item not in items}
+
+
+def _queued(config: SearchConfig, search: Search, item: Item) -> Search:
+    if item.id == SEED_ITEM or item.stage == "validate":
+        return search
+    if item.sources:
+        return attrs.evolve(search, queued=_without(search.queued, *(x.id for x in item.sources)))
+    if item.stage == "diagnose":
+        return attrs.evolve(search, rows=tuple(dict.fromkeys([*search.rows, *item.data["rows"]])))
+    if item.stage == "propose":
+        keys = [(item.data["component"], row) for row in item.data["failed"]]
+        is_new = item.data["round"] > search.round
+        return attrs.evolve(
+            search,
+            round=item.data["round"],
+            round_size=1 if is_new else search.round_size + 1,
+            is_round_open=True,
+            fruitless=search.fruitless + is_new,
+            reflections=search.reflections + 1,
+            shown=search.shown | {key: search.shown.get(key, 0) + 1 for key in keys},
+        )
+    attempt = Attempt.from_json(item.data["attempt"])
+    return attrs.evolve(
+        search,
+        queued=search.queued | {item.id: attempt},
+        backlog=tuple(each for each in search.backlog if each != attempt),
+        undone=search.undone + attempt.edits if attempt.undo else search.undone,
+    )
+
+
+def _reflected(search: Search, data: Json, stage: str) -> Search:
+    edits = {each["id"]: Edit.from_json(each) for each in data["proposed"]}
+    notes = [f"An edit was refused: {fault}." for fault in data["faults"]]
+    return attrs.evolve(
+        search,
+        edits=search.edits | edits,
+        backlog=(*search.backlog, *map(Attempt.from_json, data["later"])),
+        notes=_noting(search, notes),
+        last_fault=next(reversed(data["faults"]), search.last_fault),
+        limit=data["limit"],
+        replies=search.replies + 1,
+    )
+
+
+def _noting(search: Search, notes: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*search.notes, *notes]))[-_REMEMBERED:]
+
+
+def _begin_trial(config: SearchConfig, search: Search, item: int, calls: int) -> Search:
+    attempt, head = search.queued[item], search.candidates[search.head]
+    edits = [search.edits[id] for id in attempt.edits if (id in head.edits) == attempt.undo]
+    if attempt.undo:
+        edits = [edit.reversed() for edit in edits]
+    repeats = {edit.id: "the prompt already says it" for edit in _repeats(head.artifact, edits)}
+    artifact, refused = compose(config, head.artifact, [x for x in edits if x.id not in repeats])
+    refused |= repeats
+    applied = tuple(edit.id for edit in edits if edit.id not in refused)
+    candidate, candidates = None, search.candidates
+    if search.index_of(artifact) is None:
+        replaced = {edit.component for edit in edits if edit.kind == "whole" and edit.id in applied}
+        gone = [x.id for x in search.edits.values() if x.component in replaced]
+        held = [id for id in head.edits if id not in applied and id not in gone]
+        ids = tuple(held) if attempt.undo else (*held, *applied)
+        candidate = len(candidates)
+        candidates += (Candidate(artifact=artifact, parent=search.head, edits=ids),)
+    else:
+        refused |= dict.fromkeys(applied, "the prompt that it gives has been tried already")
+    trial = Trial(
+        item=item,
+        attempt=attempt,
+        parent=search.head,
+        candidate=candidate,
+        applied=() if candidate is None else applied,
+        refused=refused,
+        rows=search.rows[:calls],
+    )
+    queued = _without(search.queued, item)
+    return attrs.evolve(search, candidates=candidates, trial=trial, queued=queued)
+
+
+def _repeats(artifact: Artifact, edits: Sequence[Edit]) -> list[Edit]:
+    """Return the edits that only add lines which the prompt, or an earlier edit, has."""
+    lines = {(name, line.strip()) for name, text in artifact.items() for line in text.splitlines()}
+    found = []
+    for edit in edits:
+        added = {(edit.component, line.strip()) for line in edit.added.splitlines()}
+        if added and not edit.removed and added <= lines:
+            found.append(edit)
+        lines |= added
+    return found
+
+
+def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
+    trial = search.trial
+    assert trial is not None
+    search = attrs.evolve(search, trial=None, is_round_open=False)
+    if trial.candidate is None:
+        return search
+    attempt, search = trial.attempt, with_runs(search, trial.candidate, data)
+    parent = search.candidates[trial.parent]
+    result = Comparison.of(search.candidates[trial.candidate].train, parent.train)
+    is_gain = result.lead(search.trials) > NOISE
+    if attempt.undo:
+        search = attrs.evolve(search, undo_calls=search.undo_calls + len(data["scores"]))
+    else:
+        record = TrialRecord(
+            rows=result.rows, better=result.better, worse=result.worse, edits=len(trial.applied)
+        )
+        verdicts = search.verdicts | dict.fromkeys(trial.applied, record)
+        trials = search.trials + result if len(data["scores"]) == len(trial.rows) else search.trials
+        search = attrs.evolve(search, verdicts=verdicts, trials=trials)
+    search = attrs.evolve(search, has_failed=not data["passed"])
+    if data["passed"]:
+        # Edits from other proposals may now repeat what the head says.
+        backlog = [x for x in search.backlog if x.origin == attempt.origin or not x.splits]
+        fruitless = 0 if is_gain else search.fruitless
+        search = attrs.evolve(
+            search, head=trial.candidate, backlog=tuple(backlog), fruitless=fruitless
+        )
+    elif not attempt.undo:
+        parts = _parts(trial, urgent=not attempt.splits and result.better > 0)
+        summaries = [search.edits[id].summary for id in trial.applied]
+        outcome = f"fixed {result.better} examples and broke {result.worse}"
+        note = f"This was tried, {outcome}, and was dropped: {'; '.join(filter(None, summaries))}"
+        notes = _noting(search, [note] if any(summaries) else [])
+        search = attrs.evolve(search, backlog=search.backlog + parts, notes=notes)
+    return _ranked(config, search)
+
+
+def _parts(trial: Trial, *, urgent: bool) -> tuple[Attempt, ...]:
+    """Split a failed attempt into halves, or a merged edit into the proposals that it came from."""
+    attempt, middle = trial.attempt, len(trial.applied) // 2
+    parts = attempt.sources
+    if middle:
+        halves = trial.applied[:middle], trial.applied[middle:]
+        parts = tuple(Attempt(edits=half, origin=attempt.origin) for half in halves)
+    return tuple(attrs.evolve(x, urgent=urgent, splits=attempt.splits + 1) for x in parts)
+
+
+def _ranked(config: SearchConfig, search: Search) -> Search:
+    """Choose the winner, and go back to it if it beats the head's last validated ancestor."""
+    winner, head, candidates = winner_of(config, search), search.head, search.candidates
+    checked = next((n for n in search.lineage(head) if candidates[n].val), None)
+    if checked is not None and is_beaten(candidates[checked], candidates[winner], search.trials):
+        head = head if config.excess(candidates[winner].artifact) else winner
+    fruitless = 0 if winner > search.winner and not search.undone else search.fruitless
+    # Only a candidate that could be the head again needs its examples.
+    needed = {winner, checked, *(n for n in search.lineage(head) if n >= (checked or 0))}
+    needed.add(search.trial and search.trial.parent)
+    candidates = tuple(
+        attrs.evolve(x, examples={}) if x.examples and n not in needed and not x.val else x
+        for n, x in enumerate(candidates)
+    )
+    return attrs.evolve(
+        search, winner=winner, head=head, fruitless=fruitless, candidates=candidates
+    )
