@@ -48,7 +48,7 @@ The prompt:
 _IMPROVE = "Work out why the examples failed, and edit the prompt so that it does better."
 
 _START_AFRESH = """\
-Small edits to this prompt have stopped helping. Go about the task in a different way, such as by \
+One line of edits to this prompt has stopped helping. Go about the task in a different way, such as by \
 other steps of reasoning, another order of checks or a simpler layout. Keep the required form of \
 the answer."""
 

@@ -220,12 +220,13 @@ class _Rewrite:
         may_split = not any(_NUMBERED.match(each.text) for each in self._added)
         left_out = [each for hunk in self._hunks for each in hunk.old]
         gone = {each for each in left_out if self._is_replaced(each)}
-        gone_words = {word for each in gone for word in words_of(each.text)} - self._shared
+        reworded = [each for each in gone if not self._words.are_in(each.text, self._said)]
+        subjects = {word for each in reworded for word in words_of(each.text)} - self._shared
         together: list[Change] = []
         alone: list[Change] = []
         for hunk in self._hunks:
             lines = may_split and all(self._stands_alone(each) for each in hunk.new)
-            fresh = [x for x in hunk.new if lines and not self._revises(x, gone, gone_words)]
+            fresh = [x for x in hunk.new if lines and not self._revises(x, gone, subjects)]
             replaced = self._runs([each for each in hunk.old if each in gone])
             if replaced and len(fresh) == len(hunk.new):
                 fresh = []
@@ -248,9 +249,9 @@ class _Rewrite:
         subject = set(words_of(sentence.text)) - self._shared
         return sentence.text not in self._seed and not subject.isdisjoint(self._said)
 
-    def _revises(self, sentence: _Sentence, gone: set[_Sentence], gone_words: set[str]) -> bool:
+    def _revises(self, sentence: _Sentence, gone: set[_Sentence], subjects: set[str]) -> bool:
         words = set(words_of(sentence.text))
-        return not gone_words.isdisjoint(words) or any(
+        return not subjects.isdisjoint(words) or any(
             self._words.are_in(each.text, words) for each in gone
         )
 

@@ -157,7 +157,9 @@ class Schedule:
     def _searching(self) -> Work | None:
         search, live = self._search, self._live
         if search.is_round_open and live["propose"] and not search.trial and not live["repair"]:
-            return self._reflection(search.round) if search.round_size < self._width() else None
+            is_afresh = any(item.data and item.data.get("afresh") for item in self._context.live)
+            has_room = search.round_size < self._width() and not is_afresh and self._failures
+            return self._reflection(search.round) if has_room else None
         if search.trial or live["repair"] or not self._affords_trial():
             return None
         is_idle = not (live["propose"] or live["trial"] or live["diagnose"])
@@ -171,7 +173,29 @@ class Schedule:
             return None
         if search.backlog and self._failures:
             return self._retry(search.backlog[0])
-        return self._undoing()
+        return self._undoing() or self._restarting()
+
+    def _restarting(self) -> Work | None:
+        """Start again from the seed, once, if the budget would pay for as much again.
+
+        Two searches end far apart by chance, and edits seldom lead from one approach to another.
+        """
+        search, config, seed = self._search, self._config, self._search.candidates[0]
+        if search.has_restarted or config.compact or self._spare < self._context.calls_spent:
+            return None
+        if not self._failures or len(search.candidates) == 1 or self._live["validate"]:
+            return None
+        if not self._head.val:
+            return self._validate(search.head)
+        failed = [row for row, trace in seed.examples.items() if config.is_failure(trace)]
+        data = {
+            "candidate": 0,
+            "component": next(iter(config.seed)),
+            "failed": failed[: config.minibatch],
+            "round": search.round + 1,
+            "afresh": True,
+        }
+        return Work(stage="propose", parents=[seed.serial or 0], data=data) if failed else None
 
     def _affords_trial(self) -> bool:
         """Say whether a trial is worth the calls. A short one may not put the head at risk."""
@@ -188,6 +212,8 @@ class Schedule:
     def _undoing(self) -> Work | None:
         """Try the head without an edit that has only been tried with others, to shorten it."""
         search = self._search
+        if search.has_restarted and search.winner not in search.lineage(search.head)[:-1]:
+            return None
         if 2 * search.undo_calls >= self._context.calls_spent - search.undo_calls:
             return None
         for id in reversed(self._head.edits if self._spare >= len(search.rows) else ()):
@@ -236,12 +262,11 @@ class Schedule:
         failures.sort(key=lambda x: (search.shown.get((component, x), 0), examples[x]["score"]))
         sharing = max(1, self._width() // len(config.seed))
         size = max(constants.FEWEST_FAILURES, math.ceil(2 * len(failures) / sharing))
-        fruitless = search.fruitless + (round > search.round)
         data = {
             "candidate": search.head,
             "component": component,
             "failed": failures[: min(size, config.minibatch)],
             "round": round,
-            "afresh": fruitless == constants.PATIENCE and bool(search.head or search.notes),
+            "afresh": False,
         }
         return Work(stage="propose", parents=self._parents(), data=data)

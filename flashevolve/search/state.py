@@ -1,8 +1,8 @@
 """Holds the search's settings, and folds a run's events into its state.
 
 The *head* is the candidate that new edits build on. It moves to each candidate that passes its
-trial on the training rows, and moves back to the *winner* if validation shows that it has lost its
-way. An *attempt* is a set of edits that wait to be tried together, on whatever the head is by then.
+trial on the training rows, and moves back if validation shows that an ancestor was better.
+An *attempt* is a set of edits that wait to be tried together, on whatever the head is by then.
 """
 
 from __future__ import annotations
@@ -126,6 +126,7 @@ class Attempt:
     origin: int = 0
     sources: tuple[Attempt, ...] = ()
     undo: bool = False
+    afresh: bool = False
     urgent: bool = False
     splits: int = 0
 
@@ -183,6 +184,7 @@ class Search:
     limit: int | None = None  # the size of request that the server was found to take
     undone: tuple[int, ...] = ()  # edits that a trial has left out
     undo_calls: int = 0
+    has_restarted: bool = False
 
     def lineage(self, index: int | None) -> list[int]:
         """List a candidate and its ancestors, the newest first."""
@@ -301,6 +303,7 @@ def _queued(config: SearchConfig, search: Search, item: Item) -> Search:
     if item.stage == "diagnose":
         return attrs.evolve(search, rows=tuple(dict.fromkeys([*search.rows, *item.data["rows"]])))
     if item.stage == "propose":
+        search = _restarted(search) if item.data["afresh"] else search
         keys = [(item.data["component"], row) for row in item.data["failed"]]
         is_new = item.data["round"] > search.round
         return attrs.evolve(
@@ -318,6 +321,16 @@ def _queued(config: SearchConfig, search: Search, item: Item) -> Search:
         queued=search.queued | {item.id: attempt},
         backlog=tuple(each for each in search.backlog if each != attempt),
         undone=search.undone + attempt.edits if attempt.undo else search.undone,
+    )
+
+
+def _restarted(search: Search) -> Search:
+    """Go back to the seed, and tell the reflections what the first approach was."""
+    held = (search.edits.get(id) for id in search.candidates[search.head].edits)
+    summaries = "; ".join(edit.summary for edit in held if edit and edit.summary)
+    notes = (f"An approach that stopped gaining: {summaries}",) if summaries else search.notes
+    return attrs.evolve(
+        search, head=0, fruitless=0, backlog=(), shown={}, notes=notes, has_restarted=True
     )
 
 
@@ -431,19 +444,19 @@ def _parts(trial: Trial, *, urgent: bool) -> tuple[Attempt, ...]:
 
 
 def _ranked(config: SearchConfig, search: Search) -> Search:
-    """Choose the winner, and go back to it if it beats the head's last validated ancestor."""
+    """Choose the winner. If an ancestor beats the head's last validated one, go back to it."""
     winner, head, candidates = winner_of(config, search), search.head, search.candidates
-    checked = next((n for n in search.lineage(head) if candidates[n].val), None)
-    if checked is not None and is_beaten(candidates[checked], candidates[winner], search.trials):
-        head = head if config.excess(candidates[winner].artifact) else winner
-    fruitless = 0 if winner > search.winner and not search.undone else search.fruitless
+    lineage = [n for n in search.lineage(head) if not config.excess(candidates[n].artifact)]
+    checked, *earlier = [n for n in lineage if candidates[n].val] or [0]
+    rivals = (n for n in earlier if is_beaten(candidates[checked], candidates[n], search.trials))
+    head = next(rivals, head)
     # Only a candidate that could be the head again needs its examples.
-    needed = {winner, checked, *(n for n in search.lineage(head) if n >= (checked or 0))}
-    needed.add(search.trial and search.trial.parent)
+    needed = {*(n for n in lineage if n >= checked), 0, search.trial and search.trial.parent}
     candidates = tuple(
         attrs.evolve(x, examples={}) if x.examples and n not in needed and not x.val else x
         for n, x in enumerate(candidates)
     )
+    fruitless = 0 if winner > search.winner and not search.undo_calls else search.fruitless
     return attrs.evolve(
         search, winner=winner, head=head, fruitless=fruitless, candidates=candidates
     )

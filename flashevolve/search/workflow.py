@@ -28,7 +28,13 @@ from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
 from flashevolve.search import prompts, state
-from flashevolve.search.constants import CLEAR, EXAMPLE_CHARACTERS, FEWEST_ROWS, MOST_FAILURES
+from flashevolve.search.constants import (
+    CLEAR,
+    EXAMPLE_CHARACTERS,
+    FEWEST_ROWS,
+    MOST_FAILURES,
+    NOISE,
+)
 from flashevolve.search.edits import Change, Edit
 from flashevolve.search.evidence import Comparison
 from flashevolve.search.reading import Reading, read_reply
@@ -208,6 +214,9 @@ class EditSearch(SearchConfig):
             "limit": limit,
             "edits": records,
         }
+        attempts = [
+            attrs.evolve(each, afresh=item.data["afresh"]) for each in attempts[:1]
+        ] + attempts[1:]
         if not attempts:
             return Drop(next(iter(data["faults"]), "the reply changed nothing"), data)
         return self._passing_on(
@@ -335,6 +344,8 @@ class EditSearch(SearchConfig):
             return True
         if any(search.edits[id].kind == "removal" for id in trial.applied):
             return result.lead(search.trials) > CLEAR
+        if trial.attempt.afresh:  # a new approach has yet to get its own edits
+            return result.lead(search.trials) >= -NOISE
         return result.total > 0 or not trial.rows  # with no calls for a trial, validation decides
 
     def _verdicts(
