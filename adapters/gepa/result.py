@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import attrs
 
 from flashevolve.errors import ConfigError
+from flashevolve.history.edits import edits_of
 from flashevolve.pool import Member, Pool
 from flashevolve.report.markup import tag
 from flashevolve.result import Result
@@ -67,6 +68,7 @@ def _walk(lineage: Lineage) -> Iterator[tuple[int, int]]:
 
 
 _SCHEMA = 2
+_NO_FIGURES = {"gain": None, "error": None}
 _FRONTS = ("per_val_instance_best_candidates", "per_objective_best_candidates")
 
 
@@ -77,9 +79,9 @@ class GEPAResult:
     `run` has what gepa's result lacks, such as `stop_reason`, `proposals` and `tokens`. If the run
     stopped before the seed was scored, the seed is the only candidate, with a score of NaN.
 
-    `search` is "lessons" or "paper". The lesson search names as best the seed, unless a candidate
-    beats it by more than luck. Each of the best's `lessons` has a `component`, a `text`, its
-    estimated `gain` in score and that gain's standard `error`.
+    `search` is "lessons" or "paper". The default search names as best the seed, unless a candidate
+    beats it by more than noise. `lessons` has the best's edits, each with its `component` and
+    `text`. Their `gain` and `error` are None, since only whole candidates are measured.
     """
 
     candidates: list[dict[str, str]]
@@ -264,8 +266,11 @@ class PoolView:
 
     @property
     def lessons(self) -> list[dict[str, Any]]:
-        """Return the best member's lessons, with what each earned."""
-        return [dict(each) for each in (self._pool.best.data or {}).get("lessons", ())]
+        """Return the best member's edits. No gain is measured for any one of them."""
+        return [
+            {"component": each.component, "text": each.added or each.summary} | _NO_FIGURES
+            for each in edits_of(self._pool.best)
+        ]
 
     def scored(self, serials: Iterable[int]) -> list[int]:
         """Turn serials into indices. A provisional or retracted member gives way to its parents."""

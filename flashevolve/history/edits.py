@@ -74,6 +74,12 @@ def shown_edits(records: Mapping[int, EditRecord], state: State) -> list[EditRec
     return [*shown, *_from_lessons(winner, first_id=max(records, default=-1) + 1)]
 
 
+def edits_of(member: Member) -> list[EditRecord]:
+    """Return the edits that a member holds, from its own data."""
+    records = filter(None, map(_record, _listed(member.data, "edits")))
+    return [*records, *_from_lessons(member, first_id=0)]
+
+
 def _settled(edit: EditRecord, is_held: bool, has_ended: bool) -> EditRecord:
     if is_held == (edit.status == "kept"):
         return edit

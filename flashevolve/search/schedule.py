@@ -131,7 +131,8 @@ class Schedule:
         is_busy = any(self._live[stage] for stage in ("diagnose", "propose", "repair", "trial"))
         if is_busy or (config.shares_rows and not search.candidates[0].val):
             return None
-        rows = [row for row in search.rows if row not in self._head.train]
+        met = set(self._head.met)
+        rows = [row for row in search.rows if row not in met]
         if not search.rows:
             size = min(max(self._left // constants.ROUNDS, constants.FEWEST_ROWS), self._spare // 2)
             most = constants.FEWEST_ROWS if config.compact else constants.MOST_ROWS
@@ -143,7 +144,7 @@ class Schedule:
             rows = rows if self._failures else rows[: int(min(len(rows), self._spare // 2))]
         if not rows or len(rows) > self._spare:
             return None
-        data = {"candidate": search.head, "rows": rows, "scores": [], "examples": []}
+        data = {"candidate": search.head, "rows": rows}
         return Work(stage="diagnose", data=data)
 
     def _wants_more_rows(self) -> bool:
@@ -169,7 +170,7 @@ class Schedule:
             waiting = live["propose"] + live["trial"]
             has_room = not search.is_round_open and waiting < self._width() > 1
             return self._reflection(search.round + 1) if is_idle or has_room else None
-        if not is_idle or not self._head.train:
+        if not is_idle or not self._head.met:
             return None
         if search.backlog and self._failures:
             return self._retry(search.backlog[0])

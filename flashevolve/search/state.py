@@ -101,12 +101,14 @@ def _is_json(text: str) -> bool:
 class Candidate:
     """An artifact that has been run, with the ids of the edits that it holds.
 
+    It has `met` some training rows, and has a score for those that got a verdict.
     `examples` are its runs that a reflection may be shown. `serial` names it in the pool.
     """
 
     artifact: Artifact
     parent: int | None = None
     edits: tuple[int, ...] = ()
+    met: tuple[int, ...] = ()
     train: dict[int, float] = attrs.Factory(dict)
     val: dict[int, float] = attrs.Factory(dict)
     examples: dict[int, Trace] = attrs.Factory(dict)
@@ -287,7 +289,10 @@ def with_runs(search: Search, index: int, data: Json) -> Search:
     candidate = search.candidates[index]
     examples = {trace["row"]: trace for trace in data["examples"]}
     return search.changing(
-        index, train=candidate.train | dict(data["scores"]), examples=candidate.examples | examples
+        index,
+        met=(*candidate.met, *data["met"]),
+        train=candidate.train | dict(data["scores"]),
+        examples=candidate.examples | examples,
     )
 
 
@@ -407,13 +412,13 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
     result = Comparison.of(search.candidates[trial.candidate].train, parent.train)
     is_gain = result.lead(search.trials) > NOISE
     if attempt.undo:
-        search = attrs.evolve(search, undo_calls=search.undo_calls + len(data["scores"]))
+        search = attrs.evolve(search, undo_calls=search.undo_calls + len(data["met"]))
     else:
         record = TrialRecord(
             rows=result.rows, better=result.better, worse=result.worse, edits=len(trial.applied)
         )
         verdicts = search.verdicts | dict.fromkeys(trial.applied, record)
-        trials = search.trials + result if len(data["scores"]) == len(trial.rows) else search.trials
+        trials = search.trials + result if len(data["met"]) == len(trial.rows) else search.trials
         search = attrs.evolve(search, verdicts=verdicts, trials=trials)
     search = attrs.evolve(search, has_failed=not data["passed"])
     if data["passed"]:

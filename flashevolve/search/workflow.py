@@ -31,6 +31,7 @@ from flashevolve.search import prompts, state
 from flashevolve.search.constants import (
     CLEAR,
     EXAMPLE_CHARACTERS,
+    FEWEST_FAILURES,
     FEWEST_ROWS,
     MOST_FAILURES,
     NOISE,
@@ -108,19 +109,20 @@ class EditSearch(SearchConfig):
             async for _, trace in results:
                 traces.append(trace)
                 if len(traces) == early:
-                    so_far = {"candidate": index, "rows": [], **self._report(traces)}
+                    so_far = {"candidate": index, "rows": [], **self._report((), traces)}
                     ctx.send(Work(stage="diagnose", data=so_far))
         failures = sum(map(self.is_failure, traces))
         reason = f"{failures} of {count(len(rows), 'row')} failed" if rows else "an early report"
-        return Drop(reason, {"candidate": index, **self._report(traces)}, done=True)
+        return Drop(reason, {"candidate": index, **self._report(rows, traces)}, done=True)
 
-    def _report(self, traces: Iterable[Trace]) -> Json:
+    def _report(self, met: Sequence[int], traces: Iterable[Trace]) -> Json:
         """Give the scores, the traces of all failures, and of as many successes as may be shown."""
         ordered = sorted(traces, key=lambda trace: trace["row"])
         failed = [trace for trace in ordered if self.is_failure(trace)]
         passed = [trace for trace in ordered if trace["score"] == self.perfect_score]
         examples = [*failed, *_within(passed[:MOST_FAILURES], EXAMPLE_CHARACTERS // 5)]
-        return {"scores": [[each["row"], each["score"]] for each in ordered], "examples": examples}
+        scores = [[each["row"], each["score"]] for each in ordered]
+        return {"met": met, "scores": scores, "examples": examples}
 
     # Asking for edits
 
@@ -129,7 +131,7 @@ class EditSearch(SearchConfig):
         search: Search = ctx.state()
         parent, component = search.candidates[item.data["candidate"]], item.data["component"]
         evidence = self.evidence(search, item)
-        traces = [parent.examples[row] for row in item.data["failed"]]
+        traces = _shown(parent, item)
         if not evidence.failed:
             if errors := [trace["error"] for trace in traces if "error" in trace]:
                 raise StageFailed(f"make_reflective_dataset raised {errors[0]}")
@@ -154,11 +156,9 @@ class EditSearch(SearchConfig):
         return self._proposal(search, item, parent.artifact, component, reading, limit, copies)
 
     def evidence(self, search: Search, item: Item) -> prompts.Evidence:
-        """Gather what a reflection is shown. Alike failures are put side by side."""
+        """Gather what a reflection is shown."""
         candidate, component = search.candidates[item.data["candidate"]], item.data["component"]
-        chosen = [candidate.examples[row] for row in item.data["failed"]]
-        chosen = _within(chosen, EXAMPLE_CHARACTERS) or chosen[:1]
-        chosen += [candidate.examples[row] for row in item.data["failed"][len(chosen) : 4]]
+        chosen = _shown(candidate, item)
         failures = [trace for trace in candidate.examples.values() if self.is_failure(trace)]
         earlier = {} if candidate.parent is None else search.candidates[candidate.parent].train
         broken = [each for each in chosen if earlier.get(each["row"]) == self.perfect_score]
@@ -166,7 +166,7 @@ class EditSearch(SearchConfig):
         return prompts.Evidence(
             rows=len(candidate.train),
             failures=len(failures),
-            failed=records_of(sorted(chosen, key=prompts.kind_of), component),
+            failed=records_of(chosen, component),
             broken=records_of(broken, component),
             unshown=records_of([each for each in failures if each not in chosen], component),
             passed=records_of(_within(passed, EXAMPLE_CHARACTERS // 5), component),
@@ -305,11 +305,13 @@ class EditSearch(SearchConfig):
             why = next(iter(trial.refused.values()), "the prompt already has its edits")
             return Drop(why, {"edits": records})
         artifact, traces = search.candidates[trial.candidate].artifact, list[Trace]()
+        met = list[int]()
         for rows in self._blocks(search, trial):
+            met += rows
             traces += await all_runs(
                 ctx, self.task, artifact, "train", rows, records_for=[*artifact]
             )
-            search, report = ctx.state(), self._report(traces)
+            search, report = ctx.state(), self._report(met, traces)
             result = Comparison.of(dict(report["scores"]), search.candidates[trial.parent].train)
             # The rows that are left all passed before, so they can only lose.
             if not (passed := self._passes(search, trial, result)):
@@ -370,8 +372,8 @@ class EditSearch(SearchConfig):
 
     def _unscored_rows(self, search: Search, item: Item) -> list[int]:
         candidate = search.candidates[search.index_of(item.artifact) or 0]
-        known = candidate.val or (candidate.train if self.shares_rows else {})
-        return [row for row in range(len(self.task.val)) if row not in known]
+        met = set(candidate.met if self.shares_rows else ())
+        return [] if candidate.val else [x for x in range(len(self.task.val)) if x not in met]
 
     def _unscored_count(self, search: Search, item: Item, spare: int | None) -> int:
         return len(self._unscored_rows(search, item))
@@ -420,6 +422,13 @@ def _trial_calls(search: Search, item: Item, spare: int | None) -> int:
     if search.trial and search.trial.item == item.id:  # it is being run again
         return len(search.trial.rows)
     return len(search.rows) if spare is None else min(len(search.rows), spare)
+
+
+def _shown(candidate: Candidate, item: Item) -> list[Trace]:
+    """Return the failures that fit in a request, with alike ones side by side."""
+    chosen = [candidate.examples[row] for row in item.data["failed"]]
+    fitting = max(FEWEST_FAILURES, len(_within(chosen, EXAMPLE_CHARACTERS)))
+    return sorted(chosen[:fitting], key=prompts.kind_of)
 
 
 def _within(traces: Sequence[Trace], room: int) -> list[Trace]:

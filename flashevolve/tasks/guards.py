@@ -11,6 +11,9 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import jinja2
+import jinja2.nodes
+
 from flashevolve._util.diagnostics import announce_unused
 from flashevolve._util.text import EAST_ASIAN
 from flashevolve._util.text import count_tokens as count_tokens
@@ -19,6 +22,10 @@ from flashevolve.rows.variables import variables_in
 
 KEPT_PASSAGE = re.compile(r"<!--\s*keep\s*-->.*?<!--\s*/keep\s*-->", re.S | re.I)
 
+_XML_TAG = re.compile(r"^[ \t]*<(/?)([A-Za-z][\w-]*)(?: [^<>\n]*[^<>\n/])?>[ \t\r]*$", re.M)
+_MUSTACHE_SECTION = re.compile(r"\{\{~? *([#^/]) *([\w.]+)")
+_FENCE_LINE = re.compile(r"^[ \t]*```[^`\n]*$", re.M)
+_JINJA_TAG = re.compile(r"\{[{%]")
 _WORD = re.compile(r"[぀-ヿ㐀-鿿]|\w+")
 _SEPARATOR_IN_CODE = re.compile(r"\\[nrt]|_")
 _COPIED_WORDS = 8
@@ -32,16 +39,52 @@ def words_of(text: str) -> list[str]:
 
 
 def broken_template(seed: str, candidate: str) -> str | None:
-    """Say which of the seed's variables or kept passages a candidate has lost or changed."""
+    """Say how a candidate has broken the seed's variables, markup or kept passages."""
     before, after = _written_variables(seed), _written_variables(candidate)
     if lost := [written for written in before if written not in after]:
         return f"it lost the variable {lost[0]}, which must stay exactly as it is written"
-    if before and (added := [written for written in after if written not in before]):
+    if added := [written for written in after if written not in before]:
         return f"it added the variable {added[0]}, and nothing will fill that in"
     was, now = (KEPT_PASSAGE.findall(text.replace("\r\n", "\n")) for text in (seed, candidate))
     if was != now:
         return "it changed the text between <!-- keep --> and <!-- /keep -->, which must stay"
+    if unclosed := _unpaired(candidate) - _unpaired(seed):
+        return f"it leaves {min(unclosed)} without its other half"
+    return _broken_jinja(seed, candidate)
+
+
+def _unpaired(text: str) -> set[str]:
+    """Return the code fences, XML tags on lines of their own and Mustache sections left open."""
+    depth = collections.Counter[str]()
+    for slash, name in _XML_TAG.findall(text):
+        depth[f"<{name}>"] += -1 if slash else 1
+    for mark, name in _MUSTACHE_SECTION.findall(text):
+        depth["{{#" + name + "}}"] += -1 if mark == "/" else 1
+    depth["a code fence"] = len(_FENCE_LINE.findall(text)) % 2
+    return {name for name, open in depth.items() if open}
+
+
+def _broken_jinja(seed: str, candidate: str) -> str | None:
+    if not _JINJA_TAG.search(seed):
+        return "it added a template tag" if "{%" in candidate else None
+    if isinstance(before := _jinja_variables(seed), str):
+        return None  # it is a template of some other kind
+    if isinstance(after := _jinja_variables(candidate), str):
+        return f"the template no longer parses: {after}"
+    if changed := before ^ after:
+        return f"it {'lost' if changed <= before else 'added'} the variable {min(changed)}"
     return None
+
+
+@functools.lru_cache(maxsize=16)
+def _jinja_variables(text: str) -> set[str] | str:
+    """Return the variables of a Jinja template, or why it is none. Nothing is rendered."""
+    try:
+        template = jinja2.Environment().parse(text)
+    except (jinja2.TemplateSyntaxError, RecursionError) as error:
+        return str(error)
+    names = list(template.find_all(jinja2.nodes.Name))
+    return {each.name for each in names} - {x.name for x in names if x.ctx != "load"} - {"loop"}
 
 
 def _written_variables(text: str) -> list[str]:

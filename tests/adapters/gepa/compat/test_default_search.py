@@ -47,6 +47,7 @@ ADAPTED["score_range"] = (1, 5)
     [
         {},
         {"staleness": "full"},
+        {"max_metric_calls": 16},
         {"reflection_minibatch_size": 4},
         {"skip_perfect_score": False},
         {"thread_safe": False},
@@ -54,7 +55,7 @@ ADAPTED["score_range"] = (1, 5)
     ],
     ids=str,
 )
-def test_the_lesson_search_runs_unless_an_argument_needs_the_papers(change):
+def test_the_default_search_runs_unless_an_argument_needs_the_papers(change):
     assert type(prepare(**CALL | change).workflow) is EditSearch
 
 
@@ -86,8 +87,8 @@ def test_an_argument_of_the_papers_search_chooses_it_or_is_refused_by_name(chang
 
 @pytest.mark.parametrize(
     "change",
-    [{"staleness": "sync"}, {"max_metric_calls": 50}, ADAPTED | {"thread_safe": False}],
-    ids=["sync", "small budget", "whole batches"],
+    [{"staleness": "sync"}, ADAPTED | {"thread_safe": False}],
+    ids=["sync", "whole batches"],
 )
 def test_a_call_that_counts_on_the_papers_way_gets_it(change):
     assert isinstance(prepare(**CALL | change).workflow, Gepa)
@@ -133,9 +134,7 @@ def test_callbacks_the_result_and_its_lessons_agree(tmp_path):
     assert len(result.lessons) == lessons.TOPICS
     for lesson in result.lessons:
         assert lesson["text"] in result.best_candidate["prompt"]
-        assert lesson["error"] > 0
-    assert result.lessons == result.run.pool.best.data["lessons"]
-    assert sum(lesson["gain"] for lesson in result.lessons) > 0
+        assert lesson["gain"] is lesson["error"] is None
     assert (result.best_idx, {"full_assistant_response": "right"}) in result.best_outputs_valset[3]
     restored = ours.GEPAResult.from_dict(json.loads(json.dumps(result.to_dict())))
     assert (restored.lessons, restored.best_idx) == (result.lessons, result.best_idx)
@@ -164,6 +163,9 @@ def test_stoppers_that_count_choose_the_papers_search_and_the_others_do_not():
     assert capped.search == "lessons"
     assert capped.total_metric_calls <= 120
     assert capped.best_idx > 0
+    inside = ours.CompositeStopper(ours.MaxMetricCallsStopper(120), ours.TimeoutStopCondition(1e6))
+    nested = optimize(**CALL | by_stopper | {"stop_callbacks": inside})
+    assert (nested.total_metric_calls <= 120, nested.best_score) == (True, capped.best_score)
 
 
 def test_a_folder_of_the_papers_search_keeps_it(tmp_path):
