@@ -245,11 +245,16 @@ def algorithm_of(notes: Json) -> Algorithm:
 
 
 def name_of_algorithm(workflow: Workflow) -> str:
-    """Name the installed algorithm whose package defines this workflow's class, or a base of it."""
+    """Name the installed algorithm that comes from one package with this workflow, or its base."""
     for kind in type(workflow).__mro__:
-        for entry in metadata.entry_points(group="flashevolve.algorithms"):
-            if f"{kind.__module__}.".startswith(f"{entry.module.rpartition('.')[0]}."):
-                return entry.name
+        for name in registry.names("algorithms"):
+            with contextlib.suppress(ConfigError):
+                bases = type(algorithm_named(name)).__mro__
+                homes = (
+                    x.__module__.rpartition(".")[0] for x in bases if x not in Algorithm.__mro__
+                )
+                if any(kind.__module__.startswith(f"{home}.") for home in homes):
+                    return name
     raise ConfigError(
         f"no installed algorithm knows how to score a {type(workflow).__name__} on other rows. "
         "Name one in the job, as in notes={'algorithm': NAME}."

@@ -19,7 +19,6 @@ from markdown_it import MarkdownIt
 
 from flashevolve.adapters.gepa.arguments import accepted
 from flashevolve.adapters.gepa.plan import recorded_start
-from flashevolve.adapters.gepa.prompts import as_text
 from flashevolve.adapters.gepa.types import EvaluationBatch
 from flashevolve.adapters.gepa.user_adapter import readable
 from flashevolve.context import Context
@@ -28,6 +27,7 @@ from flashevolve.items import Commit, Item
 from flashevolve.pool import Artifact
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
+from flashevolve.search.prompts import as_text
 from flashevolve.tasks.replies import read_instruction
 from flashevolve.workflow import AdmissionContext, Stage, Workflow
 

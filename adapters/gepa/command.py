@@ -1,4 +1,4 @@
-"""Plugs GEPA into `flashevolve optimize`."""
+"""Adds the paper's search to `flashevolve optimize`."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import attrs
 
 from flashevolve.adapters.gepa.api import prepare
 from flashevolve.adapters.gepa.user_adapter import make_task
-from flashevolve.algorithm import Algorithm, Brief, Effort, FlagGroup
+from flashevolve.algorithm import Brief, Effort, FlagGroup
 from flashevolve.context import Context
 from flashevolve.items import Commit, Item
 from flashevolve.pool import Artifact
 from flashevolve.scoring.evaluation import Evaluation
+from flashevolve.search.command import SearchAlgorithm
 from flashevolve.search.workflow import EditSearch
 from flashevolve.tasks.task import AdapterTask, Task, prompt_task, scorer
 from flashevolve.values import Json
@@ -23,7 +24,9 @@ from flashevolve.workflow import AdmissionContext, Plan, Stage, Workflow
 _PASSING = 1 / 3  # of proposals, which get as far as validation
 
 
-class GepaAlgorithm(Algorithm):
+class GepaAlgorithm(SearchAlgorithm):
+    """The default search, with a flag that chooses the paper's in its place."""
+
     inherited = ("search",)
 
     def add_arguments(self, group: FlagGroup) -> None:
@@ -31,6 +34,9 @@ class GepaAlgorithm(Algorithm):
         group.add_argument("--search", choices=["lessons", "paper"], help=usual)
 
     def workflow(self, brief: Brief) -> Workflow:
+        named = getattr(brief.options, "search", None)
+        if named == "lessons" or (named is None and brief.staleness != "sync"):
+            return super().workflow(brief)
         return prepare(
             {"prompt": brief.prompt},
             brief.dataset.train,
@@ -40,7 +46,7 @@ class GepaAlgorithm(Algorithm):
             reflection_lm=brief.models["reflection"],
             staleness=brief.staleness,
             seed=brief.seed,
-            search=getattr(brief.options, "search", None),
+            search="paper",
             hint=brief.hint or None,
             max_prompt_tokens=brief.max_prompt_tokens,
             models={role: model for role, model in brief.models.items() if role == "judge"},
@@ -56,12 +62,7 @@ class GepaAlgorithm(Algorithm):
 
     def effort(self, workflow: Workflow) -> Effort:
         if isinstance(workflow, EditSearch):
-            usual, least, most = 60, 16, 200
-            basis = (
-                f"About {usual:g} go with each reflection, to try its lessons in and out. "
-                "The search stops early once more is unlikely to pay."
-            )
-            return Effort(likely=usual, least=least, most=most, basis=basis)
+            return super().effort(workflow)
         plan = Plan(workflow)
         cost = {name: stage.cost for name, stage in plan.stages.items()}
         least = cost["rollout"] + cost.get("screen", 0)

@@ -34,8 +34,8 @@ from flashevolve.adapters.gepa.user_adapter import (
     Originals,
     Rows,
     UserData,
+    keep_for_caller,
     make_task,
-    stopping_on_error,
 )
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
@@ -49,13 +49,12 @@ from flashevolve.policies import Adaptive, EarlyStop, Full, Reflective, Reorderi
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import as_artifact
 from flashevolve.runtime.job import Job
+from flashevolve.search.constants import MOST_FAILURES
 from flashevolve.search.workflow import EditSearch
 from flashevolve.tasks.guards import warn_if_too_long
 from flashevolve.tasks.inputs import is_ours
+from flashevolve.tasks.preparing import staleness_policy, with_strict_metric
 from flashevolve.tasks.task import AdapterTask, Task
-
-# Chooses between the default search and the paper's, and builds the default search.
-
 
 SearchName: TypeAlias = Literal["lessons", "paper"]
 
@@ -121,18 +120,10 @@ def is_compact(given: Arguments, models: Mapping[str, Model]) -> bool:
 
 
 def edit_search(given: Arguments, task: Task, models: Mapping[str, Model]) -> EditSearch:
-    settings: dict[str, Any] = {}
-    if given.staleness == "sync":
-        settings |= {"staleness": None, "max_live": 1}
-    elif isinstance(given.staleness, str):
-        settings["staleness"] = registry.staleness_policy(given.staleness)
-    elif given.staleness is not None:
-        settings["staleness"] = given.staleness
-    if given.reflection_minibatch_size is not None:
-        settings["minibatch"] = given.reflection_minibatch_size
     # A reflection is shown only rows whose score is not the perfect one.
     perfect = given.perfect_score if given.skip_perfect_score else None
-    return EditSearch(
+    size = given.reflection_minibatch_size
+    search = EditSearch(
         seed=given.seed_candidate,
         task=task,
         random_seed=given.seed,
@@ -140,8 +131,9 @@ def edit_search(given: Arguments, task: Task, models: Mapping[str, Model]) -> Ed
         hint=given.hint,
         max_prompt_tokens=given.max_prompt_tokens,
         compact=is_compact(given, models),
-        **settings,
+        minibatch=MOST_FAILURES if size is None else size,
     )
+    return attrs.evolve(search, **search._mode(staleness_policy(given.staleness, Reflective())))
 
 
 # Builds the paper's workflow. An argument overrules any default that would undo it.
@@ -366,9 +358,6 @@ def _warn_of_idle(given: Arguments) -> None:
         has_no_effect("sift", f"it follows a repair, and staleness={given.staleness!r} makes none")
 
 
-# Builds the job that some arguments ask for, with what the log will not hold of them.
-
-
 @attrs.frozen
 class Plan:
     given: Arguments
@@ -470,12 +459,7 @@ def _task(
     )
     if isinstance(task, AdapterTask):
         return attrs.evolve(task, whole_batches=whole_batches)
-    if given.raise_on_exception and task.evaluator is not None:
-        return attrs.evolve(task, evaluator=stopping_on_error(task.evaluator))
-    if given.raise_on_exception and isinstance(task.metric, Scaled):
-        strict = attrs.evolve(task.metric, function=stopping_on_error(task.metric.function))
-        return attrs.evolve(task, metric=strict)
-    return task
+    return with_strict_metric(task, keep_for_caller) if given.raise_on_exception else task
 
 
 def _score_range(given: Arguments) -> tuple[float, float] | None:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TypeAlias
 
 from flashevolve._util import text as clipping
 from flashevolve.adapters.gepa.paper.edits import Edit
 from flashevolve.rows.row import fenced
+from flashevolve.search.prompts import as_text
 from flashevolve.values import Json
 
 _REFLECT = """\
@@ -48,14 +47,15 @@ _ONE_VERDICT = (
 )
 _GROUP_VERDICT = "Or answer DISCARD if they add nothing."
 
+_COMPACT_REPAIR = "Combine these instructions into one sentence:\n"
+
 PLACEHOLDERS = ("<curr_param>", "<side_info>")
 
-Fit: TypeAlias = Callable[[Sequence[str], int], list[str]]
-FIT: Fit = partial(clipping.fit, shortest=80)
+fit = partial(clipping.fit, shortest=80)
 
 
 def reflection(
-    current: str, records: Sequence[Json], limit: int, template: str | None = None, fit: Fit = FIT
+    current: str, records: Sequence[Json], limit: int, template: str | None = None
 ) -> str:
     """Ask for a better instruction. A user's `template` has both `PLACEHOLDERS`."""
     cases = [record if isinstance(record, dict) else {"Trace": record} for record in records]
@@ -71,7 +71,7 @@ def reflection(
     return re.sub("|".join(PLACEHOLDERS), lambda found: fillings[found[0]], template)
 
 
-def repair(current: str, edits: Sequence[tuple[Edit, int]], limit: int, fit: Fit = FIT) -> str:
+def repair(current: str, edits: Sequence[tuple[Edit, int]], limit: int) -> str:
     """Ask how to carry proposals over. `edits` pairs each one's change with its gap."""
     shown = [_sections(edit) for edit, _ in edits]
     texts = [text for sections in shown for text in sections.values()]
@@ -87,6 +87,12 @@ def repair(current: str, edits: Sequence[tuple[Edit, int]], limit: int, fit: Fit
     )
 
 
+def compact_repair(current: str, edits: Sequence[tuple[Edit, int]], limit: int) -> str:
+    """Ask a tiny model, which writes a sentence or two, to combine proposals."""
+    texts = fit([current, *(edit.text for edit, _ in edits)], limit - len(_COMPACT_REPAIR))
+    return _COMPACT_REPAIR + "\n".join(f"- {text}" for text in texts)
+
+
 def _sections(edit: Edit) -> dict[str, str]:
     if edit.is_rewrite:
         return {"It rewrites the instruction as:": edit.text}
@@ -94,7 +100,3 @@ def _sections(edit: Edit) -> dict[str, str]:
     removed = "\n".join(line for change in edit.changes for line in change.removed)
     sections = {"It adds:": added, "It removes:": removed}
     return {title: text for title, text in sections.items() if text}
-
-
-def as_text(value: Json) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

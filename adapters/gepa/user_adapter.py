@@ -13,12 +13,11 @@ import contextlib
 import contextvars
 import functools
 import hashlib
-import inspect
 import json
 import threading
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -34,6 +33,7 @@ from flashevolve.errors import ConfigError, FlashEvolveError, StageFailed
 from flashevolve.metrics.base import to_unit
 from flashevolve.pool import Artifact, Pool
 from flashevolve.tasks.inputs import is_ours
+from flashevolve.tasks.preparing import strictly
 from flashevolve.tasks.task import (
     ANY_COMPONENT,
     AdapterTask,
@@ -155,30 +155,12 @@ def retried(function: Callable[[], T]) -> T:
 
 def stopping_on_error(function: Callable[..., T]) -> Callable[..., T]:
     """Wrap a function so that its exceptions stop the run, for `optimize` to raise again."""
-
-    async def awaited(answer: Any) -> Any:
-        with _stopping_the_run():
-            return await answer
-
-    @functools.wraps(function, updated=())
-    def guarded(*args: Any) -> Any:
-        with _stopping_the_run():
-            answer = function(*args)
-        return awaited(answer) if inspect.isawaitable(answer) else answer
-
-    return guarded
+    return strictly(function, keep_for_caller)
 
 
-@contextlib.contextmanager
-def _stopping_the_run() -> Iterator[None]:
-    try:
-        yield
-    except FlashEvolveError:
-        raise
-    except Exception as error:
-        if caller := current_caller.get():
-            caller.raised = caller.raised or error
-        raise StageFailed(describe_error(error), fatal=True) from error
+def keep_for_caller(error: Exception) -> None:
+    if caller := current_caller.get():
+        caller.raised = caller.raised or error
 
 
 # Keeps an adapter's outputs and trajectories as it gave them. The log has plain copies.

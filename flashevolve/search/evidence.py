@@ -4,8 +4,8 @@ There is one model. Two prompts are run on the same rows, and each row's differe
 true effect plus noise. The noise is as likely up as down, since any change to a prompt flips some
 rows either way. Its variance has two estimates. One is the mean square of this pair's differences,
 as in a sign test, which counts true gains as noise too. The other is twice the mean square of the
-losses in all the run's trials, which counts true harm as noise too. Both err upwards, so the smaller
-is used. Where no row ever gets worse, a gain on a few rows is then clear.
+losses in all the run's trials, which counts true harm as noise too. Both err upwards, so the
+smaller is used. Where no row ever gets worse, a gain on a few rows is then clear.
 
 The best of n candidates leads by chance alone, by up to sqrt(2 ln(n + 1)) standard errors. A winner
 must lead the seed by that allowance. Nothing else is estimated: no edit is given a share of a gain.

@@ -48,13 +48,13 @@ The prompt:
 _IMPROVE = "Work out why the examples failed, and edit the prompt so that it does better."
 
 _START_AFRESH = """\
-One line of edits to this prompt has stopped helping. Go about the task in a different way, such as by \
-other steps of reasoning, another order of checks or a simpler layout. Keep the required form of \
-the answer."""
+One line of edits to this prompt has stopped helping. Go about the task in a different way, such \
+as by other steps of reasoning, another order of checks or a simpler layout. Keep the required \
+form of the answer."""
 
 _FORM = """\
-Answer with a few edits, and nothing else. An edit is one idea, and is kept or dropped whole, so it \
-must make sense without the others. Give it a one-line summary, and one or more replacements:
+Answer with a few edits, and nothing else. An edit is one idea, and is kept or dropped whole, so \
+it must make sense without the others. Give it a one-line summary, and one or more replacements:
 
 EDIT: what it does
 <<<<<<< SEARCH

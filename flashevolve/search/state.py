@@ -120,8 +120,8 @@ class Attempt:
     """Edits to try together, or with `undo`, one to take out again.
 
     `sources` are the proposals that a model merged into these edits, and `origin` is the item that
-    proposed them. An `urgent` attempt is tried before the next round of reflections, and others only
-    before the search gives up. `splits` counts the failed attempts that this one is a part of.
+    proposed them. An `urgent` attempt is tried before the next round of reflections, and others
+    only before the search gives up. `splits` counts the failed attempts that this one is a part of.
     """
 
     edits: tuple[int, ...] = attrs.field(converter=tuple[int, ...])
@@ -172,7 +172,7 @@ class Search:
     queued: dict[int, Attempt] = attrs.Factory(dict)  # by item
     backlog: tuple[Attempt, ...] = ()
     trial: Trial | None = None
-    trials: Comparison = Comparison()
+    trials: Comparison = attrs.Factory(Comparison)
     has_failed: bool = False  # the last trial
     round: int = 0
     round_size: int = 0

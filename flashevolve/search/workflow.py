@@ -232,7 +232,7 @@ class EditSearch(SearchConfig):
         )
 
     async def repair(self, ctx: Context, item: Item) -> Work:
-        """Have the model merge the waiting proposals into edits of the head that say things once."""
+        """Have the model merge the waiting proposals into edits that say each thing once."""
         search: Search = ctx.state()
         head = search.candidates[search.head]
         sources = [Attempt.from_json(source.data["attempt"]) for source in item.sources]

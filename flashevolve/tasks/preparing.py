@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+import attrs
+
 from flashevolve._util import registry
-from flashevolve.errors import ConfigError
+from flashevolve._util.diagnostics import describe_error
+from flashevolve.errors import ConfigError, FlashEvolveError, StageFailed
+from flashevolve.metrics.base import Scaled
 from flashevolve.policy import StalenessPolicy
 from flashevolve.rows import readers
+from flashevolve.tasks.task import PromptTask
 
 P = ParamSpec("P")
 Made = TypeVar("Made")
@@ -64,3 +71,44 @@ def read_text(name: str) -> str:
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=3)
     return text
+
+
+def strictly(
+    function: Callable[..., T], on_error: Callable[[Exception], None] | None = None
+) -> Callable[..., T]:
+    """Wrap a user's function so that its exceptions stop the run, and are never scored."""
+
+    @contextlib.contextmanager
+    def stopping_the_run() -> Iterator[None]:
+        try:
+            yield
+        except FlashEvolveError:
+            raise
+        except Exception as error:
+            if on_error:
+                on_error(error)
+            raise StageFailed(describe_error(error), fatal=True) from error
+
+    async def awaited(answer: Any) -> Any:
+        with stopping_the_run():
+            return await answer
+
+    @functools.wraps(function, updated=())
+    def guarded(*args: Any) -> Any:
+        with stopping_the_run():
+            answer = function(*args)
+        return awaited(answer) if inspect.isawaitable(answer) else answer
+
+    return guarded
+
+
+def with_strict_metric(
+    task: PromptTask, on_error: Callable[[Exception], None] | None = None
+) -> PromptTask:
+    """Return the task, with any metric of the user's wrapped by `strictly`."""
+    if task.evaluator is not None:
+        return attrs.evolve(task, evaluator=strictly(task.evaluator, on_error))
+    if isinstance(task.metric, Scaled):
+        function = strictly(task.metric.function, on_error)
+        return attrs.evolve(task, metric=attrs.evolve(task.metric, function=function))
+    return task

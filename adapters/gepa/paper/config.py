@@ -7,13 +7,11 @@ from typing import Any
 
 import attrs
 
-from flashevolve.adapters.gepa import prompts
 from flashevolve.budget import whole
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.policies import EarlyStop, Full, Reflective, Reordering, Speculation
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact
-from flashevolve.tasks import replies
 from flashevolve.tasks.guards import KEPT_PASSAGE, broken_template, too_long
 from flashevolve.tasks.task import AdapterTask, Task
 from flashevolve.workflow import Workflow
@@ -37,10 +35,6 @@ class Config(Workflow):
     `paced` sizes the work in flight to the caps on tokens and cost too.
     Every reflection is told the `hint`, and no candidate has more than `max_prompt_tokens`.
     """
-
-    read_instruction = staticmethod(replies.read_instruction)
-    read_repair = staticmethod(replies.read_repair)
-    fit = staticmethod(prompts.FIT)
 
     task: Task
     minibatch: int = attrs.field(default=3, validator=whole)

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import attrs
 
 from flashevolve._util.diagnostics import announce_unused
-from flashevolve.adapters.gepa import compact_prompts, prompts
+from flashevolve.adapters.gepa import prompts
 from flashevolve.adapters.gepa.holding import wait_for_turn
 from flashevolve.adapters.gepa.paper.config import TRIM_PARTS, TRIM_ROWS, Config
 from flashevolve.adapters.gepa.paper.edits import Change, Edit, passages, patch
@@ -40,6 +40,7 @@ from flashevolve.errors import RequestRefused, StageFailed
 from flashevolve.items import Commit, Drop, Item, Outcome, Work
 from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.pool import Artifact, Member, Pool
+from flashevolve.search.prompts import compact as compact_reflection
 from flashevolve.tasks import replies
 from flashevolve.tasks.reflection import ask, images_in
 from flashevolve.tasks.task import AdapterTask, Trace, all_runs, records_of, runs, scorer
@@ -175,15 +176,13 @@ async def propose(config: Config, ctx: Context, item: Item) -> Outcome:
         def prompt(limit: int) -> str:
             shown = parent[name], records[name], limit
             if compact:
-                return config.requirements + compact_prompts.reflection(
-                    *shown, item.id, fit=config.fit
-                )
-            return config.requirements + prompts.reflection(*shown, template, fit=config.fit)
+                return config.requirements + compact_reflection(*shown, item.id)
+            return config.requirements + prompts.reflection(*shown, template)
 
         template = (config.templates or {}).get(name)
         compact = config.compact and template is None
         reply, limit = await ask(branch, prompt, data["limit"], compact=compact, images=images)
-        text = config.read_instruction(reply, compact=compact, parent=parent[name])
+        text = read_instruction(reply, compact=compact, parent=parent[name])
         return parent[name] if text == parent[name].strip() else text, limit
 
     answers = await ctx.map(reflect, records)
@@ -274,15 +273,13 @@ async def repair(config: Config, ctx: Context, item: Item) -> Outcome:
 
     async def carry_over(branch: Context, name: str) -> replies.Repaired:
         def prompt(limit: int) -> str:
-            wording = compact_prompts.repair if compact else prompts.repair
-            return config.requirements + wording(
-                base.artifact[name], edits[name], limit, fit=config.fit
-            )
+            wording = prompts.compact_repair if compact else prompts.repair
+            return config.requirements + wording(base.artifact[name], edits[name], limit)
 
         compact = config.compact
         try:
             reply, _ = await ask(branch, prompt, None, compact=compact)
-            return config.read_repair(reply, compact=compact)
+            return read_repair(reply, compact=compact)
         except (replies.UnusableReply, RequestRefused):
             return replies.Keep()  # one bad reply must not cost a whole group its lessons
 
