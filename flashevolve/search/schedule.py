@@ -218,8 +218,8 @@ class Schedule:
         if 2 * search.undo_calls >= self._context.calls_spent - search.undo_calls:
             return None
         for id in reversed(self._head.edits if self._spare >= len(search.rows) else ()):
-            verdict = search.verdicts.get(id)
-            if verdict and verdict.edits > 1 and id not in search.undone and search.edits[id].added:
+            trial = search.records.get(id, {}).get("trial")
+            if trial and trial["edits"] > 1 and id not in search.undone and search.edits[id].added:
                 return self._retry(Attempt(edits=(id,), undo=True))
         return None
 

@@ -16,7 +16,6 @@ import attrs
 from flashevolve import events as ev
 from flashevolve.budget import whole
 from flashevolve.errors import ConfigError
-from flashevolve.history.edits import TrialRecord
 from flashevolve.items import Item
 from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.policies import Reflective
@@ -158,7 +157,7 @@ class Search:
     """The state. Candidates are named by their index, and the first is the seed.
 
     `rows` are the training rows in use. `trials` sums the comparisons of all finished trials, and
-    `verdicts` has the last that each edit was in. `fruitless` counts the rounds since a gain, and
+    `records` has what the last said of each edit. `fruitless` counts the rounds since a gain, and
     `is_round_open` says that no trial has ended since the last round began.
     """
 
@@ -168,7 +167,7 @@ class Search:
     rows: tuple[int, ...] = ()
     first_id: int = 1
     edits: dict[int, Edit] = attrs.Factory(dict)
-    verdicts: dict[int, TrialRecord] = attrs.Factory(dict)
+    records: dict[int, Json] = attrs.Factory(dict)
     queued: dict[int, Attempt] = attrs.Factory(dict)  # by item
     backlog: tuple[Attempt, ...] = ()
     trial: Trial | None = None
@@ -414,12 +413,9 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
     if attempt.undo:
         search = attrs.evolve(search, undo_calls=search.undo_calls + len(data["met"]))
     else:
-        record = TrialRecord(
-            rows=result.rows, better=result.better, worse=result.worse, edits=len(trial.applied)
-        )
-        verdicts = search.verdicts | dict.fromkeys(trial.applied, record)
         trials = search.trials + result if len(data["met"]) == len(trial.rows) else search.trials
-        search = attrs.evolve(search, verdicts=verdicts, trials=trials)
+        records = search.records | {each["id"]: each for each in data["edits"]}
+        search = attrs.evolve(search, records=records, trials=trials)
     search = attrs.evolve(search, has_failed=not data["passed"])
     if data["passed"]:
         # Edits from other proposals may now repeat what the head says.

@@ -42,7 +42,7 @@ from flashevolve.search.reading import Reading, read_reply
 from flashevolve.search.schedule import Schedule
 from flashevolve.search.state import Attempt, Candidate, Search, SearchConfig, Trial, compose
 from flashevolve.tasks.guards import CopyCheck
-from flashevolve.tasks.reflection import ask, images_in
+from flashevolve.tasks.reflection import MOST_IMAGES, ask, images_in
 from flashevolve.tasks.replies import UnusableReply
 from flashevolve.tasks.task import Trace, all_runs, records_of, runs
 from flashevolve.values import Json
@@ -57,7 +57,7 @@ class EditSearch(SearchConfig):
     """Asks for edits that would mend the failures, and keeps those that raise the score."""
 
     scored_by = ("task",)
-    state_classes = (Search, Candidate, Attempt, Trial, Edit, Change, Comparison, TrialRecord)
+    state_classes = (Search, Candidate, Attempt, Trial, Edit, Change, Comparison)
 
     def stages(self) -> Sequence[Stage]:
         live = self.max_live
@@ -119,7 +119,7 @@ class EditSearch(SearchConfig):
         """Give the scores, the traces of all failures, and of as many successes as may be shown."""
         ordered = sorted(traces, key=lambda trace: trace["row"])
         failed = [trace for trace in ordered if self.is_failure(trace)]
-        passed = [trace for trace in ordered if trace["score"] == self.perfect_score]
+        passed = [x for x in ordered if x["score"] == self.perfect_score and "images" not in x]
         examples = [*failed, *_within(passed[:MOST_FAILURES], EXAMPLE_CHARACTERS // 5)]
         scores = [[each["row"], each["score"]] for each in ordered]
         return {"met": met, "scores": scores, "examples": examples}
@@ -407,15 +407,11 @@ class EditSearch(SearchConfig):
     def _held(self, search: Search, candidate: Candidate, pool: Pool) -> list[Json]:
         """Return the records of the edits that a member holds, since a fork has no others."""
         inherited = (pool[search.candidates[0].serial or 0].data or {}).get("edits", ())
-        records = [each for each in inherited if each["id"] in candidate.edits]
-        for id in candidate.edits:
-            verdict = search.verdicts.get(id)
-            if verdict and verdict.better:
-                reason = "It raised the score on the training rows."
-                if verdict.edits > 1:
-                    reason = f"With {count(verdict.edits - 1, 'other edit')}, i{reason[1:]}"
-                records.append(_record(search.edits[id], "kept", reason, verdict))
-        return records
+        new = (search.edits[id] for id in candidate.edits if id in search.edits)
+        return [
+            *(each for each in inherited if each["id"] in candidate.edits),
+            *(search.records.get(edit.id) or _record(edit, "waiting", "") for edit in new),
+        ]
 
 
 def _trial_calls(search: Search, item: Item, spare: int | None) -> int:
@@ -428,6 +424,8 @@ def _shown(candidate: Candidate, item: Item) -> list[Trace]:
     """Return the failures that fit in a request, with alike ones side by side."""
     chosen = [candidate.examples[row] for row in item.data["failed"]]
     fitting = max(FEWEST_FAILURES, len(_within(chosen, EXAMPLE_CHARACTERS)))
+    if any("images" in trace for trace in chosen):
+        fitting = min(fitting, MOST_IMAGES)
     return sorted(chosen[:fitting], key=prompts.kind_of)
 
 

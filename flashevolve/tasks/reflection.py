@@ -19,7 +19,7 @@ FIRST_LIMIT = 120_000  # characters
 _COMPACT_LIMIT = 1_600
 _COMPACT_TOKENS = 48
 _COMPACT_TEMPERATURE = 0.7
-_MOST_IMAGES = 12
+MOST_IMAGES = 12
 _SMALLEST_LIMIT = 200
 _WORTH_SENDING = 0.9  # of the size of the refused request
 _ABOUT_IMAGES = (
@@ -59,7 +59,7 @@ async def ask(
         "reflection",
         lambda room: [{"role": "user", "content": prompt_within(room)}],
         first,
-        images=() if compact else images[:_MOST_IMAGES],
+        images=() if compact else images[:MOST_IMAGES],
         about_images=_ABOUT_IMAGES,
         max_tokens=_COMPACT_TOKENS if compact else None,
         temperature=_COMPACT_TEMPERATURE if compact else None,

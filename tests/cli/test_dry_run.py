@@ -78,7 +78,7 @@ def test_a_wrong_key_or_name_is_reported_once_and_not_retried(text, server, stat
 
 
 def test_the_estimate_counts_trimming_and_not_the_rare_sifting(run):
-    assert "each reflection" in run(f"{DRY} --model openai/m")["estimate"]["basis"]
+    assert "a reflection's edits" in run(f"{DRY} --model openai/m")["estimate"]["basis"]
     basis = run(f"{DRY} --search paper --model openai/m --max-metric-calls 618")["estimate"][
         "basis"
     ]

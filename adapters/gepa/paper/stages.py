@@ -43,6 +43,7 @@ from flashevolve.pool import Artifact, Member, Pool
 from flashevolve.search.prompts import compact as compact_reflection
 from flashevolve.tasks import replies
 from flashevolve.tasks.reflection import ask, images_in
+from flashevolve.tasks.replies import read_instruction, read_repair
 from flashevolve.tasks.task import AdapterTask, Trace, all_runs, records_of, runs, scorer
 from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
