@@ -79,11 +79,11 @@ class GEPA(dspy.GEPA):
         elif self.max_full_evals is not None:
             self.max_metric_calls = self.max_full_evals * (len(train) + (len(val) if valset else 0))
         task, settings = (copies.seed, train, val, adapter), self._arguments(copies)
-        if choose_search(arguments(*task, **settings), len(val)) == "paper":
+        if choose_search(arguments(*task, **settings)) == "paper":
             settings = {"use_merge": self.use_merge, **settings}  # DSPy's default is to merge
         result = optimize(*task, models=routes.models, **settings)
         for lesson in result.lessons:
-            logger.info("Kept for %(component)s, %(gain)+.3f ± %(error).3f: %(text)r", lesson)
+            logger.info("Kept for %(component)s: %(text)r", lesson)
         if result.run.detail:
             logger.info("Stopped: %s", result.run.detail)
         program = copies.build(result.best_candidate)

@@ -180,7 +180,9 @@ def test_an_adapters_range_and_images_reach_the_search(tmp_path):
     assert (result.val_aggregate_scores[0], result.best_score) == (0, 1)
     assert (result.best_idx, True) in result.best_outputs_valset[0]
     text, *images = asked[0][0]["content"]
-    hinted = [int(topic) for topic in re.findall(r"hint-(\d+)", text["text"])]
+    hinted = [
+        int(topic) for topic in re.findall(r"hint-(\d+)", text["text"].partition("## Failure")[2])
+    ]
     assert [int(each["image_url"]["url"].rpartition("/")[2]) % 8 for each in images] == hinted
     with pytest.raises(ResumeMismatch, match="score_range"):
         optimize(**arguments | {"score_range": (0, 5)}, run_dir=tmp_path)
