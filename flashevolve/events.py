@@ -87,8 +87,11 @@ class Resumed(Event):
 
 @attrs.frozen
 class Stopped(Event):
+    """The run stopped. `untried` names a stage that has not run again since it last failed."""
+
     reason: str
     detail: str = ""
+    untried: str = ""
 
 
 @attrs.frozen

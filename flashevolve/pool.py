@@ -15,7 +15,7 @@ import attrs
 
 from flashevolve._util.packing import LONG, STORED_AS, Recent, Stored, text_of, utf8
 from flashevolve.errors import ConfigError
-from flashevolve.values import FrozenMap, Json, frozen_map
+from flashevolve.values import FrozenMap, Json
 
 Artifact: TypeAlias = Mapping[str, str]
 """Text by component name."""
@@ -51,7 +51,7 @@ def as_scores(scores: Scores) -> Scores:
     # A large pool has millions of scores, so its members share their rows, and each its values.
     rows, shared = _shared(tuple(sorted(scores))), {score: score for score in scores.values()}
     values = map(shared.__getitem__, map(scores.__getitem__, rows))
-    return frozen_map(zip(rows, values, strict=True))
+    return FrozenMap(zip(rows, values, strict=True))
 
 
 @functools.lru_cache(4)

@@ -7,7 +7,7 @@ import enum
 import marshal
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import attrs
@@ -19,7 +19,6 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _ATOMS = frozenset([str, bool, type(None)])
-_LARGE = 100
 _MAX_DEPTH = 64
 _MAX_BITS = 14_000  # Python refuses to write an integer of more than 4,300 digits
 
@@ -40,18 +39,6 @@ class FrozenMap(dict[K, V]):
 
     __setitem__ = __delitem__ = __ior__ = _refuse
     clear = pop = popitem = setdefault = update = _refuse
-
-
-large_map_hooks: list[Callable[[object], None]] = []
-"""Called on each large frozen map of numbers alone. `short_gc_pauses` adds one while it lasts."""
-
-
-def frozen_map(mapping: Mapping[K, V] | Iterable[tuple[K, V]]) -> FrozenMap[K, V]:
-    frozen = FrozenMap(mapping)
-    for hook in large_map_hooks if len(frozen) > _LARGE else ():
-        if {*map(type, frozen), *map(type, frozen.values())} <= {int, float}:
-            hook(frozen)
-    return frozen
 
 
 def at_least(floor: int) -> Callable[[object, attrs.Attribute[Any], object], None]:

@@ -21,7 +21,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from flashevolve.values import FrozenMap, frozen_map
+from flashevolve.values import FrozenMap
 
 # Stores long, similar texts compactly, such as a playbook and the requests that quote it.
 
@@ -275,7 +275,7 @@ class Unflattener:
             return _SEQUENCES[name](children)
         if name in _MAPPINGS:
             mapping = dict(zip(children[0], children[1:], strict=True))
-            return frozen_map(mapping) if _MAPPINGS[name] is FrozenMap else _MAPPINGS[name](mapping)
+            return _MAPPINGS[name](mapping)
         if name in ("str", "int"):
             return children[0] if name == "str" else int(children[0], 16)
         kind, fields = self._classes[name]

@@ -5,11 +5,9 @@ from __future__ import annotations
 import argparse
 import codecs
 import dataclasses
-import importlib
 import os
 import re
 import shlex
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ from flashevolve._util.diagnostics import describe_error
 from flashevolve.algorithm import PromptFile
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
+from flashevolve.log.loading import import_code
 from flashevolve.metrics.base import PureMetric
 from flashevolve.models.model import Model, is_small
 from flashevolve.policy import StalenessPolicy
@@ -145,7 +144,7 @@ def own_policy(reference: str) -> StalenessPolicy:
     """Import the class, and return an instance with its default settings."""
     location, _, name = reference.rpartition(":")
     try:
-        kind = getattr(_imported(location), name)
+        kind = getattr(import_code(location), name)
         policy: StalenessPolicy = kind() if isinstance(kind, type) else kind
     except (Exception, SystemExit) as error:
         raise ConfigError(
@@ -162,14 +161,3 @@ def own_policy(reference: str) -> StalenessPolicy:
             "hold its settings. Put @dataclasses.dataclass(frozen=True) above it."
         )
     return policy
-
-
-def _imported(location: str) -> Any:
-    file = Path(location).expanduser().resolve() if location.endswith(".py") else None
-    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
-        sys.path.insert(0, folder)
-    importlib.invalidate_caches()
-    module = importlib.import_module(file.stem if file else location)
-    if file and Path(module.__file__ or "").resolve() != file:
-        raise ImportError(f"the name {file.stem} belongs to another module, so rename the file")
-    return module

@@ -83,8 +83,6 @@ def why_stopped(reason: str, detail: str = "") -> str:
     """Put a stop into words. An error's detail is left out, since it is shown apart."""
     if not detail or reason == "error":
         return _STOPS.get(reason, reason)
-    if detail.startswith("1 metric calls are"):  # replay compares the ledger's own words
-        detail = detail.replace("calls are", "call is", 1)
     return detail if reason == "finished" else f"{_STOPS.get(reason, reason)}: {detail}"
 
 

@@ -122,8 +122,7 @@ class Ledger:
                 continue
             if stage not in state.reported or reason in ("finished", "stalled"):
                 return ev.Stopped("error", f"every item failed at {stage}: {error}")
-            untried = f"{stage} has not run again since it failed"
-            return ev.Stopped(reason, f"{detail}; {untried}" if detail else untried)
+            return ev.Stopped(reason, detail, untried=stage)
         return ev.Stopped(reason, detail)
 
     def _apply(self, event: ev.Event) -> None:
@@ -456,7 +455,8 @@ class Ledger:
         reason, detail = "finished", "there is nothing left to try"
         if self.state.live or not self._affords(need):
             reason, left = "max_metric_calls", self.state.calls_left
-            detail = f"{left} metric calls are left, and trying a candidate takes up to {need}"
+            calls = "1 metric call is" if left == 1 else f"{left} metric calls are"
+            detail = f"{calls} left, and trying a candidate takes up to {need}"
         elif self._stalled():
             reason, detail = "stalled", f"{self.state.fruitless} tries in a row gave nothing new"
         own = self.workflow.stop_detail(self._algorithm, self._admission_context())

@@ -509,7 +509,7 @@ def result_of(state: State, run_dir: Path | None) -> Result:
         proposals=state.proposals,
         seconds=state.time,
         stop_reason=state.stopped.reason if state.stopped else None,
-        detail=state.stopped.detail if state.stopped else "",
+        detail=_detail_of(state.stopped) if state.stopped else "",
         run_dir=run_dir,
         pool=pool,
         bad_replies=FrozenMap(state.bad_replies),
@@ -521,3 +521,8 @@ def result_of(state: State, run_dir: Path | None) -> Result:
         release=state.began.release,
         **attrs.asdict(state.spend),
     )
+
+
+def _detail_of(stop: ev.Stopped) -> str:
+    untried = stop.untried and f"{stop.untried} has not run again since it failed"
+    return "; ".join(filter(None, (stop.detail, untried)))

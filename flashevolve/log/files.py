@@ -17,9 +17,6 @@ from flashevolve.errors import ConfigError, LogDamaged, LogError, LogLocked, Log
 from flashevolve.events import Event
 from flashevolve.log.codec import FORMAT, HEADER, Decoder, Encoder, Place
 
-# Keeps a log's bytes in a locked file in the run folder, or in memory.
-
-
 Folder: TypeAlias = str | os.PathLike[str]
 
 LOG_NAME = "events.jsonl"
@@ -250,7 +247,7 @@ class Writer:
         return b"" if storage.read(self._size - 1) == b"\n" else b"\n"
 
 
-# Writes a file whole or not at all, and never over a log or someone else's work.
+# Other files are written whole or not at all, and never over a log or someone else's work.
 
 
 _ENOUGH = 1 << 24  # bytes, to recognise a file by
@@ -287,6 +284,15 @@ def save(path: Path, content: bytes, is_ours: Callable[[bytes], bool], flag: str
         problem = f"cannot write {path}: {error.strerror}"
         raise NotSaved(problem, f"Give {flag} another file") from None
     return bool(old)
+
+
+def holds_a_log(path: Path) -> bool:
+    """Say whether a path is a run's log, or a folder with one somewhere inside it."""
+    for log in [path] if path.name == LOG_NAME else path.rglob(LOG_NAME):
+        with contextlib.suppress(OSError), log.open("rb") as file:
+            if _LOG_MARK in file.read(64):
+                return True
+    return False
 
 
 def _existing(path: Path, target: Path, flag: str) -> bytes:

@@ -1,4 +1,9 @@
-"""Names a class or function for the log, and imports it again, even from a script."""
+"""Imports a user's code: what a flag names, and what a log names, even if that was a script.
+
+A file is loaded in the same way for a run and for its resume, whole and unedited. Its top level
+therefore runs again, and in a script that may start the run or clear its folder. Loading ends
+quietly at the first, and is refused before the second can happen.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +11,12 @@ import ast
 import contextlib
 import contextvars
 import functools
+import glob
 import importlib
 import importlib.util
 import itertools
+import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,22 +26,22 @@ from typing import Any
 from flashevolve._util.diagnostics import describe_error, logger
 from flashevolve.errors import ConfigError
 from flashevolve.log import upgrade
+from flashevolve.log.files import holds_a_log
 
-_DELETING = {"rmtree", "unlink", "rmdir", "os.remove"}
-_loading = contextvars.ContextVar("loading a script", default=False)
-
-
-class _StartsARun(BaseException):
-    pass
+_loading = contextvars.ContextVar("loading a user's file", default=False)
 
 
-def stop_if_loading() -> None:
-    """Stop a file that is being loaded for its definitions from starting a run."""
-    if _loading.get():
-        raise _StartsARun
+def import_code(location: str) -> ModuleType:
+    """Import a `file.py`, or a module that is installed or in the working folder."""
+    if not location.endswith(".py"):
+        _search_first(Path.cwd())
+        return importlib.import_module(location)
+    file = Path(location).expanduser().resolve()
+    return _module(file.stem.replace(".", "_"), str(file))
 
 
 def name_of(thing: Any) -> str:
+    """Return the name of a class or function in a log."""
     module = sys.modules.get(thing.__module__)
     home = getattr(module, "__loaded_as__", thing.__module__)
     return upgrade.id_of(f"{home}:{thing.__qualname__}")
@@ -96,37 +104,36 @@ def _module(name: str, file: str | None) -> ModuleType:
     if loaded and _file(loaded) == file:
         return loaded
     if file is not None and Path(file).exists():
-        return _in_package(name, Path(file)) if "." in name else _script(name, file)
-    if name == "__main__":
+        if "." not in name:
+            return _from_source(name, file, Path(file).read_bytes())
+        with contextlib.suppress(IndexError):  # the folder that holds its package
+            _search_first(Path(file).parents[name.count(".") + (Path(file).stem == "__init__")])
+    elif name == "__main__":
         raise LookupError(f"{file} has moved" if file else "it was not defined in a file")
     return importlib.import_module(name)
 
 
-def _in_package(name: str, file: Path) -> ModuleType:
-    with contextlib.suppress(IndexError):
-        _search(file.parents[name.count(".") + (file.stem == "__init__")])
-    return importlib.import_module(name)
-
-
-def _search(folder: Path) -> None:
+def _search_first(folder: Path) -> None:
+    """Put a folder on the import path for good, since its code may import from it when called."""
     if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+        sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
 
 
 @functools.cache
-def _script(name: str, file: str) -> ModuleType:
-    tree = ast.parse(Path(file).read_bytes(), file)
+def _from_source(name: str, file: str, source: bytes) -> ModuleType:
+    tree = ast.parse(source, file)
     if name == "__main__" and not any(map(_is_main_guard, tree.body)):
         raise ConfigError(
             f"importing {file} would run it again. Put everything but its definitions under "
             '`if __name__ == "__main__":`'
         )
-    tree.body = _without_deletions(tree.body)
+    # A name of our own keeps a file such as json.py from replacing the module of that name.
     spec = importlib.util.spec_from_file_location(f"_flashevolve_{len(sys.modules)}", file)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     vars(module)["__loaded_as__"] = name
-    _search(Path(file).parent)  # for its own imports
+    _search_first(Path(file).parent)
     with _as_script(file):
         try:
             exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
@@ -139,27 +146,62 @@ def _is_main_guard(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
 
 
-def _without_deletions(body: list[ast.stmt]) -> list[ast.stmt]:
-    """Drop statements that delete files, as a script does that clears its run folder first."""
-    deleting, functions = set(_DELETING), [x for x in body if isinstance(x, ast.FunctionDef)]
-    while helpers := {x.name for x in functions if _calls(x, deleting)} - deleting:
-        deleting |= helpers
-    return [x for x in body if hasattr(x, "decorator_list") or not _calls(x, deleting)]
-
-
-def _calls(node: ast.AST, names: set[str]) -> bool:
-    called = (ast.unparse(each.func) for each in ast.walk(node) if isinstance(each, ast.Call))
-    return any(name in names or name.rpartition(".")[2] in names for name in called)
-
-
 @contextlib.contextmanager
 def _as_script(file: str) -> Iterator[None]:
-    """Hide our arguments from a script, and keep its output out of ours."""
+    """Hide our arguments from a file's top level, and keep it from our output and from any log."""
+    _watch_for_deletions()
     token, arguments = _loading.set(True), sys.argv
     sys.argv = [file]
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
+    except _DeletesARun as deletion:
+        raise ConfigError(
+            f"importing {file} would remove the run in {deletion}, so it was stopped. Move that "
+            'step under `if __name__ == "__main__":`'
+        ) from None
     finally:
         sys.argv = arguments
         _loading.reset(token)
+
+
+# Neither of these is an `Exception`, so that the user's `except` clauses let it through.
+
+
+class _StartsARun(BaseException):
+    pass
+
+
+class _DeletesARun(BaseException):
+    pass
+
+
+def stop_if_loading() -> None:
+    """Stop a file that is being loaded for its definitions from starting a run."""
+    if _loading.get():
+        raise _StartsARun
+
+
+@functools.cache
+def _watch_for_deletions() -> None:
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        for path in _removed_by(event, arguments) if _loading.get() else ():
+            if isinstance(path, str | bytes | os.PathLike) and holds_a_log(Path(os.fsdecode(path))):
+                raise _DeletesARun(os.fsdecode(path))
+
+    sys.addaudithook(audit)
+
+
+def _removed_by(event: str, arguments: tuple[Any, ...]) -> list[Any]:
+    """Return the paths that an audited call is about to delete, move or empty."""
+    match event, arguments:
+        case ("shutil.rmtree" | "os.remove" | "os.rename" | "os.truncate", [path, *_]):
+            return [path]
+        case "open", [path, _, flags] if flags & os.O_TRUNC:
+            return [path]
+        case ("os.system", [command]) | ("subprocess.Popen", [_, command, *_]):
+            parts = command if isinstance(command, list | tuple) else [command]
+            words = re.findall(r"[^\s;&|'\"]+", " ".join(map(os.fsdecode, parts)))
+            if {"rm", "mv"} & {Path(word).name for word in words}:
+                return [path for word in words for path in glob.glob(word)]  # noqa: PTH207
+    return []

@@ -20,7 +20,6 @@ from flashevolve._util.diagnostics import describe_error
 from flashevolve.errors import ConfigError
 from flashevolve.log import upgrade
 from flashevolve.log.loading import file_of, find, moved_file, name_of
-from flashevolve.log.loading import stop_if_loading as stop_if_loading
 from flashevolve.values import Json, fields_of, first_difference, plain
 
 USER_CODE = {"flashevolve.user_code": True}

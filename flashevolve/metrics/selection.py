@@ -1,16 +1,14 @@
 """Resolves a metric's name, or picks the metric that suits the answers."""
 
-import importlib
-import importlib.util
 import inspect
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
 from flashevolve.errors import ConfigError
+from flashevolve.log.loading import import_code
 from flashevolve.metrics.assertions import Assertions, is_assertion
 from flashevolve.metrics.base import PureMetric, Scaled
 from flashevolve.metrics.json_replies import NO_JSON
@@ -54,14 +52,10 @@ def import_metric(reference: str) -> Callable[..., Any]:
 
 
 def _import(location: str) -> ModuleType:
-    is_file = location.endswith(".py")
-    if is_file and not Path(location).expanduser().is_file():
+    if location.endswith(".py") and not Path(location).expanduser().is_file():
         raise ConfigError(f"There is no file {location!r} to take the metric from. Check the path.")
     try:
-        if is_file:
-            return _import_file(Path(location).expanduser().resolve())
-        _search_first(Path.cwd())
-        return importlib.import_module(location)
+        return import_code(location)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{location}.".startswith(f"{error.name}."):
             raise ConfigError(
@@ -69,23 +63,6 @@ def _import(location: str) -> ModuleType:
                 "Run from its folder, or name the metric as path/to/file.py:function."
             ) from None
         raise ConfigError(f"Importing {location} raised {type(error).__name__}: {error}") from error
-
-
-def _import_file(path: Path) -> ModuleType:
-    # The prefix keeps a file such as json.py from replacing the module of that name.
-    spec = importlib.util.spec_from_file_location(f"_metric_{path.stem}", path)
-    assert spec and spec.loader, "every .py file has a loader"
-    _search_first(path.parent)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _search_first(folder: Path) -> None:
-    """Put a folder on the import path for good: the metric may import from it when called."""
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-    importlib.invalidate_caches()
 
 
 def _check_signature(reference: str, function: Callable[..., Any]) -> None:

@@ -16,8 +16,6 @@ import threading
 import time
 from collections.abc import Iterator
 
-from flashevolve.values import large_map_hooks
-
 _SLOW_SECONDS = 0.02
 _GROWTH = 1 << (30 if sys.platform == "darwin" else 20)  # macOS counts bytes, and Linux kilobytes
 _FULL, _FULL_EVERY = 2, 2  # the oldest generation; its threshold, so that little is new each time
@@ -29,14 +27,6 @@ def _may_take_over() -> bool:
     """Return False in another interpreter, or a program that manages the collector itself."""
     able = all(hasattr(gc, name) for name in _NEEDED) and hasattr(time, "thread_time")
     return able and gc.isenabled() and gc.get_freeze_count() < _FROZEN_AT_START
-
-
-def _untrack(numbers: object) -> None:
-    """Hide a map of numbers from the collector, as CPython does for a dict but not a subclass."""
-    with contextlib.suppress(Exception):  # not CPython, or ctypes is missing or forbidden
-        import ctypes
-
-        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(numbers))
 
 
 class _Collector:
@@ -66,12 +56,10 @@ class _Collector:
         young, middle, old = self._thresholds = gc.get_threshold()
         gc.set_threshold(young, middle, min(old, _FULL_EVERY))
         gc.callbacks.append(self._collected)
-        large_map_hooks.append(_untrack)
 
     def _hand_back(self, thresholds: tuple[int, int, int]) -> None:
         self._thresholds = None
         gc.set_threshold(*thresholds)
-        large_map_hooks.clear()
         with contextlib.suppress(ValueError):  # the program cleared the list
             gc.callbacks.remove(self._collected)
         self._thaw()

@@ -18,7 +18,7 @@ from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
 from flashevolve.events import Event
 from flashevolve.log.files import Cursor
-from flashevolve.log.serialization import stop_if_loading
+from flashevolve.log.loading import stop_if_loading
 from flashevolve.result import Result
 from flashevolve.runtime import running
 from flashevolve.runtime.job import Job

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 import attrs
 
 from flashevolve.budget import Budget, given, whole
 from flashevolve.errors import ConfigError
 from flashevolve.history.history import History, state_of
+from flashevolve.items import Item
 from flashevolve.log import serialization
 from flashevolve.log.files import Folder
 from flashevolve.models.model import Model, ModelLike, as_model, rebuild_model
@@ -18,6 +20,12 @@ from flashevolve.pool import Member
 from flashevolve.usercode.executor import Executor, as_executor
 from flashevolve.values import Json, plain
 from flashevolve.workflow import Workflow
+
+Hold: TypeAlias = Callable[[Item], Awaitable[None]]
+"""Awaited before the first stage of each admitted item, so that a watcher can keep it waiting.
+
+That changes when a stage runs, and never what it returns, so a replay does without it.
+"""
 
 
 def _as_models(models: Mapping[str, ModelLike]) -> Mapping[str, Model]:
@@ -71,6 +79,7 @@ class Job:
     executor: Executor | None = attrs.field(default=None, kw_only=True, converter=as_executor)
     notes: Json = attrs.field(default=None, kw_only=True, converter=plain, repr=False)
     _inherited: Inheritance | None = attrs.field(default=None, kw_only=True, repr=False)
+    _hold: Hold | None = attrs.field(default=None, kw_only=True, repr=False)
 
     @classmethod
     def load(

@@ -250,7 +250,12 @@ async def _decide_again(ledger: Ledger, record: list[ev.Event]) -> list[ReplayDi
     cause, found = record[0], []
     if isinstance(cause, ev.Ended) and (live := ledger.state.live.get(cause.item)):
         found = await _Rerun(ledger, live).differences(cause)
-    return found + _differences(record, ledger.decide(cause, cause.time))
+    decided = ledger.decide(cause, cause.time)
+    match record[-1], decided[-1]:
+        case ev.Stopped() as then, ev.Stopped() as now if ledger.state.began.release != ev.RELEASE:
+            if then.reason == now.reason:  # another release may have put it in other words
+                decided[-1] = then
+    return found + _differences(record, decided)
 
 
 def _differences(

@@ -16,7 +16,7 @@ from flashevolve.history.history import History, state_of
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import fold_all, result_of
 from flashevolve.log.files import Cursor, File, Memory, Storage
-from flashevolve.log.serialization import stop_if_loading
+from flashevolve.log.loading import stop_if_loading
 from flashevolve.result import Result
 from flashevolve.runtime import startup
 from flashevolve.runtime.dispatch import connections_for

@@ -60,6 +60,7 @@ class Session:
         self._threads = Threads(job.max_threads, run_code)
         self._executor = None if run_code else job.executor
         self._reserve: Reserve | None = None
+        self._hold = job._hold
         self.cause: BaseException | None = None
         self.write_error: LogWriteFailed | None = None
         self._storage, self._writer, self._notify = storage, writer, notify
@@ -188,6 +189,9 @@ class Session:
 
     async def _worker(self, items: trio.MemoryReceiveChannel[Live]) -> None:
         async for live in items:
+            item = live.item
+            if self._hold and item.step == 0 and item.id != SEED_ITEM and not item.sources:
+                await self._hold(item)
             attempt = LiveAttempt(self, live)
             ended = await attempt.run()
             if must_wait_for_seed(self.ledger.state, attempt):
@@ -217,7 +221,7 @@ class Session:
         elif reason:
             self.drain(reason)
         elif state.reached_cap:
-            self.drain(state.reached_cap.reason, state.reached_cap.detail.partition(";")[0])
+            self.drain(state.reached_cap.reason, state.reached_cap.detail)
 
     async def _keep_synced(self) -> None:
         synced = 0

@@ -1,6 +1,5 @@
 """What keeps a large run cheap must give the same answers as the plain way."""
 
-import ctypes
 import gc
 import random
 import weakref
@@ -122,19 +121,6 @@ def test_a_program_may_clear_the_collectors_callbacks_during_a_run(monkeypatch):
     with collector.short_gc_pauses():
         gc.callbacks.clear()
     assert gc.get_threshold() == threshold
-
-
-def test_large_scores_do_without_ctypes(monkeypatch):
-    class Forbidden:
-        def __getattr__(self, name):
-            raise RuntimeError("an audit hook forbids it")
-
-    scores = dict.fromkeys(range(200), 1.0)
-    assert gc.is_tracked(Commit(scores).scores)
-    with collector.short_gc_pauses():
-        assert not gc.is_tracked(Commit(scores).scores)
-        monkeypatch.setattr(ctypes, "pythonapi", Forbidden())
-        assert Commit(scores).scores == scores
 
 
 def test_a_run_leaves_its_hosts_collector_alone():

@@ -90,12 +90,12 @@ def test_replay_is_lenient_only_with_the_records_of_another_release(tmp_path):
 def test_a_users_own_workflow_keeps_its_work_in_flight_and_must_replay_in_full():
     job = job_of(last=5)
     whole = simulate(job)
-    resumed = simulate(job, resume=written_by("0.1.0", whole.cut(6)))
+    resumed = simulate(job, resume=written_by("0.1.0", whole.cut(12)))
     assert [event.restarts for event in only(ev.Upgraded, resumed)] == [False]
     assert resumed.result.metric_calls == whole.result.metric_calls
     assert resumed.replay().unchecked == ()
     with pytest.raises(ReplayDiverged):
-        attrs.evolve(resumed, log=edited(resumed.log, misquoting(lambda n: n < 6))).replay()
+        attrs.evolve(resumed, log=edited(resumed.log, misquoting(lambda n: n < 12))).replay()
 
 
 def test_a_run_of_a_later_release_is_not_resumed():

@@ -1,6 +1,7 @@
 """Replay agrees with any honest log, and names the first record that changed code contradicts."""
 
 import functools
+import runpy
 import subprocess
 import sys
 
@@ -13,6 +14,8 @@ import flashevolve
 from flashevolve import Accept, Discard, Drop, Job, Stage, Work
 from flashevolve import events as ev
 from flashevolve.errors import ConfigError, ReplayDiverged
+from flashevolve.log import serialization
+from flashevolve.log.loading import import_code
 from flashevolve.policies import Guarded, Reflective
 from flashevolve.testing import simulate, toy_job
 
@@ -228,7 +231,46 @@ def test_a_script_without_a_guard_is_not_run_again(tmp_path, monkeypatch):
     assert before == {path: path.read_bytes() for path in before}
 
 
-@pytest.mark.parametrize("ending", [CLEARING + GUARDED, "trio.run(embedded)\n" + GUARDED])
+@pytest.mark.parametrize(
+    "clearing",
+    [
+        CLEARING,
+        "import os; os.system('rm -rf ru*')",
+        "import subprocess; subprocess.run(['rm', '-rf', 'run'])",
+        "import pathlib; pathlib.Path('run/events.jsonl').unlink(missing_ok=True)",
+        "import shutil\ntry: shutil.move('run', 'old')\nexcept Exception: pass",
+        "import os; os.makedirs('run', exist_ok=True); open('run/events.jsonl', 'w').close()",
+    ],
+)
+def test_loading_a_script_cannot_remove_its_run(tmp_path, monkeypatch, clearing):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(sys, "argv", ["script.py"])
+    (script := tmp_path / "script.py").write_text(f"{SCRIPT}{clearing}\n{GUARDED}")
+    runpy.run_path(str(script), run_name="__main__")
+    log = (tmp_path / "run/events.jsonl").read_bytes()
+    with pytest.raises(ConfigError, match=r"script.py would remove the run in run.*__main__"):
+        flashevolve.Job.load("run", models={"model": print})
+    assert (tmp_path / "run/events.jsonl").read_bytes() == log
+
+
+def test_a_file_that_deletes_something_else_is_loaded_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (file := tmp_path / "metric.py").write_text(
+        "import os, tempfile\n"
+        "def load():\n"
+        "    descriptor, name = tempfile.mkstemp()\n"
+        "    os.close(descriptor), os.unlink(name)\n"
+        "    return {'yes'}\n"
+        "GOOD = load()\n"
+        "def score(row, reply): return reply in GOOD\n"
+    )
+    logged = serialization.rebuild({"@code": "metric:score", "@file": str(file)})
+    assert logged({}, "yes") is True
+    assert logged.load() is import_code(str(file)).score
+
+
+@pytest.mark.parametrize("ending", [GUARDED, "trio.run(embedded)\n" + GUARDED])
 def test_a_run_from_a_script_replays_without_running_again(tmp_path, monkeypatch, capsys, ending):
     script = tmp_path / "script.py"
     script.write_text(SCRIPT + ending)
