@@ -27,19 +27,14 @@ from dspy.utils.exceptions import AdapterParseError
 from gepa.core.adapter import EvaluationBatch
 
 from flashevolve._util.diagnostics import describe_error
-from flashevolve.adapters.dspy import faults
+from flashevolve.adapters.dspy import backend
 from flashevolve.adapters.dspy.routing import REFLECTION, Router, Routes
 from flashevolve.adapters.gepa import Image
 from flashevolve.errors import StageFailed
 from flashevolve.values import Json
 
-# Finds DSPy's logger for its own GEPA. Unlike ours it prints, and its users look there.
-
-
+# Unlike ours, DSPy's logger prints, and its users look there.
 logger = logging.getLogger(dspy.GEPA.__module__)
-
-
-# Tells a program or metric that fails on some rows from one that is broken.
 
 
 _ENOUGH = 10
@@ -93,7 +88,7 @@ class Crashes:
         return self._has_worked or self._crashed >= self._enough
 
 
-# Converts a predictor's inputs and outputs to plain data for reflection, and back.
+# Inputs and outputs as plain data, for reflection
 
 
 _TAG = "__dspy__"
@@ -192,7 +187,7 @@ def _path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-# Copies the user's program with other instructions.
+# The program, and its runs
 
 
 _KEPT_PROGRAMS = 128
@@ -240,9 +235,6 @@ def _with_lms(
     for (path, name), lm in lms.items():
         setattr(modules[path], name, lm)
     return program
-
-
-# Wraps a DSPy program as a gepa adapter.
 
 
 Step: TypeAlias = tuple[dspy.Predict, dict[str, Any], Any]
@@ -318,10 +310,10 @@ class ProgramAdapter:
         except Exception as error:
             router.raise_outage()
             cause = self._routes.redact(describe_error(error))
-            if faults.is_lasting(error):
+            if backend.is_lasting(error):
                 raise StageFailed(f"an LM of the {who} failed: {cause}", fatal=True) from None
             # An outage here is of a call that was not routed. The row is run again.
-            if faults.is_outage(error) or faults.is_progress_bar_race(error):
+            if backend.is_outage(error) or backend.is_progress_bar_race(error):
                 raise ConnectionError(cause) from None
             run.error = f"The {who} raised {cause}"
             if isinstance(error, AdapterParseError) and who == "program":

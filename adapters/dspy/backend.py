@@ -14,7 +14,9 @@ import functools
 import hashlib
 import json
 import re
+import socket
 import threading
+import traceback
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -22,6 +24,7 @@ from typing import Any, Literal
 
 import attrs
 import dspy
+import httpx
 from dspy import lm15
 from dspy.adapters.base import Prompt, user_message
 from dspy.clients.call_result import response_from_dict, response_text, response_to_dict
@@ -30,14 +33,92 @@ from dspy.clients.lm15_boundary import history_messages
 from dspy.clients.requests import build_request
 from dspy.utils import exceptions as errors
 
-from flashevolve.adapters.dspy import faults
+from flashevolve._util.diagnostics import describe_error
 from flashevolve.adapters.models.http.access import Redactor, secrets_in_url
 from flashevolve.backend import Message, Reply, Request
-from flashevolve.errors import ModelError, ModelUnavailable, RequestRefused
+from flashevolve.errors import ModelError, ModelUnavailable, RequestRefused, TransientError
+from flashevolve.models.failures import Failure, http_status
 from flashevolve.models.model import function_backend
 from flashevolve.usercode.threads import in_threads
 
-# Converts DSPy's requests and responses to what the log keeps, and back.
+# Whose fault an error is: the request's, the program's or a provider's
+
+
+_PERMANENT = (
+    errors.LMAuthError,
+    errors.LMBillingError,
+    errors.LMConfigurationError,
+    errors.LMUnsupportedModelError,
+    ImportError,
+)
+_REFUSALS = (errors.LMInvalidRequestError, errors.LMUnsupportedFeatureError, TypeError, ValueError)
+KNOWN = (errors.LMError, *_PERMANENT, *_REFUSALS)
+_UNREACHABLE = (ConnectionError, socket.gaierror, httpx.NetworkError, httpx.TimeoutException)
+_OUTAGE_STATUSES = (401, 402, 408, 429, 500, 502, 503, 504, 529)
+
+
+def classified(error: BaseException) -> ModelError:
+    """Classify an error by its text too, since some providers say "no credit" with a 400."""
+    message = describe_error(error)
+    failure = Failure(http_status(error) or 0, message, getattr(error, "provider_code", "") or "")
+    if isinstance(error, errors.ContextWindowExceededError):
+        return RequestRefused(message, cause="too_long")
+    if failure.is_about_the_caller:
+        return ModelUnavailable(message)
+    if cause := failure.refusal_cause:
+        return RequestRefused(message, cause=cause)
+    if isinstance(error, _PERMANENT):
+        return ModelUnavailable(message)
+    if isinstance(error, _REFUSALS) and failure.status != 409:
+        return RequestRefused(message)
+    busy = isinstance(error, errors.LMRateLimitError) or failure.status in (503, 529)
+    return TransientError(message, retry_after=getattr(error, "retry_after", None), overloaded=busy)
+
+
+def provider_error(refusal: RequestRefused, model: str) -> errors.LMError | None:
+    """Return what DSPy would have raised, or None for a request that the gate gave up."""
+    if refusal.cause == "too_long":
+        return errors.ContextWindowExceededError(model=model, message=str(refusal))
+    if refusal.cause != "other":
+        return errors.LMInvalidRequestError(str(refusal), model=model)
+    return None
+
+
+def is_lasting(error: BaseException) -> bool:
+    """Say whether the provider of a call that was not routed will serve no other."""
+    return any(
+        isinstance(each, errors.LMProviderError) and isinstance(classified(each), ModelUnavailable)
+        for each in _with_causes(error)
+    )
+
+
+def is_outage(error: BaseException) -> bool:
+    """Say whether an LM, a retriever or an SDK is down, by an error's causes and status."""
+    return any(
+        errors.is_retryable_lm_error(each)
+        or isinstance(each, _UNREACHABLE)
+        or http_status(each) in _OUTAGE_STATUSES
+        for each in _with_causes(error)
+    )
+
+
+def is_progress_bar_race(error: BaseException) -> bool:
+    """Say whether `dspy.Parallel` cleared tqdm's set of bars while another thread used it."""
+    modules = [
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    return "tqdm.std" in modules and modules[-1] == "_weakrefset"
+
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()  # `raise error from error` makes a loop
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+# Requests and responses, as the log keeps them
 
 
 _SECRET_NAME = re.compile(r"key|token|secret|password|credential|header", re.IGNORECASE)
@@ -130,7 +211,7 @@ def as_response(reply: Reply, model: str) -> lm15.Response:
     )
 
 
-# Wraps the user's DSPy LMs as a backend: they talk to the provider, and the gate decides when.
+# The backend
 
 
 _MAX_THREADS = 1024
@@ -172,8 +253,8 @@ class LMBackend:
             reply = await function_backend(send, self._run_code).complete(request)
         except ModelError as error:
             self._last_failed, message = call.lm, call.redact(str(error))
-            if isinstance(error, RequestRefused) and not message.startswith(faults.TOO_LONG):
-                message = faults.INVALID + message
+            if isinstance(error, RequestRefused) and error.cause == "other":
+                error.cause = "invalid"  # which tells it from a request that the gate gave up
             error.args, error.__cause__, error.__context__ = (message,), None, None
             raise error.with_traceback(None) from None
         return reply if digest else attrs.evolve(reply, note="")
@@ -244,11 +325,11 @@ def _one_attempt(call: Call) -> Iterator[tuple[dspy.BaseLM, dict[str, Any]]]:
             yield lm, {**call.options, "cache": False}
     except errors.LMUnexpectedError as error:
         raise (error.__cause__ or error) from None  # an engine's own, told by its HTTP status
-    except faults.KNOWN as error:
-        raise faults.classified(error) from None
+    except KNOWN as error:
+        raise classified(error) from None
 
 
-# Gives an LM other engines for the length of one call, as only that call sees it.
+# Other engines for an LM, which only one call sees
 
 
 _current = contextvars.ContextVar[tuple[object, dict[str, Any]]]("diverted LM", default=(None, {}))

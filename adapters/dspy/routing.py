@@ -26,9 +26,9 @@ from flashevolve.adapters.dspy.backend import (
     address_of,
     as_response,
     diverted,
+    provider_error,
     secrets_in,
 )
-from flashevolve.adapters.dspy.faults import provider_error
 from flashevolve.adapters.models.http.access import Redactor
 from flashevolve.errors import RequestRefused, StageFailed
 from flashevolve.models.model import Model

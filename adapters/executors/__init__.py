@@ -1,6 +1,5 @@
 """Runs user code in local processes or on a Ray cluster, in place of threads."""
 
-from flashevolve.adapters.executors.cluster import Ray
-from flashevolve.adapters.executors.processes import Processes
+from flashevolve.adapters.executors.executors import Processes, Ray
 
 __all__ = ["Processes", "Ray"]

@@ -1,4 +1,8 @@
-"""Attaches to Ray in a process of its own, and carries frames between the run and its actors."""
+"""Attaches to Ray in a process of its own, and carries frames between the run and its actors.
+
+An actor holds a node's resources and runs one worker process there. With user code a process apart,
+the actor can kill it, and can tell its crash from a lost node.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +14,17 @@ import logging
 import os
 import pickle
 import socket
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 from flashevolve._util import processes
 from flashevolve._util.diagnostics import describe_error
-from flashevolve.adapters.executors import ray_actor, wire
-from flashevolve.adapters.executors import wire as child
-from flashevolve.adapters.executors.cluster import Ray
+from flashevolve.adapters.executors import wire
+from flashevolve.adapters.executors.executors import Ray
+from flashevolve.adapters.executors.wire import WORKER, ModuleProcess, read_frame
 
 ray: Any = importlib.import_module("ray")  # its annotations lack options that it takes
 
@@ -26,6 +32,24 @@ _POLL_SECONDS = 1.0
 _CONNECT_SECONDS = 10
 _SHUTDOWN_SECONDS = 0.8
 _QUIET_SECONDS = 15
+_ACTOR_THREADS = 3  # to read, write and stop at once
+
+
+class FlashEvolveWorker:
+    def start(self, env: dict[str, str]) -> None:
+        self._child = ModuleProcess(WORKER, {**os.environ, **env})
+        self._file = self._child.socket.makefile("rb")
+        self._writer = ThreadPoolExecutor(1)
+
+    def write(self, data: bytes) -> None:
+        """Queue the data and return, so that a hung worker cannot hold up its own stop."""
+        self._writer.submit(self._child.socket.sendall, data)
+
+    def read(self) -> bytes | None:
+        return read_frame(self._file)
+
+    def stop(self) -> str:
+        return self._child.stop()
 
 
 class _Driver:
@@ -43,7 +67,7 @@ class _Driver:
         runtime_env = dict(self._settings.runtime_env or {}) or None
         ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
         # An actor then imports nothing of ours, and starts sooner.
-        for module in (child, processes, ray_actor, wire):
+        for module in (processes, wire, sys.modules[__name__]):
             ray.cloudpickle.register_pickle_by_value(module)
         custom = dict(self._settings.resources)
         self._actor: Any = ray.remote(
@@ -51,8 +75,8 @@ class _Driver:
             num_gpus=custom.pop("GPU", None),
             memory=custom.pop("memory", None),
             resources=custom,
-            max_concurrency=ray_actor.THREADS,
-        )(ray_actor.FlashEvolveWorker)
+            max_concurrency=_ACTOR_THREADS,
+        )(FlashEvolveWorker)
 
     def serve(self) -> None:
         """Relay frames until the run hangs up. Ray then ends our actors."""
@@ -65,7 +89,7 @@ class _Driver:
             relay = self._relay(socket.socket(fileno=descriptors[0]))
             self._relays.add(future := asyncio.run_coroutine_threadsafe(relay, loop))
             future.add_done_callback(self._relays.discard)
-        concurrent.futures.wait(self._relays.copy(), _SHUTDOWN_SECONDS * bool(self._placed))
+        concurrent.futures.wait(self._relays.copy(), _SHUTDOWN_SECONDS if self._placed else 0)
 
     def give_up(self, cause: str) -> NoReturn:
         with contextlib.suppress(OSError):

@@ -30,9 +30,6 @@ import trio
 
 from flashevolve._util.processes import Child, describe_exit
 
-# Encodes the messages between a run and a worker. Each is a list, after its length.
-
-
 Message: TypeAlias = list[Any]
 
 HEADER_BYTES = 8
@@ -60,9 +57,6 @@ def read_frame(file: BinaryIO) -> bytes | None:
     return frame if len(frame) == HEADER_BYTES + size else None
 
 
-# Starts one of our modules in a child process, with a socket to it.
-
-
 WORKER = "flashevolve.adapters.executors.worker"
 
 # The paths come last, so that no file of the user's can stand in for a standard module.
@@ -88,9 +82,6 @@ class ModuleProcess:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
         return describe_exit(self._child.stop(self._grace))
-
-
-# Sends and receives messages on the run's end of a worker's socket.
 
 
 class Link:

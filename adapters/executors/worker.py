@@ -100,9 +100,8 @@ class _Worker:
             function, args = self._unpacked(*details)
             if channel.closed.is_set():
                 raise CallCancelled
-            current_channel.set(
-                channel
-            )  # only now, or a handle in the payload would keep this channel
+            # Only now, or a handle in the payload would keep this channel.
+            current_channel.set(channel)
             self._send("began")
             return ["value", plain(awaited(function(*args)))]
         except BaseException as error:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
 import sys
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Literal, NoReturn, TypeAlias
 
 import attrs
@@ -20,7 +19,6 @@ from flashevolve.adapters.executors.payloads import KEPT, Payload, PayloadPacker
 from flashevolve.adapters.executors.wire import Link, Message
 from flashevolve.errors import (
     CallFailed,
-    ConfigError,
     FlashEvolveError,
     RequestRefused,
     StageFailed,
@@ -29,7 +27,7 @@ from flashevolve.usercode.executor import Reserve, RunCode
 from flashevolve.usercode.handle import LocalChannel, current_channel
 from flashevolve.values import Json
 
-# Makes calls on one worker, and answers that worker's model requests.
+# One worker
 
 
 Ending: TypeAlias = Literal["value", "error", "timeout", "crashed", "lost"]
@@ -180,7 +178,7 @@ class _Deadline:
             self.start(self._left)
 
 
-# Starts workers as calls wait, and replaces those that are lost, for both executors.
+# The pool
 
 
 _MAX_CRASHES, _MAX_LOSSES, _MAX_FAILED_STARTS = 3, 10, 3
@@ -300,7 +298,8 @@ class _WorkerPool:
                     break
             await trio.sleep(_PAUSE_SECONDS)
         else:
-            await _suspend("no worker could start", "its process " * (kind == "ended") + cause[0])
+            why = f"its process {cause[0]}" if kind == "ended" else cause[0]
+            await _suspend("no worker could start", why)
         self._size -= 1
         self._scale_up()
 
@@ -326,19 +325,3 @@ def _error(name: str, ending: Ending, details: Message, timeout: float) -> Excep
     error = _ERRORS[kind](redacted(message))  # a worker does not know this process's keys
     error.add_note(f"In the worker:\n{frames}".rstrip())
     return error
-
-
-# Checks the `env` setting of both executors.
-
-
-def as_variable_names(names: Iterable[str]) -> tuple[str, ...]:
-    """Check that each name is set. The error quotes none, since a key may stand in its place."""
-    listed = (names,) if isinstance(names, str) else names
-    if not isinstance(listed, list | tuple | set) or not all(
-        isinstance(name, str) and name in os.environ for name in listed
-    ):
-        raise ConfigError(
-            "env lists the names of environment variables that are set here, as in "
-            "env=['SEARCH_API_KEY'], or --worker-env SEARCH_API_KEY"
-        )
-    return tuple(listed)

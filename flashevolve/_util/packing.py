@@ -3,9 +3,9 @@
 A text is told as *parts* of an earlier one: `[start, end]` to copy, or a string to insert. The log
 writes the parts, and memory holds a `Packed`.
 
-Each container is a node `[kind, *children]`, and a child is an atom or `[n]`, an earlier node. A
-mapping's first child is its keys. Only the attrs classes that the caller lists are made, field by
-field, so no code is imported or run.
+In a state, each container is a node `[kind, *children]`, and a child is an atom or `[n]`, an
+earlier node. A mapping's first child is its keys. Only the attrs classes that the caller lists are
+made, field by field, so no code is imported or run.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ import attrs
 
 from flashevolve.values import FrozenMap
 
-# Stores long, similar texts compactly, such as a playbook and the requests that quote it.
+# Long, similar texts
 
 
 LONG = 4096
@@ -177,7 +177,7 @@ def _reach(same: Callable[[int, int], bool], limit: int) -> int:
     return length
 
 
-# Turns values into lines of JSON and back, keeping their types and what they share.
+# States as lines of JSON
 
 
 STORED_AS = "flashevolve.stored_as"

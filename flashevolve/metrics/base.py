@@ -13,8 +13,6 @@ from flashevolve._util.reasoning import without_reasoning
 from flashevolve.errors import ConfigError, StageFailed
 from flashevolve.log.serialization import USER_CODE
 
-# Defines what the built-in metrics have in common.
-
 
 class PureMetric:
     """A metric that needs only the row and the reply, so a stage runs it without a record."""
@@ -29,9 +27,6 @@ class PureMetric:
     def describe(self, row: Mapping[str, Any]) -> str:
         """Say how a reply to this row will be scored."""
         raise NotImplementedError
-
-
-# Maps a metric's own scale to the 0 to 1 of a run, where higher is better.
 
 
 @attrs.frozen
@@ -63,9 +58,6 @@ def check_range(worst: object, best: object) -> None:
 def to_unit(score: float, worst: float, best: float) -> float:
     """Return a score's place between the worst, 0, and the best, 1."""
     return min(1.0, max(0.0, (score - worst) / (best - worst)))
-
-
-# Reads what a user's metric gives, in the forms that every algorithm accepts.
 
 
 _PARTS = ("score", "feedback", "objective_scores")

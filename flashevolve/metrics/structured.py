@@ -105,7 +105,7 @@ def _validator(text: str) -> Any:
     return validator_for(schema)(schema, registry=Registry())  # an empty one fetches nothing
 
 
-# Scores structured replies field by field.
+# JSON, field by field
 
 
 _ABSENT: Any = object()
@@ -204,7 +204,7 @@ def _shown(value: Json, limit: int = 200) -> str:
     return clip_end(json.dumps(value, ensure_ascii=False), limit)
 
 
-# Scores answers that are lists, with part marks.
+# Lists
 
 
 _SEPARATORS = "\n;|,，、"

@@ -23,8 +23,6 @@ from flashevolve.rows.options import Options, letter_of, named_option, options_i
 from flashevolve.rows.row import accepted_answers
 from flashevolve.rows.table import excerpt, listing
 
-# The built-in metrics for short answers: a label, exact text, contained text and a number.
-
 
 def _as_labels(labels: Iterable[str]) -> tuple[str, ...]:
     values = () if isinstance(labels, str) else tuple(labels)
@@ -90,8 +88,8 @@ class Contains(PureMetric):
         context = (
             f"{key}: {value}" for key, value in (row.get("additional_context") or {}).items()
         )
-        miss = f"Wrong: the reply must contain the answer {_quoted(answers)}, exactly as written."
-        return 0.0, "\n".join([miss, *context])
+        wrong = f"Wrong: the reply must contain the answer {_quoted(answers)}, exactly as written."
+        return 0.0, "\n".join([wrong, *context])
 
     def describe(self, row: Mapping[str, Any]) -> str:
         answers = _quoted(accepted_answers(row))
@@ -129,7 +127,9 @@ def _holds(text: str, answer: str) -> bool:
     letter = rf"(?!\d){LETTER}"
     before = after = ""
     if answer[:1].isdigit():  # 250 is not in 1250, 1,250, 0.250 or -250
-        before = r"(?<!\d)(?<!\d\.)(?<!(?<![\w%)-])[-−])" + r"(?<!\d,)" * _is_thousands(answer)
+        before = r"(?<!\d)(?<!\d\.)(?<!(?<![\w%)-])[-−])"
+        if re.match(r"\d{3}(?!\d)", answer):
+            before += r"(?<!\d,)"
     elif re.match(letter, answer):
         before = f"(?<!{letter})"
     if answer[-1:].isdigit():  # nor in 2500, 250,000 or 250.5
@@ -138,19 +138,12 @@ def _holds(text: str, answer: str) -> bool:
     return re.search(before + re.escape(answer) + after, text) is not None
 
 
-def _is_thousands(answer: str) -> bool:
-    return re.match(r"\d{3}(?!\d)", answer) is not None
-
-
 def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
 def _quoted(answers: Iterable[str]) -> str:
     return " or ".join(f"'{answer}'" for answer in answers)
-
-
-# Scores multiple-choice questions.
 
 
 _USUAL_LETTERS = "ABCDE"

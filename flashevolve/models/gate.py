@@ -30,7 +30,7 @@ import attrs
 import trio
 
 from flashevolve._util.diagnostics import describe_error, logger
-from flashevolve._util.per_loop import per_loop
+from flashevolve._util.registry import per_loop
 from flashevolve.backend import Backend, Reply, Request
 from flashevolve.errors import ModelError, ModelUnavailable, RequestRefused, TransientError
 from flashevolve.models.usage import checked_reply

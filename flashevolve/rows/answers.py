@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import attrs
 
-# Recognises answers that are labels, and finds them in a reply. Old runs replay through this.
+# Labels
 
 
 _MAX_LABELS = 200
@@ -56,12 +56,6 @@ def look_like_labels(answers: Sequence[str]) -> bool:
     counts = Counter(map(label_key, answers))
     seen_once = sum(count == 1 for count in counts.values())
     return 2 <= len(counts) <= _MAX_LABELS and 3 * seen_once <= len(answers)
-
-
-def find_labels(labels: tuple[str, ...], reply: str) -> list[str]:
-    """List the labels that `reply` holds as whole words, each once, in order of appearance."""
-    found = label_mentions(labels, unicodedata.normalize("NFKC", reply))
-    return list(dict.fromkeys(mention.label for mention in found))
 
 
 def label_mentions(labels: tuple[str, ...], text: str) -> list[Mention]:
@@ -111,7 +105,7 @@ def _is_prose_letter(match: re.Match[str]) -> bool:
     return letter in "aIi"
 
 
-# Read numbers as people and models write them. Old runs replay through this.
+# Numbers
 
 
 _UNITS = {
@@ -247,7 +241,7 @@ def _same(a: Fraction, b: Fraction) -> bool:
     return abs(a - b) * 10**14 <= max(abs(a), abs(b))
 
 
-# Finds the answer that a reply settles on, among those that it mentions on the way.
+# The answer that a reply settles on, among those that it mentions on the way
 
 
 _NOUN = (

@@ -15,9 +15,6 @@ from flashevolve.errors import ConfigError
 from flashevolve.rows import table
 from flashevolve.rows.table import excerpt, name_key
 
-# Turns a cell into the text that a model sees, or into plain JSON for a user's metric.
-
-
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -94,7 +91,7 @@ def _as_json(value: object) -> str:
     return json.dumps(as_plain(value), ensure_ascii=False)
 
 
-# Recognises cells that hold images, and turns each into a URL that a model can be sent.
+# Images
 
 
 _IMAGE_NAME = re.compile(

@@ -9,11 +9,22 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from flashevolve.errors import ConfigError
-from flashevolve.rows import table as columns
 from flashevolve.rows.cells import ImageReader, as_structure, as_text, is_image_name
 from flashevolve.rows.options import Reading, choose_reading, option_columns, read_options
 from flashevolve.rows.row import is_chat, role_of
-from flashevolve.rows.table import Table, excerpt, listing
+from flashevolve.rows.table import (
+    Table,
+    belong_together,
+    candidates,
+    excerpt,
+    find_column,
+    is_answer_name,
+    listing,
+    name_key,
+    named_like_answers,
+    named_like_inputs,
+    only,
+)
 from flashevolve.rows.variables import variables_in
 
 _SAMPLE = 200  # rows that show what kind of cells a column has
@@ -63,8 +74,8 @@ class Layout:
 
 def choose_layout(table: Table, wanted: Wanted, images: ImageReader) -> Layout:
     """Resolve the columns that the user named, and guess the rest."""
-    named = tuple(dict.fromkeys(columns.find_column(table, name) for name in wanted.inputs))
-    answer = wanted.answer and columns.find_column(table, wanted.answer)
+    named = tuple(dict.fromkeys(find_column(table, name) for name in wanted.inputs))
+    answer = wanted.answer and find_column(table, wanted.answer)
     layout = Layout(
         chat=_chat_column(table, named, answer),
         images=_image_columns(table, named, answer, images),
@@ -116,12 +127,12 @@ def _with_text_columns(
     ]
     if not named and not layout.chat:
         inputs = _guessed_inputs(table, layout, free)
-        if not inputs and (unsent := columns.candidates(free)):
+        if not inputs and (unsent := candidates(free)):
             warnings.append(
                 f"{table.source}: the model is not sent {listing(map(excerpt, unsent))}. To send "
                 "a column, name it with --input, or as a variable in the prompt."
             )
-    unused = columns.candidates([name for name in free if name not in inputs])
+    unused = candidates([name for name in free if name not in inputs])
     if unused and wanted.answer is None and not (answer or layout.assertions):
         warnings.append(
             f"{table.source}: replies are scored with no answer to compare them with. If one of "
@@ -134,56 +145,56 @@ def _answer_column(
     table: Table, wanted: Wanted, layout: Layout, free: Sequence[str], *, has_input: bool
 ) -> str:
     if wanted.answer is not None or layout.assertions:
-        column = wanted.answer and columns.find_column(table, wanted.answer)
+        column = wanted.answer and find_column(table, wanted.answer)
         return "" if not column or column in layout.assertions else column
     if layout.chat:
-        if ideal := [name for name in free if columns.name_key(name) == "ideal"]:
+        if ideal := [name for name in free if name_key(name) == "ideal"]:
             return ideal[0]
         if _mostly(table, layout.chat, _ends_with_a_reply):
             return layout.chat
-    if usual := columns.named_like_answers(free):
-        return columns.only(table, "answer", usual)
+    if usual := named_like_answers(free):
+        return only(table, "answer", usual)
     # A column named like an input is the answer only when the user has ruled it out.
-    inputs = [] if has_input else columns.named_like_inputs(free)
-    rest = columns.candidates([name for name in free if name not in inputs])
+    inputs = [] if has_input else named_like_inputs(free)
+    rest = candidates([name for name in free if name not in inputs])
     objects = [n for n in rest if "meta" not in n.lower() and _mostly(table, n, _is_an_object)]
     if len(objects) == 1 and len(free) + has_input + len(layout.variables) > 1:
         return objects[0]
     if not wanted.needs_answer:
         return ""
-    return columns.only(table, "answer", rest if has_input or inputs or layout.variables else [])
+    return only(table, "answer", rest if has_input or inputs or layout.variables else [])
 
 
 def _guessed_inputs(table: Table, layout: Layout, free: Sequence[str]) -> tuple[str, ...]:
     """Guess the input column. Beside variables or images, a row may well have none."""
-    if usual := columns.named_like_inputs(free):
-        if columns.belong_together(usual):
-            return tuple(columns.find_column(table, name) for name in usual)
-        return (columns.only(table, "input", usual),)
+    if usual := named_like_inputs(free):
+        if belong_together(usual):
+            return tuple(find_column(table, name) for name in usual)
+        return (only(table, "input", usual),)
     if not (layout.variables or layout.images):
-        return (columns.only(table, "input", columns.candidates(free)),)
-    if not layout.variables or columns.named_like_inputs(list(layout.variables.values())):
+        return (only(table, "input", candidates(free)),)
+    if not layout.variables or named_like_inputs(list(layout.variables.values())):
         return ()
     filled = sum(_usual_words(table, name) for name in set(layout.variables.values()))
-    longer = [name for name in columns.candidates(free) if _usual_words(table, name) > filled]
+    longer = [name for name in candidates(free) if _usual_words(table, name) > filled]
     return (longer[0],) if len(longer) == 1 else ()
 
 
 def _variable_columns(table: Table, wanted: Wanted, layout: Layout) -> dict[str, str]:
     """Find each variable's column. The answer never fills one, since that would give it away."""
-    answers = {*layout.assertions, wanted.answer and columns.find_column(table, wanted.answer)}
+    answers = {*layout.assertions, wanted.answer and find_column(table, wanted.answer)}
     if wanted.answer is None and not layout.assertions:
-        rest = columns.candidates(table.columns)
-        rest = [name for name in rest if name not in columns.named_like_inputs(rest)]
-        usual = columns.named_like_answers(table.columns)
+        rest = candidates(table.columns)
+        rest = [name for name in rest if name not in named_like_inputs(rest)]
+        usual = named_like_answers(table.columns)
         if not usual and len(rest) == 1 and not layout.chat:  # it is the answer by elimination
             usual = rest
         spare = [name for name in usual if not _is_variable(name, wanted.prompt)]
         answers |= set(spare or (usual if wanted.needs_answer else []))
-    keys = {columns.name_key(name) for name in table.columns}
+    keys = {name_key(name) for name in table.columns}
     found, missing = {}, []
     for name in variables_in(wanted.prompt):
-        column = columns.find_column(table, name) if columns.name_key(name) in keys else None
+        column = find_column(table, name) if name_key(name) in keys else None
         if column is None or column in answers:
             missing.append((name, column))
         else:
@@ -207,9 +218,9 @@ def _variable_columns(table: Table, wanted: Wanted, layout: Layout) -> dict[str,
 
 def rubric_columns(table: Table, rubric: str) -> list[str]:
     """Return the columns that a judge's rubric names, and refuse a variable that has none."""
-    known = {"input", "answer", *map(columns.name_key, table.columns)}
+    known = {"input", "answer", *map(name_key, table.columns)}
     for name in variables_in(rubric):
-        if columns.name_key(name) not in known:
+        if name_key(name) not in known:
             raise ConfigError(
                 f"The rubric's variable {{{name}}} has no column in {table.source}. Its columns "
                 f"are {listing(map(excerpt, table.columns))}. {_as_plain_text(name)}"
@@ -218,12 +229,12 @@ def rubric_columns(table: Table, rubric: str) -> list[str]:
 
 
 def _is_variable(column: str, prompt: str) -> bool:
-    return columns.name_key(column) in map(columns.name_key, variables_in(prompt))
+    return name_key(column) in map(name_key, variables_in(prompt))
 
 
 def _is_template(named: Sequence[str]) -> bool:
     """Say whether naming these columns marks a template. Plain prompts speak of "{question}"."""
-    return len(columns.named_like_inputs(named)) < len(named)
+    return len(named_like_inputs(named)) < len(named)
 
 
 def _as_plain_text(name: str) -> str:
@@ -233,10 +244,10 @@ def _as_plain_text(name: str) -> str:
 def _chat_column(table: Table, named: Sequence[str], answer: str | None) -> str:
     chats = [name for name in named or table.columns if _mostly(table, name, is_chat)]
     if len(chats) > 1:
-        others = [name for name in chats if name != answer and not columns.is_answer_name(name)]
-        return columns.only(table, "input", others)
+        others = [name for name in chats if name != answer and not is_answer_name(name)]
+        return only(table, "input", others)
     # A reply written as one turn, beside a question in plain text, is no conversation.
-    return "".join(name for name in chats if named or not columns.is_answer_name(name))
+    return "".join(name for name in chats if named or not is_answer_name(name))
 
 
 def _image_columns(

@@ -8,7 +8,8 @@ A row is plain JSON, and always has text under `input` and `answer`. It may also
 - `images`: URLs or data URLs that go with `input`.
 - `variables`: the text of each of the prompt's variables.
 - `template`: true if `input` only lists the variables, so that the prompt is the whole request.
-- `assertions`: checks on the reply, in promptfoo's notation.
+- `assertions`: checks on the reply, in promptfoo's notation. `assertion_settings` has each one's
+  other keys, such as its weight, and `assertion_variables` the columns that they name.
 - `columns`: the file's other columns, as far as a metric may read them.
 
 Rows from Python may use these keys for other things, so each reader checks the shape.
@@ -19,15 +20,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from flashevolve._util.text import count
 from flashevolve.backend import Message
 from flashevolve.errors import ConfigError
 from flashevolve.rows.cells import ImageReader, as_structure, as_text
 from flashevolve.rows.table import excerpt, is_answer_name
 from flashevolve.rows.variables import fill, variables_in
 from flashevolve.values import Json
-
-# Defines the row that a run works on, and reads its optional parts.
-
 
 Row = dict[str, Any]
 
@@ -100,11 +99,11 @@ def shown_input(row: Mapping[str, Any]) -> str:
         parts += [f"{turn['role']}: {turn['content']}" for turn in turns]
     parts.append(f"user: {row['input']}" if turns else row["input"])
     if images := len(images_of(row)):
-        parts.append(f"[{images} image{'s' * (images > 1)}]")
+        parts.append(f"[{count(images, 'image')}]")
     return "\n\n".join(filter(None, parts))
 
 
-# Reads a cell that holds a conversation, as OpenAI, Anthropic and ShareGPT files write them.
+# Conversations, as OpenAI, Anthropic and ShareGPT files write them
 
 
 _ROLES = {
@@ -191,7 +190,7 @@ def _text_of(place: str, part: object) -> str:
     return as_text(part)
 
 
-# Builds the messages that put a row to a model.
+# Requests
 
 
 def messages(prompt: str, row: Json) -> list[Message]:

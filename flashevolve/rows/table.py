@@ -10,8 +10,6 @@ import attrs
 
 from flashevolve.errors import ConfigError
 
-# Defines what every reader returns: named columns, and records with their positions.
-
 
 @attrs.frozen
 class Record:
@@ -43,7 +41,7 @@ def listing(items: Iterable[str], most: int = 30) -> str:
     return f"{shown} and {hidden:,} more" if hidden > 0 else shown
 
 
-# Limits how much a data file may hold. docs/reference/data.md states the same figures.
+# Limits. docs/reference/data.md states the same figures.
 
 
 MAX_BYTES = 200_000_000
@@ -90,7 +88,7 @@ def too_deep(place: str) -> ConfigError:
     return ConfigError(f"{place}: values nest over {MAX_DEPTH} levels deep. Flatten them.")
 
 
-# Find the columns that the user named, and guess the obvious ones.
+# Columns by name
 
 
 _INPUT_NAME = re.compile(
@@ -170,8 +168,10 @@ def candidates(columns: Sequence[str]) -> list[str]:
 def only(table: Table, role: str, found: Sequence[str]) -> str:
     """Return the one column found for the input or the answer, or ask the user to name it."""
     if len(set(found)) != 1:
-        judge = " Rows with no answers need --metric judge." * (role == "answer" and not found)
-        several = ", once for each that the model needs" * (role == "input")
+        several = ", once for each that the model needs" if role == "input" else ""
+        judge = (
+            " Rows with no answers need --metric judge." if role == "answer" and not found else ""
+        )
         raise ConfigError(
             f"{table.source}: cannot tell which column holds the {role}. "
             f"Name it with --{role}{several}.{judge} {_inventory(table)}"
@@ -186,7 +186,7 @@ def _inventory(table: Table) -> str:
     )
 
 
-# Turn the rows of a spreadsheet or a delimited file into a table, by finding their header.
+# Grids, and their headers
 
 
 HEADER_SEARCH_ROWS = 50

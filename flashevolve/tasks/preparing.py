@@ -7,28 +7,62 @@ import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 import attrs
 
 from flashevolve._util import registry
 from flashevolve._util.diagnostics import describe_error
+from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError, FlashEvolveError, StageFailed
+from flashevolve.log.files import Folder
 from flashevolve.metrics.base import Scaled
+from flashevolve.models.model import ModelLike
 from flashevolve.policy import StalenessPolicy
 from flashevolve.rows import readers
+from flashevolve.runtime.job import Job
 from flashevolve.tasks.task import PromptTask
+from flashevolve.usercode.executor import Executor
+from flashevolve.values import Json
+from flashevolve.workflow import Workflow
 
 P = ParamSpec("P")
 Made = TypeVar("Made")
 T = TypeVar("T")
 
 
+class RunOptions(TypedDict, total=False):
+    """The arguments of every `prepare` that say how its job runs. See `make_job`."""
+
+    max_metric_calls: int | None
+    max_minutes: float | None
+    max_tokens: int | None
+    max_cost: float | None
+    run_dir: Folder | None
+    max_threads: int
+    executor: Executor | str | None
+
+
+def make_job(
+    workflow: Workflow, models: Mapping[str, ModelLike], notes: Json, **run: Unpack[RunOptions]
+) -> Job:
+    """Return a job with a budget made of the four caps. The other options are those of `Job`."""
+    if unknown := sorted(run.keys() - RunOptions.__optional_keys__):
+        raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
+    others: dict[str, Any] = dict(run)
+    caps = ("metric_calls", "minutes", "tokens", "cost")
+    budget = Budget(**{cap: others.pop(f"max_{cap}", None) for cap in caps})
+    return Job(workflow, models, budget=budget, notes=notes, **others)
+
+
 def taking(
     make: Callable[P, Made], *, via: Callable[..., Made] | None = None
 ) -> Callable[[Callable[[Made], T]], Callable[P, T]]:
-    """Give a function of what `make` returns the arguments of `make`. `via` stands in for it."""
+    """Turn `f(job)` into a function with `make`'s signature, which makes the job and calls `f`.
+
+    `via` is called in place of `make`, if it is given.
+    """
 
     def decorate(function: Callable[[Made], T]) -> Callable[P, T]:
         def called(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import attrs
 import trio
 
-from flashevolve._util.per_loop import per_loop
+from flashevolve._util.registry import per_loop
 from flashevolve.backend import Request
 from flashevolve.models.usage import estimated_tokens
 

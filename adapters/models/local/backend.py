@@ -31,9 +31,6 @@ from flashevolve._util.processes import Child, describe_exit
 from flashevolve.backend import Message, Reply, Request
 from flashevolve.errors import ConfigError, ModelError, ModelUnavailable, RequestRefused
 
-# Starts the process that holds a local model, and passes requests to it from any trio loop.
-
-
 LOADING = 0
 DEFAULT_MAX_TOKENS = 256
 Outcome = Reply | ModelError | None
@@ -191,9 +188,6 @@ class ModelProcess:
         self._output.seek(0)
         last_lines = self._output.read().decode(errors="replace").strip().splitlines()[-3:]
         return "\n".join([ending, *last_lines])
-
-
-# Provides `local/`: a Hugging Face chat model, batched on this machine's CPU.
 
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")

@@ -30,8 +30,6 @@ from flashevolve.adapters.models.local.backend import DEFAULT_MAX_TOKENS
 from flashevolve.backend import Message, Reply, Request
 from flashevolve.errors import ModelUnavailable, RequestRefused
 
-# Turns chat messages into a local model's tokens, and its tokens into text.
-
 
 class ChatFormat:
     """Applies a chat template. Without a system role, that text opens the first user turn."""
@@ -81,7 +79,7 @@ def _without_system_role(messages: Sequence[Message]) -> list[Message]:
     return [{"role": "user", "content": "\n\n".join(opening)}, *turns]
 
 
-# Lays out linear layers' weights once for oneDNN, and not again on every call.
+# Linear layers whose weights are laid out once for oneDNN, and not on every call
 
 
 _TYPICAL_TOKENS = 64
@@ -121,7 +119,7 @@ def _can_prepack() -> bool:
         return False
 
 
-# Runs one forward pass over pieces of many sequences.
+# Forward passes over pieces of many sequences
 
 
 PACKED_ARCHITECTURES = ("gemma3_text", "granite", "llama", "mistral", "qwen2", "qwen3", "smollm3")
@@ -276,7 +274,7 @@ def _mask(new: int, total: int, window: int | None) -> Tensor | None:
     return mask if window is None else mask.triu(total - new - window + 1)
 
 
-# Batches continuously, choosing which tokens of which requests go into each forward pass.
+# Scheduling
 
 
 # Larger steps gain little on a CPU, and every running request waits for the whole step.

@@ -13,8 +13,8 @@ from served import descendants, until
 import flashevolve as fe
 from flashevolve import events as ev
 from flashevolve.adapters import gepa
-from flashevolve.adapters.models.vllm import server as vllm_server
-from flashevolve.adapters.models.vllm.backend import HostedVllmBackend, VllmBackend
+from flashevolve.adapters.models import vllm_server
+from flashevolve.adapters.models.vllm_backend import HostedVllmBackend, VllmBackend
 from flashevolve.data import load
 from flashevolve.errors import RequestRefused
 from flashevolve.models.gate import Gate

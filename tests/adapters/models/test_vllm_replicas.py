@@ -9,8 +9,8 @@ from loopback import HANG, RESET, completion, serve
 from served import CAPTURES, HELLO, ask, captured, error, models_page, until
 
 from flashevolve import Request
-from flashevolve.adapters.models.vllm import replicas as balancer
-from flashevolve.adapters.models.vllm.backend import HostedVllmBackend
+from flashevolve.adapters.models import vllm_backend as balancer
+from flashevolve.adapters.models.vllm_backend import HostedVllmBackend
 from flashevolve.errors import ModelUnavailable, RequestRefused, TransientError
 from flashevolve.models.gate import Gate
 

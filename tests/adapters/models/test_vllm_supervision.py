@@ -18,8 +18,8 @@ from served import HELLO, ask, descendants, processes, until
 
 import flashevolve as fe
 from flashevolve import events as ev
-from flashevolve.adapters.models.vllm import server as vllm_server
-from flashevolve.adapters.models.vllm.backend import VllmBackend
+from flashevolve.adapters.models import vllm_server
+from flashevolve.adapters.models.vllm_backend import VllmBackend
 from flashevolve.errors import ConfigError, ModelUnavailable
 from flashevolve.models.gate import Gate
 
@@ -171,7 +171,7 @@ async def test_stopping_the_run_while_it_starts_ends_it(nursery):
 
 async def test_it_does_not_outlive_a_killed_parent():
     script = (
-        "import trio; from flashevolve.adapters.models.vllm.backend import VllmBackend;"
+        "import trio; from flashevolve.adapters.models.vllm_backend import VllmBackend;"
         "trio.run(VllmBackend('m').open); input()"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as parent:

@@ -1,4 +1,4 @@
-"""Runs user code on a Ray cluster that is already running.
+"""Defines the two executors: processes on this machine, and a Ray cluster that is running.
 
 Ray's driver ends its process when the cluster dies, and a process can have only one. So it lives
 in a child of ours (`ray_driver`), and the ledger's process never imports Ray.
@@ -13,18 +13,18 @@ import math
 import numbers
 import os
 import socket
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn
 
 import attrs
 import trio
 
-from flashevolve._util.diagnostics import logger
+from flashevolve._util.diagnostics import SECRET_NAME, logger
 from flashevolve.adapters.executors import wire
-from flashevolve.adapters.executors.wire import Link, ModuleProcess, linked_to
+from flashevolve.adapters.executors.wire import WORKER, Link, ModuleProcess, linked_to
 from flashevolve.adapters.executors.worker_pool import (
     PoolConfig,
-    as_variable_names,
     open_worker_pool,
 )
 from flashevolve.budget import given, positive, whole
@@ -35,6 +35,45 @@ from flashevolve.values import FrozenMap
 _DRIVER = "flashevolve.adapters.executors.ray_driver"
 _IDLE_SECONDS = 60
 _ATTACHING_SECONDS = 120  # at least, since Ray takes a while to load and to upload files
+
+
+def _as_variable_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Check that each name is set. The error quotes none, since a key may stand in its place."""
+    listed = (names,) if isinstance(names, str) else names
+    if not isinstance(listed, list | tuple | set) or not all(
+        isinstance(name, str) and name in os.environ for name in listed
+    ):
+        raise ConfigError(
+            "env lists the names of environment variables that are set here, as in "
+            "env=['SEARCH_API_KEY'], or --worker-env SEARCH_API_KEY"
+        )
+    return tuple(listed)
+
+
+@attrs.frozen
+class Processes:
+    """Runs each call in one of `workers` processes, by default one for each CPU.
+
+    A call that works for more than `timeout` seconds is killed with its process group. Workers
+    inherit no environment variable that is named like a key, unless `env` lists it.
+    """
+
+    workers: int | None = attrs.field(default=None, validator=whole)
+    timeout: float | None = attrs.field(default=None, validator=positive)
+    env: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_as_variable_names)
+
+    def open(self) -> AbstractAsyncContextManager[Reserve]:
+        return open_worker_pool(PoolConfig(self._start, self.workers or _cpus(), self.timeout))
+
+    def _start(self) -> AbstractAsyncContextManager[Link]:
+        env = {k: v for k, v in os.environ.items() if k in self.env or not SECRET_NAME.search(k)}
+        return linked_to(ModuleProcess(WORKER, env))
+
+
+def _cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _as_address(address: str) -> str:
@@ -77,7 +116,7 @@ class Ray:
     resources: Mapping[str, float] = attrs.field(default=None, converter=_as_resources)
     timeout: float | None = attrs.field(default=None, validator=positive)
     workers: int | None = attrs.field(default=None, kw_only=True, validator=whole)
-    env: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=as_variable_names)
+    env: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_as_variable_names)
     runtime_env: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True, repr=False)
     patience: float = attrs.field(default=300, kw_only=True, validator=[given, positive])
 

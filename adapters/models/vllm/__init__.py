@@ -1,1 +1,0 @@
-"""Attaches to vLLM servers, or starts and supervises one."""
