@@ -63,9 +63,13 @@ def awaited(judge):
     return asyncio.run(dspy.Predict("text -> verdict").acall(text="x", lm=judge)).verdict
 
 
+ONE_AT_A_TIME = threading.Lock()  # two of dspy.Parallel race in tqdm, and the row then runs again
+
+
 def in_parallel(judge):
     pair = dspy.Predict("text -> verdict"), {"text": "x", "lm": judge}
-    return dspy.Parallel(num_threads=2, disable_progress_bar=True)([pair])[0].verdict
+    with ONE_AT_A_TIME:
+        return dspy.Parallel(num_threads=2, disable_progress_bar=True)([pair])[0].verdict
 
 
 def directly(judge):
