@@ -205,6 +205,15 @@ class Pool:
                 return change.member
         raise KeyError(f"the pool has never had a member {serial}")
 
+    def scored(self) -> Pool:
+        """Return a new pool of the confirmed members alone, which name no other parents."""
+        kept = {member.serial for member in self.confirmed}
+        members = (
+            attrs.evolve(member, parents=tuple(each for each in member.parents if each in kept))
+            for member in sorted(self.confirmed, key=lambda member: member.serial)
+        )
+        return Pool(tuple(members), named_best=self.named_best)
+
     def put(self, member: Member) -> Pool:
         """Add a member, or confirm one, which leaves the version alone."""
         old = self._by_serial.get(member.serial)

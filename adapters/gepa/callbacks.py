@@ -43,6 +43,11 @@ class Iteration:
     accepted: bool = False
 
 
+def begins_iteration(admitted: Item) -> bool:
+    """Say whether an item of the paper's search is new work, and not a later part of some."""
+    return admitted.stage not in ("select", "validate")
+
+
 class Iterations:
     """Tracks each iteration: `waiting` until it is begun, and then `open` until its parts end."""
 
@@ -88,7 +93,7 @@ class Iterations:
             for iteration in self.of(event.origin):
                 iteration.parts += 1
             return self.of(event.origin)
-        if item.stage in ("select", "validate"):  # counted while it was held
+        if not begins_iteration(item):  # counted while it was held
             self.open[-1].parts -= len(item.data["held"]) - 1 if item.stage == "select" else 0
             return self.open[-1:]
         self._admitted += 1

@@ -17,9 +17,9 @@ from flashevolve.adapters.gepa.callbacks import (
     CallbackDispatcher,
     EditDispatcher,
     PaperDispatcher,
+    begins_iteration,
     notify,
 )
-from flashevolve.adapters.gepa.holding import current_hold
 from flashevolve.adapters.gepa.notifications import EditTranslator, PaperTranslator, best_outputs
 from flashevolve.adapters.gepa.plan import Plan
 from flashevolve.adapters.gepa.result import GEPAResult, PoolView
@@ -29,6 +29,7 @@ from flashevolve.adapters.gepa.tracking import Logging, progress_bar, trackers
 from flashevolve.adapters.gepa.user_adapter import AdapterState, CallingThread, current_caller
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError, RunFailed
+from flashevolve.items import Item
 from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.models.prices import price_of
 from flashevolve.pool import Pool
@@ -103,7 +104,8 @@ class _Watcher:
         self._cost = 0.0
         self._pending: list[tuple[ev.Event, int]] = []  # each with the metric calls by then
         self._spent = self._spent_by_seed = self._resumed_at = 0
-        self._caught_up = False
+        self._caught_up = self._upgraded = False
+        self._before_upgrade: Pool | None = None  # while the events are another release's
 
     def state(self) -> Any:
         assert self._dispatcher is not None
@@ -114,9 +116,9 @@ class _Watcher:
         in_step = self.stoppers or plan.workflow.max_live == 1
         self._caller = CallingThread(holding=self._needs_events and bool(in_step))
         current_caller.set(self._caller)
-        current_hold.set(self._caller.wait_for_turn)
+        job = attrs.evolve(plan.job, hold=self._hold)
         try:
-            return run_followed(plan.job, self._follow if self._needs_events else self._wait)
+            return run_followed(job, self._follow if self._needs_events else self._wait)
         except RunFailed as failure:
             if (raised := self._caller.raised) is None:
                 raise
@@ -125,6 +127,11 @@ class _Watcher:
             )
             vars(raised)["result"] = failure.result
         raise raised
+
+    async def _hold(self, item: Item) -> None:
+        """Keep a new item waiting until the stoppers have been asked, before it spends anything."""
+        if isinstance(self._plan.workflow, EditSearch) or begins_iteration(item):
+            await self._caller.wait_for_turn(item.id)
 
     @property
     def _needs_events(self) -> bool:
@@ -143,9 +150,8 @@ class _Watcher:
 
     def _follow(self, hosted: HostedRun) -> None:
         self.hosted, caller, call_is_due = hosted, self._caller, False
-        # The run has its copies. One that a callback starts must not wait for this thread.
+        # The run has its copy. One that a callback starts must not wait for this thread.
         current_caller.set(None)
-        current_hold.set(None)
         try:
             self._start()
             for event in hosted.poll():
@@ -189,6 +195,8 @@ class _Watcher:
             self._dispatch(live=False)
         if isinstance(event, ev.ModelCalled) and event.request["model"] == "reflection":
             self._cost += event.cost
+        if self._is_before_upgrade(event):
+            return
         self._pending.append((event, self._spent))
         if isinstance(event, ev.Committed) and event.item == SEED_ITEM:
             self._make_dispatcher(Pool((event.member,)))
@@ -196,6 +204,22 @@ class _Watcher:
             self._make_dispatcher(Pool(event.members, named_best=event.named_best))
         if self._caught_up:
             self._dispatch(live=True)
+
+    def _is_before_upgrade(self, event: ev.Event) -> bool:
+        """Follow only the pool through another release's events, and then start as a fork does."""
+        if isinstance(event, ev.Began) and event.release != ev.RELEASE:
+            self._before_upgrade = Pool(event.members, named_best=event.named_best)
+        if (pool := self._before_upgrade) is None:
+            return False
+        if isinstance(event, ev.Committed):
+            self._before_upgrade = pool.put(event.member)
+        elif isinstance(event, ev.Upgraded) and event.release == ev.RELEASE:
+            self._upgraded = True
+        elif isinstance(event, ev.Resumed) and self._upgraded:
+            self._before_upgrade = None
+            if pool.confirmed:
+                self._make_dispatcher(pool.scored())
+        return self._before_upgrade is not None
 
     def _make_dispatcher(self, scored: Pool) -> None:
         workflow, user_data = self._plan.workflow, self._plan.user_data

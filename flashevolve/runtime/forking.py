@@ -73,13 +73,10 @@ def _changed(workflow: Workflow, changes: Mapping[str, Any]) -> Workflow:
 
 
 def _inheritance(history: History, pool: Pool, workflow: Workflow) -> Inheritance:
-    state, kept = state_of(history), {member.serial for member in pool.confirmed}
+    state = state_of(history)
     roles = scoring_roles(state, workflow.stages()[-1].name)
     return Inheritance(
-        members=tuple(
-            attrs.evolve(member, parents=tuple(each for each in member.parents if each in kept))
-            for member in pool.confirmed
-        ),
+        members=pool.scored().members,
         fields={name: state.began.workflow.get(name) for name in workflow.scored_by},
         models={role: state.models[role] for role in roles},
         named_best=pool.named_best,

@@ -130,20 +130,30 @@ def continued(job: Job, first: ev.Began, last: ev.Began) -> Workflow:
                 "the run goes on with the settings that it is now given", cause=changed
             )
         return workflow
-    recorded = last.workflow
-    if changed and not serialization.difference(first.workflow, given):
-        recorded = first.workflow  # the upgrade gave the new fields their defaults
     lost: list[str] = []
-    workflow = serialization.as_recorded(workflow, recorded, lost)
-    if changed:
-        found = serialization.difference(last.workflow, serialization.describe(workflow), inputs)
-        _refuse(job, found, earlier=first.release if first.release != ev.RELEASE else None)
+    earlier = first.release if first.release != ev.RELEASE else None
+    if changed and earlier and is_built_in(workflow):
+        # `resume` upgraded it with the first release's sizes, which today's call works out anew.
+        workflow = _with_recorded_numbers(workflow, last.workflow, but=inputs)
+        logger().warning("the run keeps the settings that it was upgraded with", cause=changed)
+        changed = serialization.difference(last.workflow, serialization.describe(workflow), inputs)
+    _refuse(job, changed, earlier=earlier)
+    workflow = serialization.as_recorded(workflow, last.workflow, lost)
     if lost:
         logger().warning(
             "this run began before a setting existed, and goes on without it",
             cause=f"fork the run to use {', '.join(lost)}",
         )
     return workflow
+
+
+def _with_recorded_numbers(workflow: Workflow, recorded: Json, but: Collection[str]) -> Workflow:
+    numbers = {
+        field.alias: recorded[field.name]
+        for field in attrs.fields(type(workflow))
+        if field.name not in but and isinstance(recorded.get(field.name), int | float)
+    }
+    return attrs.evolve(workflow, **numbers)
 
 
 def _version(release: str) -> list[int]:

@@ -59,14 +59,14 @@ class LocalChannel:
         self.closed = threading.Event()
         self._key, self._make, self._nursery = key, make, nursery
         self._token = trio.lowlevel.current_trio_token()
-        self._thread = threading.get_ident()
+        self._thread = threading.current_thread()  # not its id, which a later thread may get
         self._context = contextvars.copy_context()
         self._asked: Counter[str] = Counter()
 
     @property
     def in_loop(self) -> bool:
         """Whether this is the ledger's thread, where a simulation awaits user code."""
-        return threading.get_ident() == self._thread
+        return threading.current_thread() is self._thread
 
     async def answer(self, request: Json) -> Reply:
         """Make a request from a trio task."""

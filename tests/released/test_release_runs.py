@@ -12,6 +12,7 @@ from sandboxing import why_no_sandbox
 
 import flashevolve as fe
 from flashevolve import events as ev
+from flashevolve.adapters import gepa
 from flashevolve.cli import main
 from flashevolve.log import serialization
 from flashevolve.log.codec import HEADER, Encoder
@@ -207,3 +208,21 @@ def test_replay_says_which_records_need_which_release(kept, capsys):
     [part] = fe.replay("run").skipped
     assert main(["replay", "run"]) == 0
     assert f"run: records {part.first} to {part.last} need release 0.1.0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["gepa_sync", "search_killed"])
+def test_gepas_callbacks_and_stoppers_begin_at_the_upgrade(name, kept):
+    class Counting:
+        def on_iteration_end(self, event):
+            ended.append(len(event["state"].program_candidates))
+
+    kept(name)
+    ended, before, task = [], fe.History("run").result(), fe.Job.load("run").workflow.task
+    arguments = {"callbacks": [Counting()], "stop_callbacks": gepa.MaxCandidateProposalsStopper(1)}
+    if name in scenarios.CALLS:
+        scenarios.gepa_call(500, staleness="sync", **arguments)
+    else:
+        arguments |= {**scenarios.MODELS, "evaluator": task.metric, "max_metric_calls": 500}
+        seed = before.pool.members[0].artifact
+        gepa.optimize(seed, task.train, task.val, run_dir="run", **arguments)
+    assert len(ended) == 1 and ended[0] >= len(before.pool.confirmed)

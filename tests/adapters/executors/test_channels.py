@@ -32,6 +32,7 @@ def test_code_cannot_swallow_a_missing_role():
 
 
 def test_a_handle_kept_from_an_earlier_call_says_what_to_do():
+    # A pool's thread often gets the id of the finished run's, and must not be taken for it.
     kept = []
     results(lambda row: kept.append(ModelHandle()), None)
     assert results(lambda row: kept[0]("a"), None) == ["A"]
