@@ -62,7 +62,7 @@ def _parsed(source: str, text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(unfence(text))
     except (ValueError, RecursionError) as error:
-        unseen = " Retype its non-breaking spaces as plain ones." * ("\xa0" in text)
+        unseen = " Retype its non-breaking spaces as plain ones." if "\xa0" in text else ""
         raise ConfigError(
             f"{source} is not valid TOML: {error}. Write each setting once, as in "
             f"minutes = 10 or model = 'openai/NAME', with text in straight quotes.{unseen}"
