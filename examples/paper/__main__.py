@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from flashevolve.cli import flags, terminal
-from flashevolve.cli.command import Answer
+from flashevolve.cli.command import Answer, Parser
 from flashevolve.cli.flags import amount, whole
 from flashevolve.errors import ConfigError, FlashEvolveError
 
@@ -18,7 +18,7 @@ from .tasks import TASKS
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m examples.paper", description=__doc__)
+    parser = Parser(prog="python -m examples.paper", description=__doc__)
     add = parser.add_argument
     add("task", type=str.lower, choices=TASKS, metavar="TASK", help=", ".join(TASKS))
     add("--data", metavar="PATH", help="a folder of splits, or one file; default: the full data")
@@ -43,16 +43,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the comparison, and return an exit status of `flashevolve`."""
-    options = parse(argv)
     with terminal.interruptible():
         try:
-            answer = compare(options)
+            answer = compare(parse(argv))
         except terminal.Interrupted as interrupt:
             answer = Answer("", {}, interrupt.status, "Interrupted.")
         except FlashEvolveError as error:
             status = 2 if isinstance(error, ConfigError) else 1
             answer = Answer("", {"error": str(error)}, status, f"error: {error}")
-    return answer.deliver(sys.stdout, as_json=options.json)
+    return answer.deliver(sys.stdout, as_json="--json" in (sys.argv if argv is None else argv))
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ def optimize(parser: ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="show what would be run, and call no model")
     add("--val", metavar="FILE", help="validation examples; by default split off DATA")
     add("--test", metavar="FILE", help="held-out examples; split off DATA unless --val is given")
-    add("--algorithm", metavar="NAME", help="one of those named below; --help then lists its flags")
+    add("--algorithm", metavar="NAME", help="which to run; --help then lists its flags")
     flags.add_run_flags(parser)
     parser.set_defaults(seed=None)  # so that --from can tell whether it was given
     flags.add_model_flags(parser, DEFAULT_MODEL)

@@ -38,9 +38,9 @@ def server(monkeypatch):
 
 @pytest.fixture
 def command(server, capsys):
-    def run(name, flags, status=0):
+    def run(name, flags, status=0, model="solver"):
         files = [f"--{flag}={path}" for flag, path in world.files(name).items()]
-        models = ["--model=openai/solver", f"--reflection-model=openai/{ALGORITHMS[name]}"]
+        models = [f"--model=openai/{model}", f"--reflection-model=openai/{ALGORITHMS[name]}"]
         code = main([name, *files, *models, *flags.split()])
         out, err = capsys.readouterr()
         assert code == status, err
@@ -114,7 +114,7 @@ def test_an_outage_ends_the_comparison_and_the_same_command_carries_on(command, 
     tested = json.loads(command("aime", f"{flags} --json")[0])["sync"]["held_out"]
     assert (tested["seed_score"], tested["best_score"]) == (0, 1)
     assert cli.main(["report", "here/sync"]) == 0
-    _, err = command("aime", f"{flags} --modes paper --model openai/other", status=2)
+    _, err = command("aime", flags.replace("sync default", "paper"), status=2, model="other")
     assert "the task model was openai/solver and is now openai/other" in err
 
 
