@@ -8,14 +8,15 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from html import escape
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import attrs
 
+from flashevolve._util.text import visible
 from flashevolve.errors import ConfigError
 from flashevolve.history.edits import edits_of
 from flashevolve.pool import Member, Pool
-from flashevolve.report.markup import tag
 from flashevolve.result import Result
 from flashevolve.values import plain
 
@@ -42,14 +43,17 @@ def dot(labels: Sequence[str], lineage: Lineage, best: int) -> str:
 def html(labels: Sequence[str], lineage: Lineage, candidates: Sequence[Mapping[str, str]]) -> str:
     def entry(index: int, depth: int) -> str:
         parents = " and ".join(str(each) for each in lineage[index] if each is not None)
-        summary = tag("summary", labels[index], parents and f", from {parents}")
-        texts = ((tag("h4", k), tag("div.text", v)) for k, v in candidates[index].items())
+        summary = escape(labels[index]) + (parents and f", from {parents}")
+        texts = "".join(
+            f'<h4>{escape(visible(name))}</h4><div class="text">{escape(visible(text))}</div>'
+            for name, text in candidates[index].items()
+        )
         indent = f"margin-left:{1.5 * min(depth, _DEEPEST)}em"
-        return tag("li", tag("details", summary, texts), style=indent)
+        return f'<li style="{indent}"><details><summary>{summary}</summary>{texts}</details></li>'
 
     head = f'<meta charset="utf-8"><title>Candidates</title><style>{_STYLE}</style>'
-    body = tag("body", tag("h1", "Candidates"), tag("ul", (entry(*e) for e in _walk(lineage))))
-    return f'<!doctype html><html lang="en"><head>{head}</head>{body}</html>'
+    body = f"<h1>Candidates</h1><ul>{''.join(entry(*each) for each in _walk(lineage))}</ul>"
+    return f'<!doctype html><html lang="en"><head>{head}</head><body>{body}</body></html>'
 
 
 def _walk(lineage: Lineage) -> Iterator[tuple[int, int]]:
