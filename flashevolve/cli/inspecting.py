@@ -128,9 +128,9 @@ def _item_lines(listed: Sequence[Story | Entry], *, had_stale: bool) -> Iterator
 def _edit_lines(edits: Sequence[EditRecord], *, named: bool) -> Iterator[str]:
     if edits:
         yield "Edits:"
-    for edit in edits:
+    for number, edit in enumerate(edits, 1):
         where = f"[{edit.component}] " if named else ""
-        yield f"  {edit.id:6}  {edit.status:8} {one_line(where + edit.summary, 2 * _REASON_WIDTH)}"
+        yield f"  {number:6}  {edit.status:8} {one_line(where + edit.summary, 2 * _REASON_WIDTH)}"
         why = textwrap.wrap(edit_outcome(edit), _REASON_WIDTH - 19)
         yield from (indented(line, " " * 19) for line in why)
 

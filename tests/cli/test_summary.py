@@ -120,7 +120,7 @@ def test_the_summary_has_the_diff_and_show_has_every_edit(run, text):
     out = text("show run")[0]
     assert "Edits        1 kept, 2 dropped\nKept         Refunds are billing.\n" in out
     assert "seed:\n    @@ -1 +1,2 @@\n     Sort the tickets.\n    +Refunds are billing.\n" in out
-    assert re.search(r"1  dropped  Shout.\n +Tried together with 2 other edits on 4 rows", out)
+    assert re.search(r"2  dropped  Shout.\n +Tried together with 2 other edits on 4 rows", out)
     assert "the winner does not have it" in " ".join(out.split())
     shown = run("show run")
     assert shown["edits"] == [attrs.asdict(edit) for edit in fe.History("run").edits()]
@@ -142,8 +142,9 @@ def test_a_huge_diff_is_cut(text):
     assert len(out) < 8000 and "more characters; see flashevolve export run]" in out
 
 
-def test_the_summary_and_the_report_say_why_it_stopped(text):
+def test_the_default_search_shows_its_edits_and_says_why_it_stopped(text):
     out, _ = text("optimize quiz.csv --model openai/quiz --max-metric-calls 20000 --run-dir run")
+    assert re.search(r"Edits +[1-9]\d* kept.*\nKept +\S", out) and "\n    +Use rule" in out
     why = re.search(r"Stopped +(.*)", out)[1]
     assert not why.startswith("finished")
     text("report run")

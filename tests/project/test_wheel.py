@@ -27,6 +27,8 @@ def test_the_wheel_holds_every_module_and_runs_outside_the_checkout(tmp_path):
 
     modules = [file for name in SOURCES for file in (tree / name).rglob("*.py")]
     assert len(list((site / "flashevolve").rglob("*.py"))) == len(modules)
+    templates = "flashevolve/report/templates"
+    assert len([*(site / templates).iterdir()]) == len([*(tree / templates).iterdir()])
 
     def answer(body):
         is_task = body["messages"][0]["role"] == "system"
