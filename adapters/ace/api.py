@@ -6,7 +6,7 @@ import math
 import os
 import reprlib
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import attrs
 
@@ -15,10 +15,8 @@ from flashevolve.adapters.ace.generator import Generator
 from flashevolve.adapters.ace.playbook import Playbook
 from flashevolve.adapters.ace.state import COMPONENT
 from flashevolve.adapters.ace.workflow import Ace
-from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
-from flashevolve.log.files import Folder
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.metrics.selection import score_range
 from flashevolve.models.model import ModelLike, as_model, is_small
@@ -28,66 +26,12 @@ from flashevolve.result import Result
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
 from flashevolve.tasks.guards import KEPT_PASSAGE, count_tokens
-from flashevolve.tasks.preparing import staleness_policy, taking
+from flashevolve.tasks.preparing import RunOptions, make_job, staleness_policy, taking
 from flashevolve.tasks.task import prompt_task
-from flashevolve.usercode.executor import Executor
 
-# Checks the user's playbook and its budget, refusing what cannot work.
-
-
+_WINDOW = 15
+_CHECKPOINTS, _MOST_UNCHECKED = 4, 100  # in an epoch; examples
 _TOKENS, _COMPACT_TOKENS, _LEAST_TOKENS = 80_000, 400, 100
-
-
-def starting_playbook(given: Playbook | str | os.PathLike[str] | None) -> Playbook:
-    """Read the given playbook. Text with a line break is one, and any other names a file."""
-    playbook = _read(given)
-    if KEPT_PASSAGE.search(playbook.text):
-        raise ConfigError(
-            "ACE may edit or evict any bullet, so <!-- keep --> cannot hold in a playbook. Move "
-            "that text to the instruction (--prompt-file), which never changes."
-        )
-    return playbook
-
-
-def playbook_budget(
-    given: int | None, start: Playbook, *, cap: int | None, instruction: str, tiny: bool
-) -> int:
-    """Return the playbook's budget. The default has room for all of the user's own.
-
-    `cap` bounds the instruction and the playbook together.
-    """
-    own = start.tokens if start.bullets else 0
-    if isinstance(given, int) and own > given:
-        raise ConfigError(
-            f"the playbook has about {own:,} tokens, so its first edit would evict bullets. Raise "
-            f"playbook_tokens from {given:,}, or shorten the playbook."
-        )
-    if given is None:
-        given = max(_COMPACT_TOKENS if tiny else _TOKENS, own + _COMPACT_TOKENS)
-    if cap is None:
-        return given
-    least = count_tokens(instruction) + max(own, _LEAST_TOKENS)
-    if not isinstance(cap, int) or cap < least:
-        raise ConfigError(
-            f"max_prompt_tokens (--max-prompt-tokens) must be a whole number, at least "
-            f"{least:,} to hold the instruction and a playbook; got {cap!r}"
-        )
-    return min(given, cap - count_tokens(instruction))
-
-
-def _read(given: object) -> Playbook:
-    if given is None:
-        return Playbook()
-    if isinstance(given, Playbook):
-        return Playbook.parse(given.text)
-    if isinstance(given, str) and ("\n" in given or "::" in given):
-        return Playbook.parse(given)
-    if isinstance(given, str | os.PathLike):
-        return Playbook.load(given)
-    raise ConfigError(f"playbook must be a Playbook, its text or a path, got {reprlib.repr(given)}")
-
-
-# Reads the playbooks and scores from the result of an ACE run.
 
 
 @attrs.frozen(kw_only=True)
@@ -125,10 +69,6 @@ def format_of(workflow: object) -> ResultFormat:
 # Turns ACE's settings into a job, and runs it.
 
 
-_WINDOW = 15
-_CHECKPOINTS, _MOST_UNCHECKED = 4, 100  # in an epoch; examples
-
-
 def prepare(
     trainset: Any,
     valset: Any = None,
@@ -153,18 +93,16 @@ def prepare(
     staleness: str | StalenessPolicy | None = None,
     learners: int | None = None,
     compact: bool | None = None,
-    max_metric_calls: int | None = None,
-    max_minutes: float | None = None,
-    max_tokens: int | None = None,
-    max_cost: float | None = None,
-    run_dir: Folder | None = None,
     seed: int = 0,
-    max_threads: int = 64,
-    executor: Executor | str | None = None,
     hint: str = "",
     max_prompt_tokens: int | None = None,
+    **run_options: Unpack[RunOptions],
 ) -> Job:
-    """Return the job that `optimize` runs, for `start` or a `Host`. See docs/reference/ace.md."""
+    """Return the job that `optimize` runs, for `start` or a `Host`. See docs/reference/ace.md.
+
+    `run_options` are the caps `max_metric_calls`, `max_minutes`, `max_tokens` and `max_cost`, and
+    the `run_dir`, `max_threads` and `executor` of a `Job`.
+    """
     if mode not in ("offline", "online"):
         raise ConfigError(f"mode must be 'offline' or 'online', got {mode!r}")
     if mode == "online" and valset is not None:
@@ -184,7 +122,7 @@ def prepare(
         raise ConfigError(
             f"with a score range, perfect_score is a share of it, from 0 to 1; got {perfect_score}"
         )
-    start = starting_playbook(playbook)
+    start = _starting_playbook(playbook)
     workflow = Ace(
         seed={COMPONENT: start.text},
         task=task,
@@ -198,7 +136,7 @@ def prepare(
         rounds=(1 if tiny["reflection"] else 3) if rounds is None else rounds,
         batch=batch,
         labels=labels,
-        playbook_tokens=playbook_budget(
+        playbook_tokens=_playbook_budget(
             playbook_tokens,
             start,
             cap=max_prompt_tokens,
@@ -216,17 +154,9 @@ def prepare(
         validate_every = math.ceil(examples / batch)
     policy = staleness_policy(staleness, Full() if workflow.compact else Reflective())
     schedule = workflow._mode(policy, learners)
-    return Job(
-        attrs.evolve(workflow, validate_every=validate_every, **schedule),
-        models,
-        budget=Budget(
-            metric_calls=max_metric_calls, tokens=max_tokens, cost=max_cost, minutes=max_minutes
-        ),
-        run_dir=run_dir,
-        max_threads=max_threads,
-        executor=executor,
-        notes=attrs.evolve(format_of(workflow), score_range=scale).as_notes(),
-    )
+    notes = attrs.evolve(format_of(workflow), score_range=scale).as_notes()
+    workflow = attrs.evolve(workflow, validate_every=validate_every, **schedule)
+    return make_job(workflow, models, notes, **run_options)
 
 
 @taking(prepare)
@@ -248,3 +178,52 @@ def _embeddings(given: str | Embed | bool | None) -> str | Embed | None:
         )
     require(source)
     return source
+
+
+def _starting_playbook(given: Playbook | str | os.PathLike[str] | None) -> Playbook:
+    """Read the given playbook. Text with a line break is one, and any other names a file."""
+    playbook = _read(given)
+    if KEPT_PASSAGE.search(playbook.text):
+        raise ConfigError(
+            "ACE may edit or evict any bullet, so <!-- keep --> cannot hold in a playbook. Move "
+            "that text to the instruction (--prompt-file), which never changes."
+        )
+    return playbook
+
+
+def _playbook_budget(
+    given: int | None, start: Playbook, *, cap: int | None, instruction: str, tiny: bool
+) -> int:
+    """Return the playbook's budget. The default has room for all of the user's own.
+
+    `cap` bounds the instruction and the playbook together.
+    """
+    own = start.tokens if start.bullets else 0
+    if isinstance(given, int) and own > given:
+        raise ConfigError(
+            f"the playbook has about {own:,} tokens, so its first edit would evict bullets. Raise "
+            f"playbook_tokens from {given:,}, or shorten the playbook."
+        )
+    if given is None:
+        given = max(_COMPACT_TOKENS if tiny else _TOKENS, own + _COMPACT_TOKENS)
+    if cap is None:
+        return given
+    least = count_tokens(instruction) + max(own, _LEAST_TOKENS)
+    if not isinstance(cap, int) or cap < least:
+        raise ConfigError(
+            f"max_prompt_tokens (--max-prompt-tokens) must be a whole number, at least "
+            f"{least:,} to hold the instruction and a playbook; got {cap!r}"
+        )
+    return min(given, cap - count_tokens(instruction))
+
+
+def _read(given: object) -> Playbook:
+    if given is None:
+        return Playbook()
+    if isinstance(given, Playbook):
+        return Playbook.parse(given.text)
+    if isinstance(given, str) and ("\n" in given or "::" in given):
+        return Playbook.parse(given)
+    if isinstance(given, str | os.PathLike):
+        return Playbook.load(given)
+    raise ConfigError(f"playbook must be a Playbook, its text or a path, got {reprlib.repr(given)}")

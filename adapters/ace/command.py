@@ -22,16 +22,17 @@ from flashevolve.metrics.selection import score_range
 from flashevolve.pool import Artifact
 from flashevolve.rows.dataset import Dataset
 from flashevolve.rows.row import Row
+from flashevolve.tasks.preparing import with_default
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
 
 _NUMBERS = {
-    "epochs": (whole, "passes over the training examples, or each window; default: 1"),
+    "epochs": (whole, "passes over the training examples, or each window"),
     "rounds": (whole, "reflections on a wrong answer; default: 3"),
-    "batch": (whole, "examples in a step; default: 1"),
+    "batch": (whole, "examples in a step"),
     "validate_every": (whole, "steps between checkpoints; default: a quarter epoch, up to 100"),
-    "window": (whole, "with --online, examples scored before each lesson; default: 15"),
-    "lag": (natural, "with --online, windows that scoring may run ahead; default: 0"),
+    "window": (whole, "with --online, examples scored before each lesson"),
+    "lag": (natural, "with --online, windows that scoring may run ahead"),
     "playbook_tokens": (whole, "the playbook's budget; default: 80000"),
     "learners": (whole, "steps under way at once; default: up to 32"),
     "perfect_score": (amount, "the score of a right answer; default: the best"),
@@ -49,7 +50,12 @@ class AceAlgorithm(Algorithm):
         )
         add("--no-labels", action="store_true", help="learn without answers or scores")
         for name, (kind, summary) in _NUMBERS.items():
-            add(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=summary)
+            add(
+                f"--{name.replace('_', '-')}",
+                type=kind,
+                metavar="N",
+                help=with_default(summary, prepare, name),
+            )
         add("--embeddings", action="store_true", help="merge bullets by meaning; needs that extra")
         add("--embedding-model", metavar="HUB_ID", help="implies --embeddings")
         add("--prompts", choices=["full", "compact"], help="default: compact for a local model")

@@ -25,7 +25,7 @@ from flashevolve.adapters.ace.playbook import (
 )
 from flashevolve.errors import ConfigError
 
-# Decides whether two bullets say the same, by their words alone.
+# Bullets that say the same, by their words
 
 
 _SHARED = 0.75  # of the longer text's words
@@ -76,7 +76,7 @@ def _bits(text: str) -> int:
     return sum({1 << hash(word) % 256 for word in _words(text)})
 
 
-# Applies edits and counts to a playbook that may have changed since they were written.
+# Edits
 
 
 Tag: TypeAlias = tuple[str, Literal["helpful", "harmful"]]
@@ -210,7 +210,7 @@ def _joined(first: str, second: str) -> str:
     return second if first in second else fuller(first, second) or f"{first} {second}"
 
 
-# Finds the texts that mean nearly the same, by their embeddings. It needs an extra.
+# Texts that mean nearly the same, by their embeddings. This needs an extra.
 
 
 Embed: TypeAlias = Callable[[list[str]], Any]

@@ -16,9 +16,6 @@ from flashevolve._util.text import count_tokens, encodable
 from flashevolve.errors import ConfigError
 from flashevolve.tasks.preparing import read_text
 
-# Names a playbook's headings, and the abbreviations that begin its bullets' ids.
-
-
 OTHERS = "OTHERS"
 _ABBREVIATIONS = {
     "STRATEGIES & INSIGHTS": "sai",
@@ -49,9 +46,6 @@ def section_called(name: str, sections: Sequence[str]) -> str:
 
 def _words(name: str) -> set[str]:
     return set(re.findall(r"[^\W_]+", name.casefold())) - {"and"}
-
-
-# Defines a playbook, and reads and writes ACE's text form of it.
 
 
 _HEADING = re.compile(r"##(?!#)\s*(\S.*)")

@@ -86,17 +86,16 @@ class Prompts:
     instruction: str
     hint: str = ""
 
-    _explanation = '"explanation": "one sentence"'
-
     def generator(self, playbook: Playbook, row: Json, advice: str) -> list[Message]:
         shared, text = self._asked(row, advice)
-        system = joined(shared and f"The task: {shared}", playbook.text, _GENERATOR)
+        system = _joined(shared and f"The task: {shared}", playbook.text, _GENERATOR)
         return chat(system, row, text)
 
     def compact_generator(self, playbook: Playbook, row: Json, advice: str) -> list[Message]:
         """Give a tiny model the advice alone, since it copies ids and counters into its answer."""
         shared, text = self._asked(row, advice)
-        return chat(advice_alone(playbook, shared), row, text)
+        advice_alone = (f"- {bullet.text}" for bullet in playbook.bullets)
+        return chat("\n".join([*advice_alone, "", shared]).lstrip(), row, text)
 
     def reflector(
         self, row: Json, attempt: Json, cited: Sequence[Bullet], limit: int
@@ -104,18 +103,18 @@ class Prompts:
         parts = [
             *self._row(row),
             ("Its explanation", attempt["reasoning"]),
-            *outcome(row, attempt, cited),
+            *_outcome(row, attempt, cited),
         ]
-        system = joined(f"The task: {self.instruction}", self._with_hint(_REFLECTOR))
+        system = _joined(f"The task: {self.instruction}", self._with_hint(_REFLECTOR))
         return chat(system, {}, self._labelled(parts, limit))
 
     def compact_reflector(self, row: Json, attempt: Json, limit: int) -> list[Message]:
-        lines = [f"Question: {self._clip(self._input(row), limit)}"]
+        lines = [f"Question: {clip(self._input(row), limit)}"]
         if attempt["right"] is None:
-            lines.append(f"Answer: {self._clip(attempt['answer'], limit // 2)}")
+            lines.append(f"Answer: {clip(attempt['answer'], limit // 2)}")
         else:
             right = row.get("answer") or attempt["feedback"]
-            lines.append(f"Correct answer: {self._clip(right, limit)}")
+            lines.append(f"Correct answer: {clip(right, limit)}")
         ask = f"In one short sentence, give the general rule that leads to this answer. {self.hint}"
         return [{"role": "user", "content": "\n".join([*lines, "", ask.rstrip()])}]
 
@@ -152,19 +151,17 @@ class Prompts:
         """
         advice = clip(advice, MAX_TEXT)
         if (own := filled(self.instruction, row)) == self.instruction:
-            return own, question(row["input"], row, advice)
+            return own, _question(row["input"], row, advice)
         text, used = row["input"], variables_in(self.instruction)
         if row.get("template") is True:  # its input only lists the variables
             text = labelled_lines({k: v for k, v in variable_values(row).items() if k not in used})
         text = "\n\n".join(filter(None, [own, text]))
-        return "", question(text, {} if "context" in used else row, advice)
+        return "", _question(text, {} if "context" in used else row, advice)
 
     def _editing(self, playbook: Playbook, rules: str, fields: str, user: str) -> list[Message]:
-        rules = f"{self._with_hint(rules)}\n\nReply with one JSON object: "
-        return chat(self._system(playbook, f"{rules}{{{self._explanation}, {fields}}}"), {}, user)
-
-    def _system(self, playbook: Playbook, rules: str) -> str:
-        return joined(f"The task: {self.instruction}", playbook.text, rules)
+        form = f'{{"explanation": "one sentence", {fields}}}'
+        rules = f"{self._with_hint(rules)}\n\nReply with one JSON object: {form}"
+        return chat(_joined(f"The task: {self.instruction}", playbook.text, rules), {}, user)
 
     def _with_hint(self, rules: str) -> str:
         return (
@@ -177,15 +174,12 @@ class Prompts:
         return [("Question", self._input(row)), ("Context", row.get("context"))]
 
     def _labelled(self, parts: Iterable[tuple[str, object]], limit: int) -> str:
-        return "\n\n".join(f"{name}:\n{self._clip(str(x), limit)}" for name, x in parts if x)
+        return "\n\n".join(f"{name}:\n{clip(str(x), limit)}" for name, x in parts if x)
 
     def _input(self, row: Json) -> str:
         names, values = variables_in(self.instruction), variable_values(row)
         used = {name: values[name] for name in names if name in values}
         return shown_input({"variables": used, **row})
-
-    def _clip(self, text: str, limit: int) -> str:
-        return clip(text, limit)
 
 
 def correction(said: str, objections: Iterable[str]) -> list[Message]:
@@ -198,17 +192,13 @@ def correction(said: str, objections: Iterable[str]) -> list[Message]:
     ]
 
 
-def advice_alone(playbook: Playbook, instruction: str) -> str:
-    return "\n".join([*(f"- {each.text}" for each in playbook.bullets), "", instruction]).lstrip()
-
-
-def question(text: str, row: Json, advice: str) -> str:
+def _question(text: str, row: Json, advice: str) -> str:
     context = row.get("context") and f"Context:\n{row['context']}"
     review = advice and f"A review of your earlier attempt:\n{advice}"
     return "\n\n".join(filter(None, [text, context, review]))
 
 
-def outcome(row: Json, attempt: Json, cited: Sequence[Bullet]) -> list[tuple[str, object]]:
+def _outcome(row: Json, attempt: Json, cited: Sequence[Bullet]) -> list[tuple[str, object]]:
     """List how an attempt went. One that was not scored gives away no label."""
     verdict: list[tuple[str, object]] = [("Verdict", "Unknown. Check the attempt yourself.")]
     if attempt["right"] is not None:
@@ -223,7 +213,7 @@ def outcome(row: Json, attempt: Json, cited: Sequence[Bullet]) -> list[tuple[str
 
 
 @functools.lru_cache(maxsize=8)
-def joined(*parts: str) -> str:
+def _joined(*parts: str) -> str:
     """Join a system prompt's parts, cached so that requests share one copy of a long playbook."""
     return "\n\n---\n".join(filter(None, parts))
 

@@ -27,9 +27,6 @@ from flashevolve.tasks.task import PromptTask
 from flashevolve.values import at_least
 from flashevolve.workflow import Workflow
 
-# Holds the data and settings of an ACE run.
-
-
 COMPONENT = "playbook"
 _MAX_BULLET = 8_000  # characters
 _WHOLE = [given, whole]
@@ -94,9 +91,6 @@ class AceConfig(Workflow):
             for _ in range(self.epochs)
             for start in range(0, len(part), self.batch)
         ]
-
-
-# Folds the events into ACE's own state, and declares the data that its items carry.
 
 
 class Lesson(TypedDict):

@@ -8,10 +8,12 @@ from flashevolve.adapters.gepa.stoppers import (
     FileStopper,
     MaxCandidateProposalsStopper,
     MaxMetricCallsStopper,
+    MaxReflectionCostStopper,
     MaxTrackedCandidatesStopper,
     NoImprovementStopper,
     ScoreThresholdStopper,
     SignalStopper,
+    StopperProtocol,
     TimeoutStopCondition,
 )
 from flashevolve.adapters.gepa.types import EvaluationBatch, EvaluationResult, GEPAAdapter, Image
@@ -19,6 +21,7 @@ from flashevolve.adapters.gepa.types import EvaluationBatch, EvaluationResult, G
 __all__ = [
     "CompositeStopper", "EvaluationBatch", "EvaluationResult", "FileStopper", "GEPAAdapter",
     "GEPAResult", "Image", "MaxCandidateProposalsStopper", "MaxMetricCallsStopper",
-    "MaxTrackedCandidatesStopper", "NoImprovementStopper", "ScoreThresholdStopper",
-    "SignalStopper", "TimeoutStopCondition", "optimize", "optimize_anything", "prepare",
+    "MaxReflectionCostStopper", "MaxTrackedCandidatesStopper", "NoImprovementStopper",
+    "ScoreThresholdStopper", "SignalStopper", "StopperProtocol", "TimeoutStopCondition",
+    "optimize", "optimize_anything", "prepare",
 ]  # fmt: skip

@@ -186,7 +186,7 @@ def _with_template(
 
 def __getattr__(name: str) -> Any:
     if name in _NOT_HERE:
-        raise ImportError(f"gepa's {name} is not in the drop-in: {_NOT_HERE[name]}")
+        raise AttributeError(f"gepa's {name} is not in the drop-in: {_NOT_HERE[name]}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

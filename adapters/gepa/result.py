@@ -133,6 +133,10 @@ class GEPAResult:
         return sum(self.discovery_eval_counts) if counted is None else counted
 
     @property
+    def eval_server_calls(self) -> int:
+        return self.total_evals
+
+    @property
     def eval_log(self) -> NoReturn:
         raise AttributeError("eval_log is not kept: read flashevolve.History(run_dir).events()")
 

@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import attrs
 
@@ -23,6 +23,13 @@ _ASKED_AT_ANY_TIME = (
     "TimeoutStopCondition", "FileStopper", "ScoreThresholdStopper", "SignalStopper",
     "MaxMetricCallsStopper", "MaxReflectionCostStopper",
 )  # fmt: skip
+
+
+@runtime_checkable
+class StopperProtocol(Protocol):
+    """What any stopper is: a callable that says, from the state, whether to stop."""
+
+    def __call__(self, gepa_state: Any, /) -> bool: ...
 
 
 @attrs.define
@@ -105,6 +112,24 @@ class MaxMetricCallsStopper:
 
     def __call__(self, state: Any) -> bool:
         return bool(state.total_num_evals >= self.max_metric_calls)
+
+
+@attrs.define
+class MaxReflectionCostStopper:
+    """Stops once `reflection_lm.total_cost` reaches the limit."""
+
+    max_reflection_cost_usd: float
+    reflection_lm: Any = None
+
+    def __attrs_post_init__(self) -> None:
+        if not hasattr(self.reflection_lm, "total_cost"):
+            raise ConfigError(
+                "this stopper could never fire, since its reflection_lm has no total_cost. Pass "
+                "max_reflection_cost to optimize instead."
+            )
+
+    def __call__(self, state: Any) -> bool:
+        return bool(self.reflection_lm.total_cost >= self.max_reflection_cost_usd)
 
 
 @attrs.define

@@ -8,7 +8,7 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import attrs
 
@@ -26,7 +26,7 @@ from flashevolve.adapters.sandbox import GuestFailed, NoSandbox
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
-from flashevolve.log.files import Folder, save
+from flashevolve.log.files import save
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.metrics.selection import score_range
 from flashevolve.metrics.text import Label
@@ -43,12 +43,11 @@ from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
 from flashevolve.scoring.held_out import score_held_out
 from flashevolve.tasks.guards import too_long
-from flashevolve.tasks.preparing import staleness_policy, taking
+from flashevolve.tasks.preparing import RunOptions, make_job, staleness_policy, taking
 from flashevolve.tasks.task import prompt_task
-from flashevolve.usercode.executor import Executor
 from flashevolve.values import Json
 
-# Turns `prepare`'s arguments into a workflow's fields, refusing what cannot work.
+# Checking the arguments
 
 
 def make_task(sets: Mapping[str, Any], metric: Any, instruction: str, **settings: Any) -> Task:
@@ -142,7 +141,7 @@ def _absolute_if_a_file(argument: str) -> str:
     return str(Path(argument).absolute()) if is_file else argument
 
 
-# Reads the scored harnesses from the result of a run.
+# The result
 
 
 @attrs.frozen(kw_only=True)
@@ -203,7 +202,7 @@ def harness_result(run: Result, model: Json, test_scores: Mapping[int, float]) -
     return HarnessResult(harnesses=list(everything), frontier=list(best), run=run, model=model)
 
 
-# Turns Meta-Harness's settings into a job, and runs it.
+# The job
 
 
 RESULT_FORMAT = ResultFormat(noun="harness")
@@ -232,20 +231,16 @@ def prepare(
     limits: Limits | None = None,
     run_code_without_sandbox: bool = False,
     staleness: str | StalenessPolicy | None = None,
-    max_metric_calls: int | None = None,
-    max_minutes: float | None = None,
-    max_tokens: int | None = None,
-    max_cost: float | None = None,
-    run_dir: Folder | None = None,
     seed: int = 0,
-    max_threads: int = 64,
-    executor: Executor | str | None = None,
     hint: str = "",
     max_prompt_tokens: int | None = None,
+    **run_options: Unpack[RunOptions],
 ) -> Job:
     """Return the job that `optimize` runs, for `flashevolve.start` or a `Host`.
 
     See docs/reference/meta-harness.md. Raises `ConfigError` if there is no sandbox.
+    `run_options` are the caps `max_metric_calls`, `max_minutes`, `max_tokens` and `max_cost`, and
+    the `run_dir`, `max_threads` and `executor` of a `Job`.
     """
     if training not in ("offline", "online"):
         raise ConfigError(f"training must be 'offline' or 'online', got {training!r}")
@@ -285,17 +280,9 @@ def prepare(
     # Any harness is evidence, however old its base, and a repair costs a whole file.
     policy = staleness_policy(staleness, Full())
     form = attrs.evolve(RESULT_FORMAT, score_range=score_range(task.metric))
-    return Job(
-        attrs.evolve(workflow, **workflow._mode(policy, proposers)),
-        models,
-        budget=Budget(
-            metric_calls=max_metric_calls, tokens=max_tokens, cost=max_cost, minutes=max_minutes
-        ),
-        run_dir=run_dir,
-        notes={"algorithm": "meta-harness", "test": test, **form.as_notes()},
-        max_threads=max_threads,
-        executor=executor,
-    )
+    notes = {"algorithm": "meta-harness", "test": test, **form.as_notes()}
+    workflow = attrs.evolve(workflow, **workflow._mode(policy, proposers))
+    return make_job(workflow, models, notes, **run_options)
 
 
 @taking(prepare)

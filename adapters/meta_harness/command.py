@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import attrs
 
@@ -21,14 +22,26 @@ from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
+from flashevolve.tasks.preparing import with_default
 from flashevolve.values import Json
 from flashevolve.workflow import Plan, Workflow
 
 _ITERATIONS, _COMPACT_ITERATIONS = 20, 3
-_SETTINGS = (
-    "training", "batch_size", "epochs", "candidates", "proposers", "max_turns", "agent",
-    "agent_seconds", "run_code_without_sandbox",
-)  # fmt: skip
+# The flags that are arguments of `prepare`, which has their defaults.
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "training": {"choices": ["offline", "online"], "help": "online predicts before it learns"},
+    "batch_size": {"type": whole, "metavar": "N", "help": "rows learnt at once"},
+    "epochs": {"type": whole, "metavar": "N", "help": "passes over the training rows"},
+    "candidates": {"type": whole, "metavar": "N", "help": "harnesses an iteration"},
+    "proposers": {"type": whole, "metavar": "N", "help": "iterations under way at once"},
+    "max_turns": {"type": whole, "metavar": "N", "help": "of a proposer's tool use"},
+    "agent": {"metavar": "COMMAND", "help": "a coding agent that proposes; it has no sandbox"},
+    "agent_seconds": {"type": amount, "metavar": "S", "help": "for each iteration"},
+    "run_code_without_sandbox": {
+        "action": "store_true",
+        "help": "let model-written code reach your files and network",
+    },
+}
 
 
 class MetaHarnessAlgorithm(Algorithm):
@@ -38,24 +51,17 @@ class MetaHarnessAlgorithm(Algorithm):
         add, limits = group.add_argument, Limits()
         seeds = "a harness to start from, in place of no-memory and few-shot; may be repeated"
         add("--harness", action="append", type=flags.path, metavar="FILE", help=seeds)
-        add("--training", choices=["offline", "online"], help="online predicts before it learns")
-        add("--batch-size", type=whole, metavar="N", help="rows learnt at once; default: 1")
-        add("--epochs", type=whole, metavar="N", help="passes over the training rows; default: 1")
-        add("--candidates", type=whole, metavar="N", help="harnesses an iteration; default: 3")
-        add("--proposers", type=whole, metavar="N", help="iterations under way at once")
-        add("--max-turns", type=whole, metavar="N", help="of a proposer's tool use; default: 12")
-        add("--agent", metavar="COMMAND", help="a coding agent that proposes; it has no sandbox")
-        add("--agent-seconds", type=amount, metavar="S", help="for each iteration; default: 2400")
+        for name, options in _SETTINGS.items():
+            summary = with_default(options["help"], prepare, name)
+            add(f"--{name.replace('_', '-')}", **{**options, "help": summary})
         for field in attrs.fields(Limits):
             flag, usual = f"--limit-{field.name.replace('_', '-')}", getattr(limits, field.name)
             add(flag, type=whole, metavar="N", help=f"for a harness's process; default: {usual}")
-        unsafe = "let model-written code reach your files and network"
-        add("--run-code-without-sandbox", action="store_true", help=unsafe)
 
     def workflow(self, brief: Brief) -> Workflow:
-        flags = vars(brief.options)
-        limits = {field.name: flags.get(f"limit_{field.name}") for field in attrs.fields(Limits)}
-        seeds = seeds_in_files(flags.get("harness") or ())
+        options = vars(brief.options)
+        limits = {field.name: options.get(f"limit_{field.name}") for field in attrs.fields(Limits)}
+        seeds = seeds_in_files(options.get("harness") or ())
         if brief.start:
             seeds = {"earlier-winner": brief.start[SOURCE], **seeds}
         return prepare(
@@ -71,7 +77,7 @@ class MetaHarnessAlgorithm(Algorithm):
             limits=Limits(**given(**limits)),
             staleness=brief.staleness,
             seed=brief.seed,
-            **given(**{name: flags.get(name) for name in _SETTINGS}),
+            **given(**{name: options.get(name) for name in _SETTINGS}),
         ).workflow
 
     def result_format(self, workflow: Workflow) -> ResultFormat:
@@ -123,7 +129,7 @@ class MetaHarnessAlgorithm(Algorithm):
             }
             for member in state.frontier(result.pool)
         ]
-        title = f"Frontier:  score  context cost{'  held out' * bool(held_out)}"
+        title = "Frontier:  score  context cost" + ("  held out" if held_out else "")
         lines = [
             f"{each['score']:16.3f}{each['cost']:14,.0f}"
             f"{'' if each['held_out'] is None else format(each['held_out'], '10.3f')}"

@@ -1,6 +1,6 @@
 """Proposes harnesses: with a model and tools, an external coding agent, or a tiny model.
 
-The model picks one change to a template from a short menu, or writes a sentence of advice.
+The tiny model picks one change to a template from a short menu, or writes a sentence of advice.
 """
 
 from __future__ import annotations
@@ -27,9 +27,6 @@ from flashevolve.rows.answers import look_like_labels
 from flashevolve.tasks.reflection import FIRST_LIMIT, ask_within, size_of
 from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
-
-# Keeps a conversation with the reflection model within what the server accepts.
-
 
 _LEAST_SHARE = 600
 _OLD_RESULT = 300
@@ -69,7 +66,7 @@ class Conversation:
         return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
 
 
-# Has a model work through the archive with tools, and propose harnesses.
+# A model with tools
 
 
 _MAX_IDLE_TURNS = 3
@@ -137,7 +134,7 @@ def _left(turns: int) -> str:
     return "This is your last turn: submit now." if turns == 1 else f"You have {turns} turns."
 
 
-# Has an external coding agent propose harnesses.
+# An external coding agent
 
 
 @attrs.frozen
@@ -153,7 +150,7 @@ class ProposeByAgent:
         return [candidate(x["source"], x, archive.member(x.get("base"))) for x in listed]
 
 
-# Builds a harness from a few settings, for proposers too small to write one.
+# A tiny model, which can neither use tools nor write a class
 
 
 DEFAULTS: Mapping[str, Json] = {"advice": "", "examples": 0, "choice": "similar", "snap": False}
@@ -212,9 +209,6 @@ def assembled(instruction: str, settings: Mapping[str, Json]) -> str:
     return f"{_IMPORTS}\n\n{lines}{_BODY}"
 
 
-# Proposes harnesses with a tiny model, which can neither use tools nor write a class.
-
-
 _ADVISE = "Add a sentence of advice"
 _SNAP = "Turn the reply into the nearest allowed answer"
 _CHANGES: dict[str, Mapping[str, Json]] = {
@@ -266,11 +260,11 @@ class ProposeCompactly:
         return next(named, None) or next(numbered, None)
 
     def _mistakes(self, ctx: Context, base: Member) -> str:
-        missed = [row for row, score in base.scores.items() if score < 1]
+        failed = [row for row, score in base.scores.items() if score < 1]
         lines = [
             f"It said {one_line(base.data['answers'][row], 60)!r}, and the answer was "
             f"{one_line(self.config.task.shown(self.config.task.val[row])['answer'], 60)!r}.\n"
-            for row in ctx.random.sample(missed, min(2, len(missed)))
+            for row in ctx.random.sample(failed, min(2, len(failed)))
         ]
         return f"A model scores {base.mean:.0%} on a task.\n{''.join(lines)}"
 
@@ -299,8 +293,9 @@ def changed(
     source = assembled(config.instruction, settings)
     if settings == DEFAULTS or archive.holds(source):
         return None
-    name = f"{settings['examples']}-{settings['choice']}" + "-snap" * settings["snap"]
-    claims = {"name": name + "-advice" * bool(settings["advice"]), "hypothesis": idea}
+    features = (feature for feature in ("snap", "advice") if settings[feature])
+    name = "-".join([str(settings["examples"]), settings["choice"], *features])
+    claims = {"name": name, "hypothesis": idea}
     return candidate(source, claims, base, settings=settings, change=change)
 
 

@@ -21,9 +21,6 @@ from flashevolve.tasks.guards import too_long
 from flashevolve.usercode.handle import current_channel
 from flashevolve.values import Json
 
-# Holds what a harness may use, and starts its process in the sandbox.
-
-
 GUEST = Path(__file__).with_name("guest") / "child.py"
 
 
@@ -52,7 +49,7 @@ class Sandbox:
         return Process(Guest(GUEST, (str(rows),)), self.limits, isolated=self.isolated)
 
 
-# Drives a harness in a sandbox through ordinary methods. Nothing that it says is trusted.
+# The harness in its sandbox. Nothing that it says is trusted.
 
 
 TEMPERATURE = 0

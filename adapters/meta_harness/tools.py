@@ -21,7 +21,7 @@ from flashevolve.pool import Member
 from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
 
-# Lists, searches and reads a tree of text files, in answers of bounded size.
+# The archive as files, in answers of bounded size
 
 
 Files = Mapping[str, str]
@@ -40,14 +40,17 @@ def listing(files: Files, path: str) -> str:
     sizes: Counter[str] = Counter()
     for name, text in under(files, path).items():
         parts = name.split("/")
-        sizes["/".join(parts[: depth + 1]) + "/" * (len(parts) > depth + 1)] += len(text)
+        entry = "/".join(parts[: depth + 1])
+        sizes[f"{entry}/" if len(parts) > depth + 1 else entry] += len(text)
     return "".join(f"{name}  {size:,} characters\n" for name, size in sizes.items())
 
 
 def page(text: str, offset: int, room: int) -> str:
-    end = offset + room
-    more = f'\n[{len(text) - end:,} more characters: use "offset": {end}]' * (end < len(text))
-    return text[offset:end] + more if offset < len(text) else f"[it has {len(text):,} characters]"
+    if offset >= len(text):
+        return f"[it has {len(text):,} characters]"
+    if (end := offset + room) >= len(text):
+        return text[offset:]
+    return f'{text[offset:end]}\n[{len(text) - end:,} more characters: use "offset": {end}]'
 
 
 def search_tree(files: Files, wanted: str, room: int) -> str:
@@ -74,7 +77,7 @@ def _hits(name: str, text: str, terms: list[str]) -> Iterator[str]:
             yield f"{name} has {total} matches in all for {term[:_AROUND]!r}\n"
 
 
-# Runs the proposer's tools, for one iteration.
+# The tools
 
 
 Call = Mapping[str, Json]

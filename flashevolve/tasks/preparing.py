@@ -77,6 +77,14 @@ def taking(
     return decorate
 
 
+def with_default(summary: str, prepare: Callable[..., Job], argument: str) -> str:
+    """Complete a flag's help with the default of its argument, unless it states another."""
+    default = inspect.signature(prepare).parameters[argument].default
+    if default is None or default is False or "default:" in summary:
+        return summary
+    return f"{summary}; default: {default}"
+
+
 def staleness_policy(
     given: str | StalenessPolicy | None, usual: StalenessPolicy
 ) -> StalenessPolicy | None:

@@ -49,8 +49,10 @@ def chat_model(base_url: str = "", model: str = "") -> Callable[[str], str]:
         data = body.replace(json.dumps(PROMPT), json.dumps(prompt)).encode()
         headers = {"Content-Type": "application/json", **plan["headers"]}
         request = urllib.request.Request(plan["url"], data, headers)
+        for name, value in _custom_headers(plan):
+            request.add_unredirected_header(name, value)
         if key := _key(plan):
-            bearer = "Bearer " * (plan["key_header"].lower() == "authorization")
+            bearer = "Bearer " if plan["key_header"].lower() == "authorization" else ""
             request.add_unredirected_header(plan["key_header"], bearer + key)
         try:
             with urllib.request.urlopen(request, timeout=600) as response:
@@ -59,7 +61,7 @@ def chat_model(base_url: str = "", model: str = "") -> Callable[[str], str]:
             said = error.read(100_000).decode(errors="replace")
             said = " ".join((said.replace(key, "[key]") if key else said).split())[:2000]
             said = "".join(filter(str.isprintable, said))
-            hint = f" Check {plan['key_variable']}." * (error.code in (401, 403))
+            hint = f" Check {plan['key_variable']}." if error.code in (401, 403) else ""
             raise ConnectionError(f"the server answered {error.code}: {said}{hint}") from None
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise ConnectionError(f"no reply from {plan['url']}: {error!r}") from None
@@ -69,6 +71,15 @@ def chat_model(base_url: str = "", model: str = "") -> Callable[[str], str]:
 
 def _key(plan: Any) -> str:
     return "".join(os.environ.get(plan["key_variable"], "").split())
+
+
+def _custom_headers(plan: Any) -> list[tuple[str, str]]:
+    """Return the headers that the search read from the environment, as the SDKs do."""
+    sdks = {"ANTHROPIC_API_KEY": "ANTHROPIC", "OPENAI_API_KEY": "OPENAI", "AZURE_API_KEY": "OPENAI"}
+    sdk = sdks.get(plan["key_variable"])
+    text = os.environ.get(f"{sdk}_CUSTOM_HEADERS", "") if sdk else ""
+    lines = (line.partition(":") for line in text.splitlines())
+    return [(name.strip(), value.strip()) for name, colon, value in lines if colon]
 
 
 def _text_of(api: str, reply: Any) -> str:

@@ -48,6 +48,7 @@ def test_from_the_command_line_to_a_program_without_flashevolve(tmp_path, monkey
     with loopback.serve(serving) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
         monkeypatch.setenv("OPENAI_API_KEY", "unused")
+        monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "x-team: search-and-export")
         assert main(f"optimize train.json {flags} {search}".split()) == 0
         summary = json.loads(capsys.readouterr().out)
         entries = [(x["name"], x["score"], x["held_out"]) for x in summary["frontier"]]
@@ -62,6 +63,7 @@ def test_from_the_command_line_to_a_program_without_flashevolve(tmp_path, monkey
         inputs = "\n".join(row["input"] for row in TEST)
         done = subprocess.run(command, input=inputs, capture_output=True, text=True)
     assert (done.stdout.split(), done.stderr) == (["tree", "fish", "bird"], "")
+    assert {each.headers["x-team"] for each in server.requests} == {"search-and-export"}
     assert server.requests[-1].body["model"] == "m"
 
 

@@ -9,6 +9,7 @@ import pytest
 from lessons import adding_lessons as reflector
 
 import flashevolve.adapters.gepa.optimize_anything as oa
+from flashevolve.adapters import gepa
 from flashevolve.adapters.gepa.anything_task import is_prose
 from flashevolve.errors import ConfigError
 
@@ -171,8 +172,25 @@ def test_an_image_and_another_threads_log_reach_the_model(tmp_path):
 
 
 def test_a_name_that_is_not_here_says_the_way_round():
-    with pytest.raises(ImportError, match=r"RefinerConfig.*refine inside your evaluator"):
-        from flashevolve.adapters.gepa.optimize_anything import RefinerConfig  # noqa: F401
+    assert not hasattr(oa, "RefinerConfig")
+    with pytest.raises(AttributeError, match=r"RefinerConfig.*refine inside your evaluator"):
+        oa.RefinerConfig()
+
+
+def test_a_stopper_ends_the_run_at_the_reflections_own_cost():
+    def reflect(prompt):
+        reflect.total_cost += 1
+        return f"```\nx = {reflect.total_cost}\n```"
+
+    with pytest.raises(ConfigError, match="could never fire"):
+        gepa.MaxReflectionCostStopper(2, reflect)
+    reflect.total_cost = 0
+    stopper = gepa.MaxReflectionCostStopper(2, reflect)
+    assert isinstance(stopper, gepa.StopperProtocol)
+    limits = {"stop_callbacks": stopper, "max_metric_calls": 100, "staleness": "sync"}
+    result = oa("x = 0", evaluator=closeness, reflection_lm=reflect, **limits)
+    assert (reflect.total_cost, result.run.stop_reason) == (2, "paused")
+    assert result.eval_server_calls == result.run.metric_calls
 
 
 def test_neither_gepa_nor_a_tracker_is_imported():
