@@ -486,8 +486,8 @@ def _as_row(item: object) -> Any:
     match item:
         case [{"role": _, "content": _}, *_]:
             return {"messages": item}
-        case {"vars": dict(variables), "assert": list(assertions)}:
-            options = item.get("options")
+        case {"vars": dict(variables), "assert": list(assertions), **others}:
+            options = others.get("options")
             if isinstance(options, dict) and "transform" in options:  # it acts on every assertion
                 assertions = [{**x, **options} if isinstance(x, dict) else x for x in assertions]
             return {**variables, "assert": assertions}

@@ -149,5 +149,8 @@ def _with_schema(messages: Sequence[Message], schema: Mapping[str, Any]) -> tupl
     users = (at for at, message in enumerate(messages) if message.get("role") == "user")
     at = max(users, default=len(messages) - 1)
     content = messages[at].get("content") or ""
-    content = content + ([{"type": "text", "text": asked}] if isinstance(content, list) else asked)
+    if isinstance(content, list):
+        content = [*content, {"type": "text", "text": asked}]
+    else:
+        content += asked
     return (*messages[:at], {**messages[at], "content": content}, *messages[at + 1 :])
