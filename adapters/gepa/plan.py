@@ -43,6 +43,7 @@ from flashevolve.events import Began
 from flashevolve.history.history import History
 from flashevolve.log.files import LOG_NAME, Folder
 from flashevolve.log.loading import name_of
+from flashevolve.log.upgrade import migrated
 from flashevolve.metrics.base import Scaled, check_range
 from flashevolve.models.model import Model, is_small
 from flashevolve.policies import Adaptive, EarlyStop, Full, Reflective, Reordering, Speculation
@@ -88,7 +89,7 @@ def choose_search(given: Arguments, *, suits_edits: bool = True) -> SearchName:
     if given.search or needs_paper:
         return given.search or "paper"
     if began := recorded_start(given.run_dir):
-        return "lessons" if began.workflow["@type"] == name_of(EditSearch) else "paper"
+        return "lessons" if migrated(began.workflow)["@type"] == name_of(EditSearch) else "paper"
     return "lessons" if suits_edits and not _expects_paper(given) else "paper"
 
 

@@ -20,6 +20,7 @@ CLASSES: Mapping[str, str] = {
     "flashevolve.adapters.ace.workflow:Ace": "adapters.ace.workflow:Ace",
     "flashevolve:agent-evaluation": "adapters.evolve.agent.api:AgentEvaluation",
     "flashevolve:agent-search": "adapters.evolve.agent.api:AgentSearch",
+    "flashevolve:agent-edit-search": "adapters.evolve.agent.api:AgentSearch",
     "flashevolve:agent-file-check": "adapters.evolve.agent.files:FileCheck",
     "flashevolve:agent-project": "adapters.evolve.agent.project:Project",
     "flashevolve:agent-runner": "adapters.evolve.agent.runner:Runner",
@@ -30,6 +31,7 @@ CLASSES: Mapping[str, str] = {
     "flashevolve.adapters.gepa.command:Scoring": "adapters.gepa.command:Scoring",
     "flashevolve.adapters.gepa.workflow:Gepa": "adapters.gepa.paper.workflow:Gepa",
     "flashevolve:lesson-search": "search.workflow:EditSearch",
+    "flashevolve:edit-search": "search.workflow:EditSearch",
     "flashevolve.adapters.gepa.dropin.steered:Steered": "adapters.gepa.strategies:Steered",
     "flashevolve.adapters.meta_harness.agent:Agent": "adapters.meta_harness.agent:Agent",
     "flashevolve.adapters.meta_harness.sandbox:Limits": "adapters.meta_harness.sandbox:Limits",
@@ -65,6 +67,9 @@ CLASSES: Mapping[str, str] = {
 FIELDS: Mapping[str, Mapping[str, str | None]] = {
     "flashevolve.adapters.gepa.workflow:Gepa": {"publish_merges": None},
     "flashevolve.adapters.gepa.dropin.steered:Steered": {"publish_merges": None},
+    # Their minibatch counted rows. Today's is the most failed examples that a reflection is shown.
+    "flashevolve:lesson-search": {"minibatch": None},
+    "flashevolve:agent-search": {"minibatch": None},
 }
 """By id, the fields that old logs have: today's name for each, or None if it is gone."""
 

@@ -94,6 +94,8 @@ class StandIn:
 C = TypeVar("C", bound=ev.Call)
 
 _RECORDS_PER_CHECKPOINT = 500
+_NAMING_A_RELEASE = (ev.Began, ev.Upgraded)
+_ONLY_RESTORED = (ev.Call, ev.Delivered)
 _NOT_COMPARED = {"abandoned": None, "bad_replies": None}
 
 
@@ -171,7 +173,7 @@ def _by_release(
 
     def writer_of(record: list[ev.Event]) -> str:
         nonlocal release
-        if isinstance(record[0], ev.Began | ev.Upgraded):
+        if isinstance(record[0], _NAMING_A_RELEASE):
             release = record[0].release
         return release
 
@@ -233,7 +235,7 @@ async def _first_divergence(
     for record in records:
         if not ledger.records % _RECORDS_PER_CHECKPOINT:
             await trio.lowlevel.checkpoint()  # so that Ctrl-C need not wait for the end
-        if len(record) == 1 and isinstance(record[0], ev.Call | ev.Delivered):
+        if len(record) == 1 and isinstance(record[0], _ONLY_RESTORED):
             ledger.restore(record)
             continue
         for stand_in in stand_ins:
