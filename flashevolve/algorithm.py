@@ -15,7 +15,7 @@ import attrs
 from flashevolve._util import registry
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
-from flashevolve.history.result_format import ResultFormat
+from flashevolve.history.result_format import ResultFormat, RunInfo
 from flashevolve.metrics.selection import Metric
 from flashevolve.models.model import Model
 from flashevolve.policy import StalenessPolicy
@@ -48,9 +48,10 @@ class PromptFile:
     @classmethod
     def in_notes(cls, notes: Json) -> PromptFile | None:
         """Return the file, if the run evolves the prompt itself and read it from one."""
-        if not isinstance(notes, dict) or ResultFormat.in_notes(notes).noun != "prompt":
-            return None
-        return cls(**notes["prompt_file"]) if notes.get("prompt_file") else None
+        info = RunInfo.of(notes)
+        return (
+            cls(**info.prompt_file) if info.prompt_file and info.format.noun == "prompt" else None
+        )
 
 
 def text_and_diff(result: Result, notes: Json) -> dict[str, str]:
@@ -238,9 +239,9 @@ def default_algorithm() -> str:
 
 def algorithm_of(notes: Json) -> Algorithm:
     """Load the algorithm that a run's notes name. One that is not installed gets the defaults."""
-    if isinstance(notes, dict) and isinstance(notes.get("algorithm"), str):
+    if name := RunInfo.of(notes).algorithm:
         with contextlib.suppress(ConfigError):
-            return algorithm_named(notes["algorithm"])
+            return algorithm_named(name)
     return Algorithm()
 
 

@@ -21,7 +21,7 @@ from flashevolve.cli.terminal import duration, indented, score
 from flashevolve.errors import ConfigError, FlashEvolveError
 from flashevolve.history.edits import EditRecord
 from flashevolve.history.history import History, entries_of
-from flashevolve.history.result_format import is_unscored, online_scores, why_stopped
+from flashevolve.history.result_format import RunInfo, is_unscored, online_scores, why_stopped
 from flashevolve.pool import Artifact
 from flashevolve.report import exports
 from flashevolve.report.summary import (
@@ -82,19 +82,23 @@ def of_recorded(result: Result, notes: Json, edits: Sequence[EditRecord] | None 
 
 def command_of(notes: Json) -> Command | None:
     """Return the installed command that a run's notes name, if any."""
-    name = notes.get("command") if isinstance(notes, dict) else None
-    return registry.load("commands", name, hint="") if name in registry.names("commands") else None
+    name = RunInfo.of(notes).command
+    return (
+        registry.load("commands", name, hint="")
+        if name and name in registry.names("commands")
+        else None
+    )
 
 
 def is_not_a_search(notes: Json) -> bool:
     """Say whether a run belongs to a command, such as `eval`, that has no winner."""
-    return isinstance(notes, dict) and "command" in notes
+    return RunInfo.of(notes).command is not None
 
 
 def require_search(notes: Json, folder: object) -> None:
-    if is_not_a_search(notes):
+    if command := RunInfo.of(notes).command:
         raise ConfigError(
-            f"{folder} holds a run of `flashevolve {notes['command']}`, which has no winner. "
+            f"{folder} holds a run of `flashevolve {command}`, which has no winner. "
             "`flashevolve show` prints its result."
         )
 

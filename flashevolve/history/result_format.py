@@ -1,15 +1,20 @@
-"""How people should read a run. It is kept in the job's notes, so readers import no algorithm."""
+"""Reads what our commands keep in a job's notes, so that a run's readers import no algorithm.
+
+The notes are any plain data, and may be a user's own, so a key of another shape counts as absent.
+"""
 
 from __future__ import annotations
 
 import statistics
-from typing import overload
+from typing import TypeVar, overload
 
 import attrs
 
 from flashevolve.pool import Member, Pool
 from flashevolve.result import Result
 from flashevolve.values import Json
+
+T = TypeVar("T")
 
 _STOPS = {
     "max_metric_calls": "the budget of metric calls is spent",
@@ -77,6 +82,39 @@ class ResultFormat:
         else:
             mean = None if winner.provisional else winner.mean
         return attrs.evolve(result, best=winner.artifact, best_score=mean)
+
+
+@attrs.frozen(kw_only=True)
+class RunInfo:
+    """What a run's notes say of it.
+
+    `command` names one that is no search, such as `eval`. `metric` is a name that a resume may not
+    change, `test` has the held-out rows, and `settings` the flags that `optimize --from` inherits.
+    """
+
+    algorithm: str | None
+    command: str | None
+    metric: str | None
+    test: list[Json]
+    settings: dict[str, Json]
+    prompt_file: dict[str, str]
+    format: ResultFormat
+
+    @classmethod
+    def of(cls, notes: Json) -> RunInfo:
+        def noted(key: str, kind: type[T]) -> T | None:
+            value = notes.get(key) if isinstance(notes, dict) else None
+            return value if isinstance(value, kind) else None
+
+        return cls(
+            algorithm=noted("algorithm", str),
+            command=noted("command", str),
+            metric=noted("metric", str),
+            test=(noted("algorithm", str) and noted("test", list)) or [],
+            settings=noted("settings", dict) or {},
+            prompt_file=noted("prompt_file", dict) or {},
+            format=ResultFormat.in_notes(notes),
+        )
 
 
 def why_stopped(reason: str, detail: str = "") -> str:

@@ -5,7 +5,8 @@ recorded consequences. Each stage is run against its item's tape, and must make 
 requests and end the recorded way. Neither needs the scheduler that the run happened to have.
 
 The records of another release are tried against today's code too. Where they first differ, the
-rest of that release's records are only added up, and are reported as needing it.
+rest of that release's records are only added up, and are reported as needing it. Only a
+difference that must lie in the user's own stages or staleness policy is an error there too.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import functools
 import itertools
 import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import attrs
 import trio
@@ -190,9 +191,9 @@ async def check(records: Iterable[list[ev.Event]], workflow: Workflow) -> Replay
             yield record
 
     for release, stretch in _by_release(records):
-        if release == ev.RELEASE or not _has_built_in_parts(workflow):
+        if release == ev.RELEASE:
             if divergence := await _first_divergence(ledger, counted(stretch)):
-                raise divergence
+                raise divergence.error
         elif rest := await _try_other_release(ledger, release, counted(stretch)):
             skipped.append(rest)
     unloaded = tuple(stand_in.name for stand_in in _stand_ins(workflow))
@@ -218,20 +219,29 @@ async def _try_other_release(
 
     trial, rest = ledger.as_release(release), restored()
     divergence = await _first_divergence(trial, rest)
+    if divergence and divergence.in_user_code and not _has_built_in_parts(ledger.workflow):
+        raise divergence.error
     for _ in rest:
         await trio.lowlevel.checkpoint_if_cancelled()
-    return divergence and Skipped(release, divergence.record, ledger.records - 1)
+    return Skipped(release, divergence.error.record, ledger.records - 1) if divergence else None
 
 
 def _stand_ins(workflow: Workflow) -> list[StandIn]:
     return [each for each in (workflow.staleness, workflow.control) if isinstance(each, StandIn)]
 
 
+class _Divergence(NamedTuple):
+    """`in_user_code` if it is a stage's or a verdict's, and not another choice of the ledger."""
+
+    error: ReplayDiverged
+    in_user_code: bool
+
+
 async def _first_divergence(
     ledger: Ledger, records: Iterable[list[ev.Event]]
-) -> ReplayDiverged | None:
+) -> _Divergence | None:
     stand_ins = _stand_ins(ledger.workflow)
-    found: list[ReplayDiverged] = []
+    found: list[_Divergence] = []
     for record in records:
         if not ledger.records % _RECORDS_PER_CHECKPOINT:
             await trio.lowlevel.checkpoint()  # so that Ctrl-C need not wait for the end
@@ -245,10 +255,10 @@ async def _first_divergence(
     for live in ledger.state.live.values():  # an item still under way may have differed earlier
         if live.running:
             found += await _Rerun(ledger, live).differences(None)
-    return min(found, key=lambda divergence: divergence.record, default=None)
+    return min(found, key=lambda divergence: divergence.error.record, default=None)
 
 
-async def _decide_again(ledger: Ledger, record: list[ev.Event]) -> list[ReplayDiverged]:
+async def _decide_again(ledger: Ledger, record: list[ev.Event]) -> list[_Divergence]:
     cause, found = record[0], []
     if isinstance(cause, ev.Ended) and (live := ledger.state.live.get(cause.item)):
         found = await _Rerun(ledger, live).differences(cause)
@@ -260,17 +270,20 @@ async def _decide_again(ledger: Ledger, record: list[ev.Event]) -> list[ReplayDi
     return found + _differences(record, decided)
 
 
-def _differences(
-    recorded: Sequence[ev.Event], replayed: Sequence[ev.Event]
-) -> list[ReplayDiverged]:
+def _differences(recorded: Sequence[ev.Event], replayed: Sequence[ev.Event]) -> list[_Divergence]:
     for index in range(max(len(recorded), len(replayed))):
         old, new = (side[index] if index < len(side) else None for side in (recorded, replayed))
         if old != new:
-            return [_diverged(recorded[0].record, old, new)]
+            is_verdict = isinstance(old, ev.Judged) and isinstance(new, ev.Judged)
+            return [_Divergence(_error(recorded[0].record, old, new), is_verdict)]
     return []
 
 
-def _diverged(record: int, recorded: ev.Event | None, replayed: ev.Event | None) -> ReplayDiverged:
+def _in_stage(recorded: ev.Event, replayed: ev.Event | None) -> _Divergence:
+    return _Divergence(_error(recorded.record, recorded, replayed), in_user_code=True)
+
+
+def _error(record: int, recorded: ev.Event | None, replayed: ev.Event | None) -> ReplayDiverged:
     event = recorded or replayed
     item = getattr(event, "item", None)
     where = type(event).__name__
@@ -297,9 +310,9 @@ class _Rerun(Attempt):
     def __init__(self, ledger: Ledger, live: Live) -> None:
         super().__init__(ledger, live)
         self._unused = dict.fromkeys(key for key in live.tape if NESTED not in key)
-        self._found: list[ReplayDiverged] = []
+        self._found: list[_Divergence] = []
 
-    async def differences(self, ended: ev.Ended | None) -> list[ReplayDiverged]:
+    async def differences(self, ended: ev.Ended | None) -> list[_Divergence]:
         outcome: ev.Event | None
         try:
             outcome = await self.run()
@@ -312,8 +325,8 @@ class _Rerun(Attempt):
         if self._found:
             return self._found
         for effect in filter(self._binds, map(self.live.tape.__getitem__, self._unused)):
-            return [_diverged(effect.record, effect, outcome)]
-        return [_diverged(ended.record, ended, outcome)] if ended and ended != outcome else []
+            return [_in_stage(effect, outcome)]
+        return [_in_stage(ended, outcome)] if ended and ended != outcome else []
 
     def recall(self, kind: type[C], key: str, request: Json) -> C:
         recorded = self._use(key)
@@ -358,5 +371,5 @@ class _Rerun(Attempt):
 
     def _off_the_tape(self, recorded: ev.Effect | None, replayed: ev.Effect) -> _OffTheTape:
         if recorded is not None and self._binds(recorded):
-            self._found.append(_diverged(recorded.record, recorded, replayed))
+            self._found.append(_in_stage(recorded, replayed))
         return _OffTheTape(replayed)

@@ -128,3 +128,12 @@ def test_old_fields_are_renamed_or_dropped(monkeypatch):
     rebuilt = serialization.rebuild(old)
     assert rebuilt.max_gap == 7
     assert serialization.difference({"x": old}, {"x": serialization.describe(rebuilt)}) is None
+
+
+def test_another_choice_of_an_earlier_ledger_is_no_fault_in_a_users_workflow():
+    def reworded(event):
+        return attrs.evolve(event, cost=9) if isinstance(event, ev.Started) else event
+
+    run = simulate(job_of(last=2))
+    old = attrs.evolve(run, log=edited(written_by("0.1.0", run.log), reworded))
+    assert old.replay().unchecked == (f"records 0 to {run.records - 1} need release 0.1.0",)
