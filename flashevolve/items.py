@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Literal, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, TypeAlias, cast
 
 import attrs
 
@@ -23,6 +23,12 @@ def _optional_serials(serials: Iterable[int] | None) -> tuple[int, ...] | None:
         return None if serials is None else tuple(map(operator.index, serials))
     except TypeError:
         raise ConfigError(f"parents is a list of members' serials, got {serials!r}") from None
+
+
+def _given_scores(scores: Mapping[int, float | None]) -> Scores:
+    if isinstance(scores, Mapping) and any(score is None for score in scores.values()):
+        scores = {row: score for row, score in scores.items() if score is not None}
+    return as_scores(cast(Scores, scores))
 
 
 def _finite(tiebreak: float) -> float:
@@ -70,6 +76,7 @@ class Work:
 class Commit:
     """Add the item's artifact to the pool, or confirm it, with its score on every row.
 
+    A row whose score is None had no verdict, and is left out of the member's scores and mean.
     `data` is anything else that the workflow measured. It stays with the member, as plain JSON.
     Of members with equal means, the one with the higher `tiebreak` is the best. With `extend`, if
     a scored parent has the same artifact, the scores are added to that member's, and may be none.
@@ -77,7 +84,7 @@ class Commit:
     serial. Until one does, the best is the member with the top mean.
     """
 
-    scores: Scores = attrs.field(converter=as_scores)
+    scores: Scores = attrs.field(converter=_given_scores)
     data: Json = attrs.field(default=None, converter=plain, hash=False)
     tiebreak: float = attrs.field(default=0.0, converter=_finite)
     extend: bool = attrs.field(default=False, converter=bool, kw_only=True)

@@ -63,7 +63,7 @@ class Reordering:
         return frozenset(
             row
             for row in pool.best.scores
-            if all(member.scores[row] >= perfect for member in (*recent, pool.best))
+            if all(member.scores.get(row, -math.inf) >= perfect for member in (*recent, pool.best))
         )
 
 
@@ -89,6 +89,7 @@ class EarlyStop:
         if math.fsum([partial.get(row, perfect) - score for row, score in best.items()]) < 0:
             return True
         timid, bold, total = 1.0, 1.0, 0.0
+        order = [row for row in order if row in best]  # the best may lack a verdict on some
         unit, goal = perfect or 1, 2 / self.error_rate
         for left, row in zip(range(len(order), 0, -1), order, strict=True):
             gain, needed = (partial.get(row, perfect) - best[row]) / unit, -total / left

@@ -20,13 +20,13 @@ COMPACT_TOKENS = 192
 
 
 class Attempt(TypedDict):
-    """One answer to a row. `right` is None where it was not scored."""
+    """One answer to a row. `right` is None where it was not scored, or got no verdict."""
 
     row: int
     reasoning: str
     answer: str
     cited: list[str]
-    score: float
+    score: float | None
     right: bool | None
     feedback: str
     refused: NotRequired[bool]
@@ -61,10 +61,11 @@ class Generator:
         if self.compact and split == "train":
             cited = [closest(f"{row['input']} {answer}", playbook.bullets)]
         refused = reply.finish == "refusal"
-        score, feedback = 0.0, reply.note if refused else ""
+        score: float | None = 0.0
+        feedback = reply.note if refused else ""
         if scored and not refused:
             score, feedback = await task.judge(ctx, split, index, answer)
-        right = score >= self.perfect_score if scored else None
+        right = score >= self.perfect_score if scored and score is not None else None
         if reply.finish == "length" and right is False:
             feedback = f"The reply ran out of tokens. {feedback}"
         attempt = Attempt(

@@ -40,6 +40,7 @@ from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
 from flashevolve.rows.row import images_of
 from flashevolve.tasks.reflection import ask_within
+from flashevolve.tasks.task import require_verdicts
 from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Stage
@@ -233,7 +234,7 @@ class Reflect:
             if attempt["right"] is not False or (config.compact and not left):
                 break
             attempt = await _attempt(config, playbook, ctx, attempt["row"], lesson["text"])
-            if attempt.get("refused"):
+            if attempt.get("refused") or attempt["right"] is None:
                 break
             result = "right" if attempt["right"] else "still wrong"
             lesson["outcome"] = f"With this review in hand, the next attempt was {result}."
@@ -387,7 +388,9 @@ class Validate:
             if config.online:  # the accuracy would lack this window
                 raise StageFailed(str(error), fatal=True) from error
             raise
-        scores = {each["row"]: each["score"] for each in attempts}
+        scores = {each["row"]: each["score"] for each in attempts if each["score"] is not None}
+        if not config.online:
+            require_verdicts(len(rows) - len(scores), len(rows))
         if item.id == SEED_ITEM:
             warn_of_range(scores.values(), max(1.0, config.generator.perfect_score))
         if config.keeps_replies:

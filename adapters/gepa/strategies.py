@@ -355,7 +355,10 @@ class Steered(Gepa):
             return Drop(f"refused, as {objection}")
         data = item.data
         now, later = self._portion([t["row"] for t in data["before"][len(data["after"]) :]])
-        data["after"] += await all_runs(ctx, self.task, item.artifact, "train", now, records_for=[])
+        scored = await all_runs(ctx, self.task, item.artifact, "train", now, records_for=[])
+        unscored = set(now).difference(trace["row"] for trace in scored)
+        data["before"] = [trace for trace in data["before"] if trace["row"] not in unscored]
+        data["after"] += scored
         if later:
             return Work(stage="screen", data=data)
         screened = {**data, "child": item.artifact, "parents": item.parents, "item": item.id}

@@ -18,6 +18,7 @@ from flashevolve.adapters.sandbox import GuestFailed
 from flashevolve.context import Context
 from flashevolve.items import Commit
 from flashevolve.metrics.selection import score_range
+from flashevolve.tasks.task import require_verdicts
 from flashevolve.values import Json
 
 ROWS_PER_SANDBOX = 64
@@ -65,6 +66,9 @@ class Evaluation:
         largest = max(shares, key=lambda share: len(share[1]))[1]
         parts = await ctx.map(partial(self._predict, largest), shares)
         scores = {number: score for part in parts for number, score in part["scores"].items()}
+        scores = {number: score for number, score in scores.items() if score is not None}
+        if not self.held_out:
+            require_verdicts(len(rows) - len(scores), len(rows))
         replies = {number: each for part in parts for number, each in part["replies"].items()}
         inputs = sum(len(self.task.shown(row)["input"]) for row in rows)
         cost = max(0.0, round((sum(part["characters"] for part in parts) - inputs) / len(rows), 1))
@@ -145,5 +149,6 @@ class Evaluation:
         return outcome
 
 
-def _mean(scores: Mapping[int, float], numbers: Sequence[int]) -> float:
-    return math.fsum(scores[number] for number in numbers) / len(numbers)
+def _mean(scores: Mapping[int, float], numbers: Sequence[int]) -> float | None:
+    known = [scores[number] for number in numbers if number in scores]
+    return math.fsum(known) / len(known) if known else None

@@ -16,6 +16,7 @@ from flashevolve._util.text import clip, one_line
 from flashevolve.adapters.meta_harness.sandbox import Prediction, Relayed, RemoteHarness
 from flashevolve.adapters.sandbox import GuestFailed
 from flashevolve.errors import StageFailed
+from flashevolve.metrics.judge import Grade
 from flashevolve.rows.variables import variables_in
 from flashevolve.values import Json, at_least
 
@@ -51,9 +52,10 @@ class Tracer:
         return f"[{shared:,} characters as above]{clip(prompt[shared:], _PROMPT)}"
 
 
-def row_trace(number: int, text: str, steps: str, answer: str, score: float, feedback: str) -> str:
+def row_trace(number: int, text: str, steps: str, answer: str, score: float | None, feedback: str) -> str:
+    mark = "no verdict" if score is None else f"{'right' if score >= 1 else 'WRONG'}, score {score:g}"
     return (
-        f"== row {number}: {'right' if score >= 1 else 'WRONG'}, score {score:g}\n"
+        f"== row {number}: {mark}\n"
         f"input: {clip(text, _TEXT)}\n{steps}"
         f"answer: {clip(answer, _TEXT)}\nfeedback: {clip(feedback, _TEXT)}\n"
     )
@@ -133,7 +135,7 @@ def check(opener: Opener, rows: Sequence[Json], passages: Sequence[str], source:
 def train(
     opener: Opener,
     training: Training,
-    score: Callable[[Json, str], tuple[float, str]],
+    score: Callable[[Json, str], Grade],
     examples: Sequence[tuple[Json, Json]],
     source: str,
 ) -> Json:
@@ -144,6 +146,8 @@ def train(
         mark, feedback = (0.0, made.failure) if made.failure else score(original, made.answer)
         steps = tracer.steps(made)
         traces.append(row_trace(len(traces), row["input"], steps, made.answer, mark, feedback))
+        if mark is None:
+            return None
         return _record(row, made.answer, mark >= _PERFECT, feedback, made.metadata)
 
     with opener(source, rows=len(examples) * training.epochs, at_once=size) as harness:
@@ -152,7 +156,8 @@ def train(
             rows, originals = zip(*examples[start : start + size], strict=True)
             if training.online:
                 predictions = _checked(_predictions(harness, rows), rows)
-                harness.learn(list(map(attempted, rows, originals, predictions)))
+                if judged := list(filter(None, map(attempted, rows, originals, predictions))):
+                    harness.learn(judged)
             else:
                 harness.learn([_record_of_gold(row) for row in rows])
         return {"state": harness.state(), "calls": harness.requests, "traces": "".join(traces)}

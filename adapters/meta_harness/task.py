@@ -12,6 +12,7 @@ from flashevolve.adapters.meta_harness.sessions import Training
 from flashevolve.context import Context
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.metrics import scoring
+from flashevolve.metrics.judge import Grade
 from flashevolve.rows.row import labelled_lines, shown_input, variable_values
 from flashevolve.tasks.guards import KEPT_PASSAGE
 from flashevolve.values import Json, at_least
@@ -81,10 +82,10 @@ class Task:
 
     async def judged(
         self, ctx: Context, answers: Mapping[int, str]
-    ) -> dict[int, tuple[float, str]]:
+    ) -> dict[int, Grade]:
         """Return the score and the feedback for answers to validation rows, by number."""
 
-        async def judge(branch: Context, number: int) -> tuple[float, str]:
+        async def judge(branch: Context, number: int) -> Grade:
             metric = self.metric or self.evaluator
             return (await scoring.score(branch, metric, self.val[number], answers[number]))[:2]
 
@@ -92,6 +93,6 @@ class Task:
             return {number: await judge(ctx, number) for number in answers}
         return dict(zip(answers, await ctx.map(judge, answers), strict=True))
 
-    def score_blocking(self, row: Json, answer: str) -> tuple[float, str]:
+    def score_blocking(self, row: Json, answer: str) -> Grade:
         """Return the score and the feedback for an answer, from outside a stage."""
         return scoring.score_blocking(self.metric or self.evaluator, row, answer)[:2]

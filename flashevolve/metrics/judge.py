@@ -1,4 +1,8 @@
-"""Has a model grade replies by a rubric: the request, the call and the verdict."""
+"""Has a model grade replies by a rubric: the request, the call and the verdict.
+
+A judge that refuses, or that gives nothing readable in five tries, has given no verdict. The score
+is then None, since any number in its place would move a mean that the judge never gave.
+"""
 
 from __future__ import annotations
 
@@ -33,10 +37,23 @@ from flashevolve.rows.variables import fill, variables_in
 from flashevolve.usercode.handle import ModelHandle
 from flashevolve.values import Json
 
-# Describes a model that grades replies by a rubric, and writes the request that it is sent.
+Grade = tuple[float | None, str]
+"""A score from 0 to 1, or None for no verdict, and the explanation."""
 
+ROLE = "judge"
 
+_TRIES = 5
 _LONGEST_PART = 60_000  # characters
+_USUAL_SCALE = 1, 5
+_VERDICT = object_schema(explanation={"type": "string"}, score={"type": "number"})
+_NUMBER = re.compile(r"\s*(-?\d{1,9}(?:\.\d{1,9})?)\s*(?:(?:/|out of)\s*(\d{1,9})\s*)?")
+_ENDS = r"(?P<low>[01])(?: ?\([^)]*\))? ?(?:to|and|through|-|\u2013) ?(?P<high>\d+)\b"
+_SCALES = (
+    rf"(?:\b(?:scale|scores?|grade|rate|rating|mark)\b[^.\d\n]*|(?:^|[.:] )(?:from )?){_ENDS}"
+    r"(?! ?(?:%|[a-z]+s\b(?<!points)))",  # but not "1 to 3 sentences"
+    rf"\b{_ENDS} (?:points? )?scale",
+    r"\b(?:scores?|grade|rate|rating|mark)\b[^.\d\n]* out of (?P<high>\d+)\b(?P<low>)",
+)
 
 _INSTRUCTIONS = """\
 You grade one reply by this rubric.
@@ -62,13 +79,14 @@ class Judge:
 
     `model` is a `Model`, a name or a function, and defaults to the reflection model. The rubric's
     variables are filled from the row. `schema` is sent with the task's requests, and a reply that
-    breaks it gets the worst score.
+    breaks it gets the worst score. Grades run from `worst` to `best`, by default 1 to 5.
     """
 
     rubric: str
     model: Any = attrs.field(default=None, eq=False, repr=False)
-    worst: float = attrs.field(default=1, kw_only=True)
-    best: float = attrs.field(default=5, kw_only=True)
+    worst: float = attrs.field(default=_USUAL_SCALE[0], kw_only=True)
+    best: float = attrs.field(
+        default=attrs.Factory(lambda self: _usual_best(self), takes_self=True), kw_only=True)
     schema: Mapping[str, Any] | None = attrs.field(
         default=None, kw_only=True, converter=checked_schema, hash=False
     )
@@ -81,7 +99,7 @@ class Judge:
     def describe(self, row: Mapping[str, Any]) -> str:
         """Say how a reply to this row will be scored."""
         reference = "with the row's answer as a" if _reference(row) else "with no"
-        schema = " A reply that breaks the schema gets the worst score." * bool(self.schema)
+        schema = " A reply that breaks the schema gets the worst score." if self.schema else ""
         return (
             f"A judge model grades it from {self.worst:g} (worst) to {self.best:g} (best), "
             f"{reference} reference, in one more call.{schema} The rubric:\n"
@@ -120,18 +138,24 @@ def _reference(row: Mapping[str, Any]) -> str:
     return "\nOr: ".join(accepted_answers(row)) if row.get("answer") not in (None, "") else ""
 
 
-# Asks a judge model to grade a reply, and reads its verdict.
+def _usual_best(judge: Judge) -> float:
+    """Return the top of the default scale, unless the rubric asks for another scale."""
+    rubric = judge.rubric if isinstance(judge.rubric, str) else ""
+    named = [
+        (int(found["low"] or 1), int(found["high"]))
+        for scale in _SCALES
+        for found in re.finditer(scale, rubric, re.IGNORECASE | re.MULTILINE)
+    ]
+    if named and _USUAL_SCALE not in named:
+        low, high = max(named, key=lambda ends: ends[1])
+        raise ConfigError(
+            f"the rubric grades from {low} to {high}, and a judge's scale is 1 to 5 unless you "
+            f"give another. Add --score-range {low} {high}, or in Python worst={low}, best={high}."
+        )
+    return _USUAL_SCALE[1]
 
 
-ROLE = "judge"
-
-_TRIES = 5
-_UNGRADED = 0.5  # a row needs a score, and this one neither blames nor rewards the reply
-_VERDICT = object_schema(explanation={"type": "string"}, score={"type": "number"})
-_NUMBER = re.compile(r"\s*(-?\d{1,9}(?:\.\d{1,9})?)\s*(?:(?:/|out of)\s*(\d{1,9})\s*)?")
-
-
-async def graded(ctx: Context, judge: Judge, row: Json, text: str, name: str) -> tuple[float, str]:
+async def graded(ctx: Context, judge: Judge, row: Json, text: str, name: str) -> Grade:
     """Return a reply's score from 0 to 1, and the judge's explanation. `name` names the row."""
     grading = _Grading(judge, row, text, name, functools.partial(ctx.report_bad_reply, needed=True))
     for request in grading.requests():
@@ -142,7 +166,7 @@ async def graded(ctx: Context, judge: Judge, row: Json, text: str, name: str) ->
     return grading.verdict()
 
 
-def graded_blocking(judge: Judge, row: Json, text: str, name: str) -> tuple[float, str]:
+def graded_blocking(judge: Judge, row: Json, text: str, name: str) -> Grade:
     """Do as `graded` does, from inside user code."""
     grading = _Grading(judge, row, text, name, _warn)
     for request in grading.requests():
@@ -158,7 +182,7 @@ def _warn(cause: str, detail: str) -> None:
         bad_replies.warn("malformed", ROLE, detail)
 
 
-def verdict_of(judge: Judge, row: Json, text: str, reply: Reply | None) -> tuple[float, str] | None:
+def verdict_of(judge: Judge, row: Json, text: str, reply: Reply | None) -> Grade | None:
     """Return the verdict that a judge's recorded reply holds, or that needed no reply, if any."""
     grading = _Grading(judge, row, text, "", lambda *_: None)
     if reply is None:
@@ -176,7 +200,7 @@ class _Grading:
     text: str
     name: str
     report: Callable[[Any, str], None]
-    found: tuple[float, str] | None = None
+    found: Grade | None = None
     _fault: str = ""
     _refusals: int = 0
     _tries: int = 0
@@ -192,7 +216,7 @@ class _Grading:
                 f"\n\nThis is try {attempt + 1}, since your last answer {self._fault}. Give one "
                 'JSON object, {"explanation": "...", "score": N}, and keep the explanation short.'
             )
-            content = with_images(material + again * bool(attempt), images_of(self.row))
+            content = with_images(material + again if attempt else material, images_of(self.row))
             yield {
                 "messages": [
                     {"role": "system", "content": instructions},
@@ -207,7 +231,7 @@ class _Grading:
         if reply.finish == "refusal":
             self._fault, self._refusals = "was a refusal", self._refusals + 1
             if self._refusals > 1:
-                self.found = 0.0, f"The judge refused to grade the reply. {reply.note}".strip()
+                self.found = None, f"The judge refused to grade the reply. {reply.note}".strip()
         elif isinstance(found := self._verdict_in(reply), str):
             self._fault = found
         else:
@@ -225,13 +249,12 @@ class _Grading:
         if error.cause not in ("filtered", "too_long"):
             raise StageFailed(f"the judge model refused {self.name}: {error}") from None
         self.report("refused", f"{self.name}: the judge's server refused it: {error}")
-        self.found = 0.0, f"The judge's server refused to grade the reply: {error}"
+        self.found = None, f"The judge's server refused to grade the reply: {error}"
 
-    def verdict(self) -> tuple[float, str]:
-        why = f"The judge gave no verdict in {_TRIES} tries, so this counts as the middle grade."
-        return self.found or (_UNGRADED, why)
+    def verdict(self) -> Grade:
+        return self.found or (None, f"The judge gave no verdict in {_TRIES} tries.")
 
-    def without_asking(self) -> tuple[float, str] | None:
+    def without_asking(self) -> Grade | None:
         if not self.text.strip():
             return 0.0, "The reply is empty."
         if self.judge.schema is None:
@@ -241,7 +264,7 @@ class _Grading:
         faults = schema_faults(self.judge.schema, value)
         return (0.0, f"The reply breaks the schema: {'; '.join(faults)}.") if faults else None
 
-    def _verdict_in(self, reply: Reply) -> tuple[float, str] | str:
+    def _verdict_in(self, reply: Reply) -> Grade | str:
         """Return the verdict, or else what is wrong with the judge's answer."""
         if reply.finish == "length":
             return "was cut off at the token limit"

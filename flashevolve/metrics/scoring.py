@@ -20,9 +20,12 @@ from flashevolve.values import Json
 
 
 class Verdict(NamedTuple):
-    """A reply's score, the feedback on it, and any scores by objective."""
+    """A reply's score, the feedback on it, and any scores by objective.
 
-    score: float
+    The score is None if a judge gave no verdict.
+    """
+
+    score: float | None
     feedback: str
     objectives: Mapping[str, float] | None = None
 

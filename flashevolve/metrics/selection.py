@@ -129,8 +129,9 @@ def choose_metric(
     if name == "judge":
         if rubric is None:
             raise ConfigError("A judge needs --rubric-file FILE, saying what makes a reply good.")
-        worst, best = score_range or (1, 5)
-        return name, Judge(rubric, worst=worst, best=best, schema=schema)
+        if score_range is None:
+            return name, Judge(rubric, schema=schema)
+        return name, Judge(rubric, worst=score_range[0], best=score_range[1], schema=schema)
     if not dataset.answer and schema is None:
         raise ConfigError(
             "Rows with no answer need a metric of your own (--metric file.py:function), "

@@ -49,6 +49,14 @@ class Trace(TypedDict):
     error: NotRequired[str]
 
 
+class Unscored(TypedDict):
+    """A run on which the judge gave no verdict. It is evidence of nothing, so leave it out."""
+
+    row: int
+    score: None
+    records: dict[str, list[Json]]
+
+
 @attrs.frozen(kw_only=True)
 class PromptTask:
     """Puts rows to the task model, with a candidate's components joined as the prompt.
@@ -73,20 +81,23 @@ class PromptTask:
         traced: bool = False,
         components: Sequence[str] | None = None,
         model: str = "task",
-    ) -> Trace:
+    ) -> Trace | Unscored:
         """Run a candidate on one row with the model of that role, for one metric call.
 
-        The result has the `score`, and under `records["*"]` the input, reply and feedback.
+        The result has the `score`, which is None if a judge gave no verdict, and under
+        `records["*"]` the input, reply and feedback.
         """
         row = getattr(self, split)[index]
         request = messages("\n\n".join(artifact.values()), row)
         schema = getattr(self.metric, "schema", None)
         reply = await self.ask(ctx, split, index, request, model=model, schema=schema)
         score, feedback, objectives = await self._verdict(ctx, split, index, reply)
-        if reply.finish == "length" and score < 1:
+        if reply.finish == "length" and score is not None and score < 1:
             feedback = f"The reply ran out of tokens. {feedback}"
         answer = without_reasoning(reply.text)
         record = {"Input": shown_input(row), "Reply": answer, "Feedback": feedback}
+        if score is None:
+            return Unscored(row=index, score=None, records={ANY_COMPONENT: [record]})
         trace = Trace(row=index, score=score, records={ANY_COMPONENT: [record]})
         if objectives:
             trace["objectives"] = dict(objectives)
@@ -117,8 +128,8 @@ class PromptTask:
 
     async def judge(
         self, ctx: Context, split: Split, index: int, reply: Reply | str
-    ) -> tuple[float, str]:
-        """Return the score of a reply to a row, and the feedback on it. A refusal scores 0."""
+    ) -> tuple[float | None, str]:
+        """Return a reply's score, or None for no verdict, and the feedback. A refusal scores 0."""
         verdict = await self._verdict(
             ctx, split, index, Reply(reply) if isinstance(reply, str) else reply
         )
@@ -210,7 +221,7 @@ class Task(Protocol):
         *,
         traced: bool,
         components: Sequence[str] | None = None,
-    ) -> Trace:
+    ) -> Trace | Unscored:
         """Make one metric call. A traced run has records for `components`, or else for all."""
 
 
@@ -274,13 +285,13 @@ class AdapterTask:
         return trace
 
 
-Scorer: TypeAlias = Callable[[Context, int], Awaitable[float]]
+Scorer: TypeAlias = Callable[[Context, int], Awaitable[float | None]]
 
 
 def scorer(task: Task, artifact: Artifact, split: Split) -> Scorer:
     """Return a function that scores a candidate on one row, as a branch of a fan-out."""
 
-    async def score(branch: Context, row: int) -> float:
+    async def score(branch: Context, row: int) -> float | None:
         return (await task.run(branch, artifact, split, row, traced=False))["score"]
 
     return score
@@ -298,11 +309,12 @@ async def runs(
 ) -> AsyncIterator[AsyncIterator[tuple[int, Trace]]]:
     """Run a candidate on rows, and yield each row's position and trace as it finishes.
 
-    The runs are traced if `records_for` is a list of components.
+    The runs are traced if `records_for` is a list of components. Rows with no verdict are left
+    out, and a validation fails if they are most of its rows.
     """
     traced = records_for is not None
 
-    async def run(branch: Context, row: int) -> Trace:
+    async def run(branch: Context, row: int) -> Trace | Unscored:
         return await task.run(branch, artifact, split, row, traced=traced, components=records_for)
 
     if rows and isinstance(task, AdapterTask) and task.whole_batches:
@@ -312,7 +324,7 @@ async def runs(
         )
     else:
         async with ctx.fan_out(run, rows) as results:
-            yield results
+            yield _Scored(results, len(rows) if split == "val" and len(rows) == len(task.val) else 0)
 
 
 async def all_runs(
@@ -324,10 +336,40 @@ async def all_runs(
     *,
     records_for: Sequence[str] | None = None,
 ) -> list[Trace]:
-    """Run a candidate on rows, and return the traces in the order of the rows."""
+    """Run a candidate on rows, and return the traces of those with a verdict, in order."""
     async with runs(ctx, task, artifact, split, rows, records_for=records_for) as results:
         finished = {index: trace async for index, trace in results}
-    return [finished[index] for index in range(len(rows))]
+    return [finished[index] for index in sorted(finished)]
+
+
+def require_verdicts(unscored: int, rows: int) -> None:
+    """Fail a validation whose mean would rest on fewer than half of its rows."""
+    if 2 * unscored > rows:
+        raise StageFailed(
+            f"the judge gave no verdict on over half of {rows} validation rows. Use a judge "
+            "model that can answer in JSON, with room to do so."
+        )
+
+
+@attrs.define
+class _Scored:
+    """Iterates over the runs that have a score. `validated` counts a whole validation's rows."""
+
+    _results: AsyncIterator[tuple[int, Trace | Unscored]]
+    _validated: int
+    _unscored: int = 0
+
+    def __aiter__(self) -> _Scored:
+        return self
+
+    async def __anext__(self) -> tuple[int, Trace]:
+        async for index, trace in self._results:
+            if trace["score"] is not None:
+                return index, trace
+            self._unscored += 1
+        if self._validated:
+            require_verdicts(self._unscored, self._validated)
+        raise StopAsyncIteration
 
 
 class _Finished:

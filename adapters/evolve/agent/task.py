@@ -17,7 +17,7 @@ from flashevolve.adapters.evolve.agent.runner import Runner, Scoring, Verdict, v
 from flashevolve.context import Context
 from flashevolve.errors import CallFailed, StageFailed
 from flashevolve.pool import Artifact
-from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, Split, Trace
+from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, Split, Trace, Unscored
 from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
 
@@ -58,7 +58,7 @@ class AgentTask(PromptTask):
         traced: bool = False,
         components: Sequence[str] | None = None,
         model: str = "task",
-    ) -> Trace:
+    ) -> Trace | Unscored:
         """Run the command on one row, for one metric call. The agent chooses its own models."""
         row = getattr(self, split)[index]
         # The services are no argument, since a resume or a replay may have other keys.
@@ -84,6 +84,8 @@ class AgentTask(PromptTask):
             "Feedback": feedback,
         }
         records = {ANY_COMPONENT: [record]}
+        if score is None:
+            return Unscored(row=index, score=None, records=records)
         trace = Trace(row=index, score=score, records=records, output={"calls": verdict["calls"]})
         return {**trace, "error": verdict["error"]} if "error" in verdict else trace
 

@@ -79,7 +79,7 @@ async def trim(config: Config, ctx: Context, item: Item) -> Outcome:
     async def improves(branch: Context, trial: tuple[int, int]) -> bool:
         part, row = trial
         score = await scorer(config.task, with_parts([part]), "train")(branch, row)
-        return bool(score > before[row])
+        return score is not None and score > before[row]
 
     async with ctx.fan_out(improves, trials) as results:
         finished = 0
@@ -134,6 +134,8 @@ async def rollout(config: Config, ctx: Context, item: Item) -> Outcome:
                 traces, sent = [], True
     if sent:
         return Work(data={"traces": traces, "late": True})
+    if not traces:
+        return Drop("the judge gave no verdict on any row")
     return (
         _to_propose(item, traces)
         if is_worth_reflecting(config, traces)
@@ -223,7 +225,7 @@ async def screen(config: Config, ctx: Context, item: Item) -> Outcome:
     after = await _scores(config, ctx, item.artifact, before)
     total, bar = math.fsum(after.values()), math.fsum(before[row] for row in after)
     reason = f"scored {total:g} on {len(after)} training rows, and its parent {bar:g}"
-    if total < bar or (total == bar and not config.accept_ties):
+    if total < bar or (total == bar and not (after and config.accept_ties)):
         return Drop(reason)
     if not (data["trim"] and parts_of(parent, item.artifact)):
         return Work(stage="validate", data=ToValidate(gain=total - bar), reason=reason)
@@ -255,6 +257,8 @@ async def _screen_merge(config: Config, ctx: Context, item: Item) -> Outcome:
     assert item.artifact is not None
     data: ToScreenMerge = item.data
     traces = await all_runs(ctx, config.task, item.artifact, "val", data["rows"])
+    if len(traces) < len(data["rows"]):
+        return Drop("the judge gave no verdict on one of the merge's rows")
     total, bar = math.fsum(trace["score"] for trace in traces), data["bar"]
     reason = f"the merge scored {total:g}, and its better parent {bar:g}"
     if total < bar:
@@ -422,12 +426,14 @@ async def _wins(
     rows: list[int],
 ) -> int:
     async def pair(branch: Context, row: int) -> int:
-        async def score(side: Context, variant: Artifact) -> float:
+        async def score(side: Context, variant: Artifact) -> float | None:
             return await scorer(config.task, variant, "train")(side, row)
 
         hidden = [other for other in others if branch.random.random() > _OTHERS_SHOWN]
         variants = _without(artifact, hidden), _without(artifact, [*hidden, line])
         present, absent = await branch.map(score, variants)
+        if present is None or absent is None:
+            return 0
         return (present > absent) - (present < absent)
 
     first = await ctx.map(pair, rows * _FIRST_PAIRS)
@@ -483,7 +489,7 @@ async def validate(config: Config, ctx: Context, item: Item) -> Outcome:
                 cleared = best
     if not item.parents and config.skip_perfect:
         warn_of_range(scores.values(), config.perfect_score)
-    mean = math.fsum(scores.values()) / size
+    mean = math.fsum(scores.values()) / len(scores)
     if cleared and mean < cleared.mean:
         return Drop(f"its full score of {mean:.3f} is under member {cleared.serial}'s")
     return commit(config, traces)
