@@ -1,4 +1,10 @@
-"""Defines what a run may spend, and what it has spent."""
+"""Defines what a run may spend, what it has spent, and what it keeps back for its end.
+
+A cap on tokens or cost covers the whole bill, so a search may not use all of it. Two things are
+kept back, at the prices that its metric calls have had: one last validation, and the scoring of
+the seed and the winner on the held-out rows. The second gets at most a third of the cap. If that
+does not pay for every row, a random part of them is scored.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +16,10 @@ import attrs
 
 from flashevolve.errors import ConfigError
 from flashevolve.values import plain
+
+PRICE_MARGIN = 1.25  # on measured prices, since the last candidate is often the longest
+_HELD_OUT_SHARE = 1 / 3
+_RECENT_CALLS = 32  # the metric calls over which a price is averaged
 
 
 def given(_: object, field: attrs.Attribute[Any], value: object) -> None:
@@ -55,18 +65,71 @@ class Usage:
     def fits_in(self, other: Usage) -> bool:
         return self.tokens <= other.tokens and self.cost <= other.cost
 
+    def times(self, each: Usage) -> float:
+        """Return how many times an amount fits in this one, which is infinite if it is free."""
+        pairs = ((self.tokens, each.tokens), (self.cost, each.cost))
+        return min((max(0, whole) / part for whole, part in pairs if part > 0), default=math.inf)
+
+
+@attrs.frozen
+class Outside:
+    """What shares a run's caps on tokens and cost, and is not in its log.
+
+    `spent` is the bill of the scorings in its folder. `held_out_rows` have still to be scored.
+    """
+
+    held_out_rows: int = 0
+    spent: Usage = attrs.field(default=Usage())
+
+
+@attrs.frozen
+class CallPrice:
+    """What one metric call took when the first were made, and what one takes now.
+
+    Both include its judge and an agent's requests. `total` is what all `calls` took together.
+    """
+
+    first: Usage = attrs.field(default=Usage())
+    recent: Usage = attrs.field(default=Usage())
+    total: Usage = attrs.field(default=Usage())
+    calls: int = 0
+
+    def after(self, calls: int, usage: Usage) -> CallPrice:
+        """Return the prices once a stage has ended that made these calls."""
+        each, weight = usage * (1 / calls), min(1, calls / min(_RECENT_CALLS, self.calls + calls))
+        recent = self.recent * (1 - weight) + each * weight
+        first = recent if self.calls < _RECENT_CALLS else self.first
+        return CallPrice(first, recent, self.total + usage, self.calls + calls)
+
+
+def held_out_reserve(cap: Usage, outside: Outside, price: CallPrice) -> Usage:
+    """Return what to keep back for scoring the seed and the winner on the held-out rows."""
+    pair = (price.first + price.recent) * PRICE_MARGIN
+    return pair * min(outside.held_out_rows, ((cap - outside.spent) * _HELD_OUT_SHARE).times(pair))
+
 
 @attrs.frozen(kw_only=True)
 class Budget:
     """Caps on a run's totals, over all its resumes. The first one reached stops it.
 
-    `cost` is in the currency of the models' prices.
+    `cost` is in the currency of the models' prices. It and `tokens` also cover the scoring of
+    held-out rows.
     """
 
     metric_calls: int | None = attrs.field(default=None, converter=plain, validator=positive)
     tokens: int | None = attrs.field(default=None, converter=plain, validator=positive)
     cost: float | None = attrs.field(default=None, converter=plain, validator=positive)
     minutes: float | None = attrs.field(default=None, converter=plain, validator=positive)
+
+    @property
+    def caps_usage(self) -> bool:
+        """Whether there is a cap on tokens or on cost."""
+        return self.tokens is not None or self.cost is not None
+
+    @property
+    def usage(self) -> Usage:
+        """The caps on tokens and cost, which are infinite where there is none."""
+        return Usage(self.tokens or math.inf, self.cost or math.inf)
 
 
 def exhausted(budget: Budget, spend: Spend, seconds: float) -> str | None:

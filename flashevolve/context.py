@@ -14,6 +14,7 @@ from flashevolve import events as ev
 from flashevolve._util.diagnostics import redacted
 from flashevolve._util.text import one_line
 from flashevolve.backend import Message, Reply
+from flashevolve.budget import Usage
 from flashevolve.effects import Effects, model_request, open_fan_out, succeeded
 from flashevolve.errors import StageFailed
 from flashevolve.items import Commit, Work
@@ -34,11 +35,15 @@ class Context:
 
     An effect that was recorded is never made again: on resume and replay it returns at once with
     its recorded outcome. One that is cancelled leaves no record.
+
+    `used` has what this context's own model calls took, by role, and `seconds` all its calls' time.
     """
 
     def __init__(self, attempt: Effects, path: str = "") -> None:
         self._effects, self._path = attempt, path
         self._item = attempt.item_id
+        self.used: dict[str, Usage] = {}
+        self.seconds = 0.0
         self._count = 0
         self._busy = False
         self._last_call: ev.Call | None = None
@@ -78,9 +83,10 @@ class Context:
             extra=extra,
         )
         make = functools.partial(self._effects.call_model, charge=int(metric_call))
-        reply = (await self._call(ev.ModelCalled, request, make)).reply
-        assert reply is not None
-        return reply
+        call = await self._call(ev.ModelCalled, request, make)
+        self.used[model] = self.used[model] + call.price if model in self.used else call.price
+        assert call.reply is not None
+        return call.reply
 
     async def call(
         self, function: Callable[..., Any], *args: Any, metric_call: int = False
@@ -201,4 +207,5 @@ class Context:
             finally:
                 self._busy = False
         self._last_call = call
+        self.seconds += call.seconds
         return succeeded(call)

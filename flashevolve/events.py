@@ -11,17 +11,17 @@ from typing import Literal, TypeAlias
 import attrs
 
 from flashevolve.backend import Reply
-from flashevolve.budget import Budget, Usage
+from flashevolve.budget import Budget, Outside, Usage
 from flashevolve.errors import RefusalCause
 from flashevolve.items import Amend, Commit, Item, Work
 from flashevolve.pool import Member
 from flashevolve.values import Json
 
 __all__ = [
-    "Amended", "Began", "Call", "CodeCalled", "Committed", "Delivered", "Dropped", "Effect",
-    "Ended", "Event", "Failed", "Failure", "Finished", "Judged", "ModelCalled", "Offered",
-    "PoolRead", "Published", "Queued", "Repeated", "Resized", "Resumed", "Retracted", "Sent",
-    "Started", "Stopped", "Unrecorded", "Upgraded",
+    "Amended", "Began", "Call", "Closing", "CodeCalled", "Committed", "Delivered", "Dropped",
+    "Effect", "Ended", "Event", "Failed", "Failure", "Finished", "Judged", "ModelCalled",
+    "Offered", "PoolRead", "Published", "Queued", "Repeated", "Resized", "Resumed", "Retracted",
+    "Sent", "Started", "Stopped", "Unrecorded", "Upgraded",
 ]  # fmt: skip
 
 RELEASE = "0.2.0"
@@ -54,6 +54,7 @@ class Began(Event):
     notes: Json = None
     named_best: int | None = None
     release: str = FIRST_RELEASE
+    outside: Outside = attrs.field(default=Outside())
 
 
 @attrs.frozen
@@ -83,6 +84,19 @@ class Resumed(Event):
     retry: tuple[int, ...] = ()
     restart: tuple[int, ...] = ()
     after_error: bool = False
+    outside: Outside = attrs.field(default=Outside())
+
+
+@attrs.frozen
+class Closing(Event):
+    """The search has had its part of a cap on tokens or cost, and only its last validation is left.
+
+    The items in `paused` wait for a larger budget. The run will stop with this reason and detail.
+    """
+
+    reason: str
+    detail: str
+    paused: tuple[int, ...] = ()
 
 
 @attrs.frozen
@@ -103,7 +117,7 @@ class Resized(Event):
 
 @attrs.frozen
 class Unrecorded(Event):
-    """The run's estimate of what may be billed without a recorded reply, under a cap.
+    """The run's estimate of what may be billed without a recorded reply.
 
     `lost` is the total so far. `in_flight` joins it if the run stops before the next such event.
     """
@@ -144,13 +158,21 @@ class Call(Effect):
 class ModelCalled(Call):
     """A model was asked. `request` has its role under `model`, the `messages` and any settings.
 
-    `saved` is what the provider's prompt cache took off the `cost`.
+    `saved` is what the provider's prompt cache took off the `cost`. A reply that was `reused` from
+    an earlier scoring was not paid for again, so its whole price is under `saved`.
     """
 
     reply: Reply | None = None
     cost: float = 0.0
     retries: int = 0
     saved: float = 0.0
+    reused: bool = False
+
+    @property
+    def price(self) -> Usage:
+        """What the reply took when it was paid for, whether in this run or an earlier one."""
+        tokens = self.reply.prompt_tokens + self.reply.completion_tokens if self.reply else 0
+        return Usage(tokens, self.saved if self.reused else self.cost)
 
 
 @attrs.frozen

@@ -22,9 +22,9 @@ class Result:
 
     `bad_replies` counts the replies that were `filtered`, `refused`, `empty`, `cut_off`, `oversize`
     or `malformed`, and `bad_reply_examples` describes the first of each. `cached_tokens` were read
-    from providers' prompt caches, which took `cache_saving` off the cost. Under a cap on tokens or
-    cost, `unrecorded_tokens` and `unrecorded_cost` estimate the requests that were sent and then
-    cancelled, timed out or lost in a crash. They count against the cap beside `tokens` and `cost`.
+    from providers' prompt caches, which took `cache_saving` off the cost. `unrecorded_tokens` and
+    `unrecorded_cost` estimate the requests that were sent and then cancelled, timed out or lost in
+    a crash. They count against a cap beside `tokens` and `cost`.
     `release` is the version of FlashEvolve that last ran it.
     """
 

@@ -56,7 +56,8 @@ class Stage:
 class AdmissionContext:
     """What a workflow is told when an item may start. `calls_left` is None without a cap.
 
-    `calls_likely` also reckons with the caps on tokens and cost, from what calls have used so far.
+    `calls_likely` also reckons with the caps on tokens and cost, at the recent price of a call, and
+    leaves out what is kept for the held-out rows.
     `cost_by_role` is the money spent on each model. `calls_in_time` is how many more metric calls a
     cap in minutes leaves at the pace so far, once there is one. `tokens_by_role` has the tokens
     that each model has read and written, and `calls_spent` the metric calls so far.
@@ -132,7 +133,10 @@ class Workflow:
         return Work(parents=[best.serial], data=best.artifact)
 
     def conclude(self, state: Any, opening: AdmissionContext) -> Work | None:
-        """Return one more item when the run would otherwise end, such as a last validation."""
+        """Return one more item when the run would otherwise end, such as a last validation.
+
+        The price of one validation is kept back from a cap on tokens or cost for this.
+        """
         return None
 
     def is_proposal(self, work: Work) -> bool:

@@ -44,7 +44,7 @@ class Speculation:
         """Say whether enough scores are in, and beat the best member's on the same rows."""
         if not self.evaluation * rows <= len(partial) < rows:
             return False
-        return math.fsum(score - best[row] for row, score in partial.items()) > 0
+        return math.fsum(score - best.get(row, score) for row, score in partial.items()) > 0
 
 
 @attrs.frozen

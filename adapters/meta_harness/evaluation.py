@@ -75,7 +75,7 @@ class Evaluation:
         data = {
             "cost": cost,
             "states": states,
-            "datasets": {name: _mean(scores, numbers) for name, numbers in groups.items()},
+            "datasets": _means(scores, groups),
             "answers": [replies[number][0][:_KEPT_ANSWER] for number in range(len(rows))],
             "traces": "".join(part["traces"] for part in parts),
         }
@@ -149,6 +149,6 @@ class Evaluation:
         return outcome
 
 
-def _mean(scores: Mapping[int, float], numbers: Sequence[int]) -> float | None:
-    known = [scores[number] for number in numbers if number in scores]
-    return math.fsum(known) / len(known) if known else None
+def _means(scores: Mapping[int, float], groups: Mapping[str, Sequence[int]]) -> dict[str, float]:
+    known = {name: [scores[n] for n in rows if n in scores] for name, rows in groups.items()}
+    return {name: math.fsum(each) / len(each) for name, each in known.items() if each}

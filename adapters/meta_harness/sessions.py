@@ -52,8 +52,12 @@ class Tracer:
         return f"[{shared:,} characters as above]{clip(prompt[shared:], _PROMPT)}"
 
 
-def row_trace(number: int, text: str, steps: str, answer: str, score: float | None, feedback: str) -> str:
-    mark = "no verdict" if score is None else f"{'right' if score >= 1 else 'WRONG'}, score {score:g}"
+def row_trace(
+    number: int, text: str, steps: str, answer: str, score: float | None, feedback: str
+) -> str:
+    mark = (
+        "no verdict" if score is None else f"{'right' if score >= 1 else 'WRONG'}, score {score:g}"
+    )
     return (
         f"== row {number}: {mark}\n"
         f"input: {clip(text, _TEXT)}\n{steps}"

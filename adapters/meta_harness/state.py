@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import shlex
+import math
 from collections.abc import Mapping
 from typing import TypedDict, cast
 
@@ -144,5 +145,5 @@ def finalists(pool: Pool) -> list[Member]:
     members = sorted(pool.confirmed, key=lambda each: each.data["cost"])
     chosen = [*frontier(pool), *(each for each in members if each.data["kind"] == "seed")]
     for name in members[0].data["datasets"] if members else ():
-        chosen.append(max(members, key=lambda each: each.data["datasets"][name]))
+        chosen.append(max(members, key=lambda each: each.data["datasets"].get(name, -math.inf)))
     return list({member.serial: member for member in chosen}.values())

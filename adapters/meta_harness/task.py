@@ -80,9 +80,7 @@ class Task:
     def relay(prompts: Sequence[str]) -> list[Relayed]:
         return ask_task_model(prompts)
 
-    async def judged(
-        self, ctx: Context, answers: Mapping[int, str]
-    ) -> dict[int, Grade]:
+    async def judged(self, ctx: Context, answers: Mapping[int, str]) -> dict[int, Grade]:
         """Return the score and the feedback for answers to validation rows, by number."""
 
         async def judge(branch: Context, number: int) -> Grade:

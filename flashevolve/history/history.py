@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
 from flashevolve import events as ev
-from flashevolve.errors import ConfigError
+from flashevolve.budget import Usage
+from flashevolve.errors import ConfigError, LogError
 from flashevolve.history.edits import EditRecord, fold_edits, shown_edits
 from flashevolve.history.index import Entry, Index, Listing, Snapshot, ended_by
 from flashevolve.history.stories import Story, tell
 from flashevolve.ledger.state import State, begun, fold, fold_all, result_of
-from flashevolve.log.files import Cursor, File, Folder
+from flashevolve.log.files import LOG_NAME, Cursor, File, Folder
 from flashevolve.result import Result
+
+HELD_OUT, REPLACED = "held-out", "replaced"
+"""The folders in a run's own that hold scorings: of held-out rows, and by earlier code."""
 
 # Keeps the fold up with a run folder's log, from the index on. It imports no code of the run.
 
@@ -105,6 +110,23 @@ class History:
 def state_of(history: History) -> State:
     """Return the run's state, which is not part of the public surface."""
     return begun(history._caught_up().state)
+
+
+def scorings_in(run_dir: Path | None) -> list[Path]:
+    """Return the folders of the runs that were made inside a run's folder, and share its caps."""
+    patterns = [f"{name}/*/{LOG_NAME}" for name in (HELD_OUT, REPLACED)]
+    return sorted(log.parent for each in patterns for log in run_dir.glob(each)) if run_dir else []
+
+
+def billed(run_dir: Path) -> Usage:
+    """Return what a run was billed, with its lost requests, as far as its log can be read."""
+    reader = Reader(File(run_dir))
+    with contextlib.suppress(ConfigError, LogError):
+        for _ in reader.events():
+            pass
+    if (state := reader.state) is None:
+        return Usage()
+    return Usage(state.spend.tokens, state.spend.cost) + state.unrecorded + state.in_flight
 
 
 def entries_of(history: History) -> list[Entry]:

@@ -9,13 +9,15 @@ on from any point in a log, and that is all there is to resuming.
                                ├───repair─▶ repair ─────▲
                                └───discard
 
-Three rules keep a run bounded:
+Four rules keep a run bounded:
 
 - A stage starts only if the metric calls that it may make are reserved, and those of the stages
   after it are still free. Work that cannot be afforded stays queued, for a larger budget.
 - No item is admitted while `max_live` are under way.
 - An item is judged when a validation worker is free, so against the newest pool, and a repair
   holds that worker's place until its result is ready.
+- Under a cap on tokens or cost, the seed is scored first, which gives a metric call its price. When
+  only the reserve is left the run is *closing*: it admits nothing, and validates what it can.
 
 A built-in algorithm reads only the events of its own release. The records of any other are added
 up without it, and it starts from the pool that they leave, as it does in a fork.
@@ -124,6 +126,15 @@ class Ledger:
                 return ev.Stopped("error", f"every item failed at {stage}: {error}")
             return ev.Stopped(reason, detail, untried=stage)
         return ev.Stopped(reason, detail)
+
+    def closing(self, reason: str, detail: str) -> ev.Closing:
+        """Return the event that pauses the items which have yet to reach the judged stage."""
+        paused = (
+            item
+            for item, live in self.state.live.items()
+            if live.item.stage not in self.plan.from_judged or not self._pays_for(live)
+        )
+        return ev.Closing(reason, detail, tuple(paused))
 
     def _apply(self, event: ev.Event) -> None:
         self._state = state = fold(self._state, event)
@@ -303,7 +314,9 @@ class Ledger:
     def _start(self) -> Events:
         waiting: dict[str, list[Live]] = {}
         for live in self.state.live.values():
-            if not live.running:
+            if not (
+                live.running or live.paused or (self.state.closing and not self._pays_for(live))
+            ):
                 waiting.setdefault(live.item.stage, []).append(live)
         for stage in reversed(self.plan.stages.values()):
             for live in waiting.get(stage.name, ()):
@@ -329,6 +342,8 @@ class Ledger:
         state, first = self.state, self.plan.pipeline[0]
         if len(state.live) >= self.workflow.max_live or self._stalled():
             return
+        if state.closing or (state.budget.caps_usage and SEED_ITEM in state.live):
+            return
         if self._waiting(first) or not self._has_room(first):
             return
         if not self._affords(self._owed() + self.plan.cost_from(first.name)):
@@ -343,12 +358,13 @@ class Ledger:
             return
         if (work := self.workflow.conclude(self._algorithm, self._admission_context())) is not None:
             item = self._admitted(work)
-            if self._affords(sum(self._costs(item))):
+            is_paid_for = not state.closing or self._pays_for(Live(item))
+            if is_paid_for and self._affords(sum(self._costs(item))):
                 yield ev.Queued(item, proposal=self._is_proposal(work))
 
     def _admission_context(self) -> AdmissionContext:
         state = self.state
-        live = tuple(each.item for each in state.live.values())
+        live = tuple(each.item for each in state.live.values() if not each.paused)
         rng = random.Random(f"{self.workflow.random_seed}/admit/{state.next_item}")
         costs = FrozenMap(state.cost_by_role)
         minutes, calls, in_time = state.budget.minutes, state.spend.metric_calls, None
@@ -451,6 +467,8 @@ class Ledger:
         yield ev.Resized({x.name: count for x, count in counts.items() if count != x.workers})
 
     def _idle(self) -> ev.Stopped:
+        if closing := self.state.closing:
+            return self.final_stop(closing.reason, closing.detail)
         need = self.plan.cost_from(self.plan.pipeline[0].name)
         reason, detail = "finished", "there is nothing left to try"
         if self.state.live or not self._affords(need):
@@ -467,11 +485,13 @@ class Ledger:
     # Questions about the state
 
     def _waiting(self, stage: Stage) -> list[Live]:
-        return [x for x in self.state.live.values() if x.item.stage == stage.name and not x.running]
+        live = self.state.live.values()
+        return [x for x in live if x.item.stage == stage.name and not (x.running or x.paused)]
 
     def _upstream(self) -> list[Live]:
         """Return the items that have yet to reach the judged stage."""
-        return [x for x in self.state.live.values() if x.item.stage not in self.plan.from_judged]
+        live = self.state.live.values()
+        return [x for x in live if x.item.stage not in self.plan.from_judged and not x.paused]
 
     def _holds_place(self, item: Item) -> bool:
         """Say whether an item is a repair that holds a place at the judged stage."""
@@ -488,6 +508,13 @@ class Ledger:
     def _affords(self, calls: int) -> bool:
         left = self.state.calls_left
         return left is None or calls <= left
+
+    def _pays_for(self, live: Live) -> bool:
+        """Say whether the caps on tokens and cost are likely to pay for the rest of a stage."""
+        state, calls = self.state, self.plan.stages[live.item.stage].cost - live.tape.paid
+        left = state.usage_left - state.kept_for_held_out * (1 if state.closing else 0.5)
+        ahead = state.reserved if state.closing else 0
+        return calls <= 0 or calls + ahead <= left.times(state.call_price.recent)
 
     def _owed(self) -> int:
         """Count the unreserved metric calls that live items need to get as far as validation."""

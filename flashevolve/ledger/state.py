@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ import attrs
 from flashevolve import bad_replies
 from flashevolve import events as ev
 from flashevolve._util.packing import LONG, Packed, Recent, text_of
-from flashevolve.budget import Budget, Spend, Usage
+from flashevolve.budget import Budget, CallPrice, Outside, Spend, Usage, held_out_reserve
 from flashevolve.errors import ConfigError, LogDamaged
 from flashevolve.items import Item
 from flashevolve.pool import Artifact, Member, Pool, fingerprint, packed
@@ -122,6 +123,8 @@ class Live:
     handed_on: bool = False
     novel: bool = False  # admitted with a new artifact, and not yet worked on
     failed_on_reply: bool = False  # its stage last failed having reported a bad reply
+    paused: bool = False  # until a cap is raised
+    scoring: Usage = attrs.Factory(Usage)  # what this stage's metric calls have taken
     reserved: int = 0
     retried_at: int = 0  # the record of its last kept failure
     serial: int | None = None  # of its provisional member
@@ -148,6 +151,9 @@ class State:
     unrecorded: Usage = attrs.Factory(Usage)
     in_flight: Usage = attrs.Factory(Usage)  # as far as the log has been told
     reached_cap: ev.Stopped | None = None  # on tokens or cost, until the cap changes
+    closing: ev.Closing | None = None  # likewise
+    outside: Outside = attrs.Factory(Outside)
+    call_price: CallPrice = attrs.Factory(CallPrice)
     reserved: int = 0
     proposals: int = 0
     admissions: int = 0
@@ -156,6 +162,7 @@ class State:
     answered: set[tuple[str, str, bool]] = attrs.Factory(set)  # role, stage, as a metric call
     reply_lengths: dict[tuple[str, str], int] = attrs.Factory(dict)  # the last, by role and stage
     usable: set[str] = attrs.Factory(set)  # the roles that have given a sound reply
+    reflects_to_score: bool = False
     retries: int = 0
     cost_by_role: dict[str, float] = attrs.Factory(dict)
     tokens_by_role: dict[str, tuple[int, int]] = attrs.Factory(dict)  # read and written
@@ -187,6 +194,7 @@ class State:
         pool = Pool(tuple(packed(member, recent) for member in began.members), (), began.named_best)
         settings = began.budget, began.models, began.max_threads
         state = cls(began, *settings, pool, pool.newest.serial + 1, artifacts=recent)
+        state.outside = began.outside
         for member in began.members:
             state._remember(member.artifact, member.serial)
         return state
@@ -207,28 +215,43 @@ class State:
         return int(self.budget.metric_calls) - self.committed_calls
 
     @property
+    def usage_left(self) -> Usage:
+        """What the caps on tokens and cost leave, for the search and the held-out rows alike."""
+        paid = Usage(self.spend.tokens, self.spend.cost) + self.unrecorded + self.outside.spent
+        return self.budget.usage - paid
+
+    @property
+    def kept_for_held_out(self) -> Usage:
+        """The reserve for the held-out rows. The last validation may borrow half of it."""
+        whole = held_out_reserve(self.budget.usage, self.outside, self.call_price)
+        return whole * 0.5 if self.closing else whole
+
+    @property
     def calls_likely(self) -> int | None:
-        """The metric calls that every cap but time is likely to leave, at the prices so far."""
-        spend, left = self.spend, [] if self.calls_left is None else [self.calls_left]
-        paid = Usage(spend.tokens, spend.cost) + self.unrecorded
-        for cap, used in ((self.budget.tokens, paid.tokens), (self.budget.cost, paid.cost)):
-            if cap is not None and not spend.metric_calls:
-                left.append(0)
-            elif cap is not None and used:
-                left.append(max(0, int((cap - used) * spend.metric_calls / used) - self.reserved))
+        """The metric calls that every cap but time is likely to leave to the search.
+
+        Each is put at its recent price, plus the share of reflections that calls have had so far.
+        """
+        left, price = [] if self.calls_left is None else [self.calls_left], self.call_price
+        if self.budget.caps_usage and price.calls:
+            under_way = sum((live.scoring for live in self.live.values()), Usage())
+            others = Usage(self.spend.tokens, self.spend.cost) - price.total - under_way
+            each = price.recent + others * (1 / price.calls)
+            if (calls := (self.usage_left - self.kept_for_held_out).times(each)) < math.inf:
+                left.append(max(0, int(calls) - self.reserved))
         return min(left, default=None)
 
     @property
     def tightest_cap(self) -> str | None:
-        """The stop reason of the cap of which the largest share is spent, time aside."""
-        budget, spend, lost = self.budget, self.spend, self.unrecorded
+        """The stop reason of the cap of which the smallest share is left, time aside."""
+        budget, left = self.budget, self.usage_left - self.kept_for_held_out
         caps = {
-            "max_metric_calls": (spend.metric_calls, budget.metric_calls),
-            "max_tokens": (spend.tokens + lost.tokens, budget.tokens),
-            "max_cost": (spend.cost + lost.cost, budget.cost),
+            "max_metric_calls": (self.calls_left or 0, budget.metric_calls),
+            "max_tokens": (left.tokens, budget.tokens),
+            "max_cost": (left.cost, budget.cost),
         }
-        shares = {reason: used / cap for reason, (used, cap) in caps.items() if cap}
-        return max(shares, key=shares.__getitem__, default=None)
+        shares = {reason: rest / cap for reason, (rest, cap) in caps.items() if cap}
+        return min(shares, key=shares.__getitem__, default=None)
 
     @property
     def committed_calls(self) -> int:
@@ -277,6 +300,11 @@ class State:
                     self.reached_cap = event
             case ev.Unrecorded():
                 self.unrecorded, self.in_flight = event.lost, event.in_flight
+            case ev.Closing():
+                self.closing = event
+                for item in event.paused:
+                    self.live[item].running, self.live[item].paused = False, True
+                    self._reserve(self.live[item], 0)
             case ev.Resumed():
                 self._resumed(event)
             case ev.Upgraded():
@@ -296,7 +324,10 @@ class State:
 
     def _resumed(self, event: ev.Resumed) -> None:
         if (event.budget.tokens, event.budget.cost) != (self.budget.tokens, self.budget.cost):
-            self.reached_cap = None
+            self.reached_cap = self.closing = None
+            for live in self.live.values():
+                live.paused = False
+        self.outside = event.outside
         self.budget, self.models, self.stopped = event.budget, event.models, None
         self.max_threads = event.max_threads
         self.streaks.clear()
@@ -324,14 +355,14 @@ class State:
         live.tape.add(effect, self._requests)
         if isinstance(effect, ev.Call):
             self._reserve(live, live.reserved - effect.charge)
-            self._pay(effect, live.item.stage)
+            self._pay(effect, live)
         elif isinstance(effect, ev.PoolRead):
             live.pools[effect.key], live.read_version = self.pool, self.pool.version
         elif isinstance(effect, ev.Sent):
             live.handed_on = True
 
-    def _pay(self, call: ev.Call, stage: str) -> None:
-        spend = self.spend
+    def _pay(self, call: ev.Call, live: Live) -> None:
+        spend, stage = self.spend, live.item.stage
         replies, tokens, cost = spend.model_calls, spend.tokens, spend.cost
         if isinstance(call, ev.ModelCalled) and call.reply:
             role = call.request["model"]
@@ -342,10 +373,15 @@ class State:
             self.tokens_by_role[role] = read, written
             self.retries += call.retries
             self.reply_lengths[role, stage] = call.reply.completion_tokens
-            replies, cost = replies + 1, cost + call.cost
-            tokens += call.reply.prompt_tokens + call.reply.completion_tokens
-            self.cached_tokens += call.reply.cached_tokens
-            self.cache_saving += call.saved
+            if not call.reused:
+                used = call.reply.prompt_tokens + call.reply.completion_tokens
+                replies, tokens, cost = replies + 1, tokens + used, cost + call.cost
+                self.cached_tokens += call.reply.cached_tokens
+                self.cache_saving += call.saved
+                # A metric may ask the reflection model too, and the seed's scoring shows if so.
+                self.reflects_to_score |= role == "reflection" and call.item == SEED_ITEM
+                if role != "reflection" or self.reflects_to_score:
+                    live.scoring = Usage(live.scoring.tokens + used, live.scoring.cost + call.cost)
         if isinstance(call, ev.ModelCalled):
             self._count_reply(call)
         self.spend = Spend(spend.metric_calls + call.charge, replies, tokens, cost)
@@ -400,6 +436,8 @@ class State:
         live = self.live[event.item]
         live.running = False
         self._reserve(live, 0)
+        if live.tape.paid and isinstance(event, ev.Finished):
+            self.call_price = self.call_price.after(live.tape.paid, live.scoring)
         spent = self.spend.metric_calls + event.abandoned
         self.spend = attrs.evolve(self.spend, metric_calls=spent)
         for bad in event.bad_replies:

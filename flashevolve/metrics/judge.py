@@ -86,7 +86,8 @@ class Judge:
     model: Any = attrs.field(default=None, eq=False, repr=False)
     worst: float = attrs.field(default=_USUAL_SCALE[0], kw_only=True)
     best: float = attrs.field(
-        default=attrs.Factory(lambda self: _usual_best(self), takes_self=True), kw_only=True)
+        default=attrs.Factory(lambda self: _usual_best(self), takes_self=True), kw_only=True
+    )
     schema: Mapping[str, Any] | None = attrs.field(
         default=None, kw_only=True, converter=checked_schema, hash=False
     )

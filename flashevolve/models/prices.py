@@ -48,6 +48,9 @@ class Forwarder(Protocol):
     def billed_as(self, request: Request) -> Model | None:
         """Return the model that a request goes to, with any service tier, or None if it is free."""
 
+    def least_reply_tokens(self, request: Request) -> int:
+        """Return the lowest limit on its reply that a request can take, or 0."""
+
 
 @attrs.frozen
 class Price:

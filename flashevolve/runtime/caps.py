@@ -2,10 +2,12 @@
 
 Each request reserves the most that it can be billed: its own prompt, and a reply that is bounded
 by `max_tokens`. It waits until that fits beside the others. Near the cap requests go one at a
-time, and the run stops at the first that does not fit alone.
+time, and the search ends at the first that does not fit alone. No request but the seed's may use
+the reserve for the held-out rows, and only a validation's may use that for the last validation.
 
 A request that is sent and never recorded, because it was cancelled, timed out or lost in a crash,
 counts at its likely size. So that a crash cannot hide any, the log is kept just ahead of the total.
+That much is done without a cap too.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ import contextlib
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import attrs
 import trio
@@ -21,14 +24,12 @@ import trio
 from flashevolve import events as ev
 from flashevolve._util.text import money
 from flashevolve.backend import Backend, Reply, Request
-from flashevolve.budget import Usage
-from flashevolve.ledger.state import State
+from flashevolve.budget import PRICE_MARGIN, Usage
+from flashevolve.ledger.ledger import Ledger
+from flashevolve.ledger.state import SEED_ITEM, Live
 from flashevolve.models.model import Model
 from flashevolve.models.prices import price_of
 from flashevolve.models.usage import estimated_tokens
-
-# Predicts what a request will be billed, from its own size and from the replies so far.
-
 
 _RECENT_REPLIES = 64
 _FRAMING = 200  # tokens that a chat template may add, which say nothing about the text's density
@@ -105,9 +106,6 @@ class Forecast:
         return dearest / 1e6, max(price.output, price.reasoning) / 1e6
 
 
-# Holds a run to its caps on tokens and cost, by the server's count.
-
-
 GROWTH = 4
 """A reply's bound is this many times the longest so far, or the bound that just cut it off."""
 
@@ -118,7 +116,9 @@ _SHORTEST_REPLY = 16
 _MOST_AT_RISK = 0.2  # of a cap, likely to be lost in one crash
 _ESTIMATE_MARGIN = 0.25  # counted on top of usage that a server did not report
 _HEADROOM = 1.25  # the log is told of more than is in flight, so that it is told seldom
-_TOLERANCE = 0.01  # of a cap, by which the log may overstate without being corrected
+_TOLERANCE = (
+    0.01  # of a cap or else of the bill, by which the log may overstate without being corrected
+)
 
 
 class OverCap(Exception):
@@ -127,6 +127,16 @@ class OverCap(Exception):
     def __init__(self, reason: str, detail: str, *, mostly_spent: bool) -> None:
         super().__init__(detail)
         self.reason, self.detail, self.mostly_spent = reason, detail, mostly_spent
+
+
+class Asked(NamedTuple):
+    """A request that wants its share. `least_reply` is the lowest bound that it can be given."""
+
+    forecast: Forecast
+    live: Live
+    backend: Backend
+    request: Request
+    least_reply: int = 0
 
 
 @attrs.define
@@ -139,8 +149,8 @@ class Reservation:
     bound: int | None
     likely: Usage
     most: Usage
-    is_guess: bool  # its stage had had no reply yet
-    is_retry: bool
+    is_guess: bool = False  # its stage had had no reply yet
+    is_retry: bool = False
     can_bound: bool = True
     in_flight: bool = False
 
@@ -163,9 +173,13 @@ class Reservation:
 class Caps:
     """Shares what is left of a run's tokens and money among its requests, in order of arrival."""
 
-    def __init__(self, state: State, submit: Callable[[ev.Event], None]) -> None:
-        self._state, self._submit = state, submit
-        self._cap = Usage(state.budget.tokens or math.inf, state.budget.cost or math.inf)
+    def __init__(self, ledger: Ledger, submit: Callable[[ev.Event], None]) -> None:
+        state = self._state = ledger.state
+        self._validation, self._submit, self._cap = (
+            ledger.plan.validation,
+            submit,
+            state.budget.usage,
+        )
         self._most_at_risk = self._cap * _MOST_AT_RISK
         self.limits_cost = state.budget.cost is not None
         self._lost = self._logged = state.unrecorded
@@ -175,28 +189,33 @@ class Caps:
         self._never_served: set[Forecast] = set()
         self._turn, self._freed = trio.StrictFIFOLock(), trio.Event()
 
-    async def reserve(
-        self, forecast: Forecast, stage: str, backend: Backend, request: Request, cut_at: int
-    ) -> Reservation:
+    async def reserve(self, asked: Asked, cut_at: int) -> Reservation:
         """Wait for room, or raise `OverCap`. `cut_at` is the bound that cut its last reply off."""
-        estimate = estimated_tokens(request)
-        can_bound = not getattr(backend, "ignores_max_tokens", False)
-        own = request.max_tokens or getattr(backend, "default_max_tokens", None)
+        estimate = estimated_tokens(asked.request)
+        if not self._state.budget.caps_usage:
+            await trio.lowlevel.checkpoint()
+            forecast, stage = asked.forecast, asked.live.item.stage
+            likely = forecast.usage(forecast.prompt(estimate)[0], (forecast.reply(stage) or [0])[0])
+            return self._hold(Reservation(forecast, stage, estimate, None, likely, likely))
         async with self._turn:
-            while not (found := self._fit(forecast, stage, estimate, own, cut_at)):
+            while not (found := self._fit(asked, estimate, cut_at)):
                 self._freed = trio.Event()
                 await self._freed.wait()
-            if not can_bound:
+            if getattr(asked.backend, "ignores_max_tokens", False):
                 found.bound, found.can_bound = None, False
-            self._held += 1
-            self._most, self._likely = self._most + found.most, self._likely + found.likely
-            return found
+            return self._hold(found)
+
+    def _hold(self, reservation: Reservation) -> Reservation:
+        self._held += 1
+        self._most, self._likely = self._most + reservation.most, self._likely + reservation.likely
+        return reservation
 
     def release(self, reservation: Reservation, reply: Reply | None) -> None:
         """Give a reservation back, once its reply has been recorded."""
         if reply is not None:
             reservation.forecast.learn(reservation.stage, reservation.estimate, reply)
-            if reply.estimated and reservation.can_bound:  # a function has no server to bill it
+            # A function has no server to bill it, and the margin serves only to hold a cap.
+            if reply.estimated and reservation.can_bound and self._state.budget.caps_usage:
                 usage = reservation.forecast.usage(reply.prompt_tokens, reply.completion_tokens)
                 self._lost += usage * _ESTIMATE_MARGIN
         self._arrived(reservation)
@@ -242,26 +261,42 @@ class Caps:
 
     def _log(self, in_flight: Usage) -> None:
         self._logged = self._lost + in_flight
-        self._floor = self._lost + in_flight * (1 / _HEADROOM**2) - self._cap * _TOLERANCE
+        scale = (
+            self._cap
+            if self._state.budget.caps_usage
+            else Usage(self._state.spend.tokens, math.inf)
+        )
+        self._floor = self._lost + in_flight * (1 / _HEADROOM**2) - scale * _TOLERANCE
         if not self._state.stopped:
             in_flight = Usage(math.ceil(in_flight.tokens), in_flight.cost)
             self._submit(ev.Unrecorded(self._lost, in_flight))
 
-    def _fit(
-        self, forecast: Forecast, stage: str, estimate: int, own: int | None, cut_at: int
-    ) -> Reservation | None:
+    def _left_for(self, live: Live) -> Usage:
+        """Return what the caps leave to an item's requests."""
+        state = self._state
+        left = state.usage_left + state.unrecorded - self._lost
+        if live.item.id == SEED_ITEM:
+            return left
+        calls = 0
+        if live.item.stage != (name := self._validation.name):
+            calls = self._validation.cost
+            calls += sum(each.reserved for each in state.live.values() if each.item.stage == name)
+        return left - state.kept_for_held_out - state.call_price.recent * (PRICE_MARGIN * calls)
+
+    def _fit(self, asked: Asked, estimate: int, cut_at: int) -> Reservation | None:
         """Return a reservation that fits now, or None if the request has to wait for others."""
-        spend = self._state.spend
-        left = self._cap - Usage(spend.tokens, spend.cost) - self._lost
+        forecast, stage, left = asked.forecast, asked.live.item.stage, self._left_for(asked.live)
+        own = asked.request.max_tokens or getattr(asked.backend, "default_max_tokens", None)
+        shortest = max(_SHORTEST_REPLY, asked.least_reply)
         prompt, most_prompt = forecast.prompt(estimate)
         room, seen = forecast.reply_room(left, prompt), forecast.reply(stage)
         usual, longest = seen or (0, 0)
         share, limit = _LEAST_BOUND if seen else _FIRST_BOUND
-        bound = int(max(GROWTH * max(longest, cut_at), min(room * share, limit), _SHORTEST_REPLY))
+        bound = int(max(GROWTH * max(longest, cut_at), min(room * share, limit), shortest))
         if own and own <= max(bound, room * _OWN_BOUND):
             bound = own
         if not self._held:
-            if room < (needed := min(bound, max(usual, 2 * cut_at, _SHORTEST_REPLY))):
+            if room < (needed := min(bound, max(usual, 2 * cut_at, shortest))):
                 raise self._over_cap(forecast.usage(prompt, needed), left)
             bound = int(min(bound, room))
         likely = forecast.usage(prompt, bound if cut_at or not seen else usual)
@@ -283,5 +318,6 @@ class Caps:
         else:
             reason, share = "max_cost", left.cost / self._cap.cost
             amounts = f"${money(needed.cost)}, and ${money(left.cost) if left.cost > 0 else 0} is"
-        detail = f"the next request takes about {amounts} left of the budget"
+        whose = "for the search" if self._state.outside.held_out_rows else "of the budget"
+        detail = f"the next request takes about {amounts} left {whose}"
         return OverCap(reason, detail, mostly_spent=share <= 0.5)

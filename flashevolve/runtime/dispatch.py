@@ -18,21 +18,18 @@ from flashevolve import events as ev
 from flashevolve._util.diagnostics import announce, describe_error, is_thread_refusal, logger
 from flashevolve.backend import Backend, Reply, Request
 from flashevolve.effects import model_request, succeeded
-from flashevolve.errors import ConfigError, RequestRefused, StageFailed
+from flashevolve.errors import ConfigError, RefusalCause, RequestRefused, StageFailed
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.models.gate import Gate, gate_for
 from flashevolve.models.model import Model, connect, request_for
 from flashevolve.models.prices import Forwarder, cost_of, price_for
 from flashevolve.runtime.attempt import Attempt
-from flashevolve.runtime.caps import Caps, Forecast, OverCap, Reservation
+from flashevolve.runtime.caps import Asked, Caps, Forecast, OverCap, Reservation
 from flashevolve.runtime.job import Job
 from flashevolve.usercode.executor import RunCode
 from flashevolve.usercode.handle import open_channel
 from flashevolve.values import Json, plain
-
-# Connects each of a job's models to its backend and its gate.
-
 
 _users = trio.lowlevel.RunVar[collections.Counter[int] | None]("flashevolve backend users")
 
@@ -60,6 +57,9 @@ class Connection:
         if (billed := self._forwarder.billed_as(request)) is None:
             return attrs.evolve(self.model, price=(0, 0))
         return attrs.evolve(billed, price=self.model.price)
+
+    def least_reply(self, request: Request) -> int:
+        return self._forwarder.least_reply_tokens(request) if self._forwarder else 0
 
     def forecast(self, request: Request) -> Forecast:
         model = self.priced_as(request)
@@ -94,9 +94,6 @@ async def in_use(backend: Backend) -> AsyncIterator[None]:
             with trio.move_on_after(1) as scope:
                 scope.shield = True
                 await backend.aclose()
-
-
-# Warns of bad replies as they come, and notices when a run gets nothing else.
 
 
 _MAX_UNANSWERED_ITEMS = 20
@@ -167,9 +164,6 @@ def _why(call: ev.ModelCalled) -> str:
     return f"One reply was {cause}: {bad_replies.describe(call).rstrip('.')}. {_ADVICE}"
 
 
-# Makes the calls of a live run that are not on the tape, and records their outcomes.
-
-
 C = TypeVar("C", bound=ev.Call)
 
 _GIVE_PRICE = "give --price IN,OUT, or Model(price=...), and resume"
@@ -201,12 +195,15 @@ class LiveRun(Protocol):
     ledger: Ledger
     connections: dict[str, Connection]
     calls: CallsInFlight
-    caps: Caps | None
+    caps: Caps
+    metered: set[str]
+    earlier_reply: Callable[[Json], ev.ModelCalled | None] | None
     replies: ReplyMonitor
 
     def submit(self, cause: ev.Event) -> None: ...
     def stop(self, reason: str, detail: str, cause: BaseException) -> None: ...
     def drain(self, reason: str, detail: str) -> None: ...
+    def close(self, reason: str, detail: str) -> None: ...
     def room_for(self, function: Any) -> contextlib.AbstractAsyncContextManager[RunCode]: ...
 
 
@@ -247,11 +244,18 @@ class LiveAttempt(Attempt):
         role = request["model"]
         if failure := self._overdrawn(charge) or self._unknown(role):
             return self._record(ev.ModelCalled(self.item_id, key, request, failure=failure))
+        if (find := self._session.earlier_reply) and (earlier := find(request)):
+            outcome = {"reply": earlier.reply, "saved": earlier.price.cost, "reused": True}
+            call = self._record(
+                ev.ModelCalled(self.item_id, key, request, charge=charge, **outcome)
+            )
+            await trio.lowlevel.checkpoint()
+            return call
         model, seed = self._session.connections[role].model, f"{self.name}/{key}".encode()
         bulk = self.stage is self.plan.validation
         sent = request_for(model, request, seed=zlib.crc32(seed), bulk=bulk)
         with self._claim(charge):
-            if self._session.caps is not None:
+            if role in self._session.metered:
                 return await self._send_within(self._session.caps, key, request, charge, sent)
             await trio.lowlevel.checkpoint()
             return await self._send(key, request, charge, sent, None)
@@ -269,15 +273,18 @@ class LiveAttempt(Attempt):
             await self._suspend(role, ConfigError(f"no price is known for {source}; {_GIVE_PRICE}"))
         while not self._calls.draining:
             try:
-                reservation = await caps.reserve(forecast, self.stage.name, backend, sent, cut_at)
+                asked = Asked(forecast, self.live, backend, sent, connection.least_reply(sent))
+                reservation = await caps.reserve(asked, cut_at)
             except OverCap as over:
                 if over.mostly_spent or SEED_ITEM in self._state.live or self._calls.draining:
-                    self._session.drain(over.reason, over.detail)
+                    self._session.close(over.reason, over.detail)
                     break
                 # One huge request must not end a run that could spend the rest on others.
-                failure = ev.Failure("refused", f"not sent: {over.detail}", "too_long")
-                refused = ev.ModelCalled(self.item_id, key, request, failure=failure, charge=charge)
-                return self._record(refused)
+                cause: RefusalCause = "over_budget" if charge else "too_long"
+                failure = ev.Failure("refused", f"not sent: {over.detail}", cause)
+                return self._record(
+                    ev.ModelCalled(self.item_id, key, request, failure=failure, charge=charge)
+                )
             call = None
             try:
                 call = await self._send(key, request, charge, sent, reservation)
@@ -314,7 +321,7 @@ class LiveAttempt(Attempt):
         connection = self._session.connections[role]
         model, backend, gate = connection.model, connection.backend, connection.gate
         probed, caps = functools.partial(self._probed, key, role), self._session.caps
-        if reservation is None or caps is None:
+        if reservation is None:
             return await gate.send(backend, sent, model.timeout, probed)
         metered = functools.partial(caps.attempt, reservation)
         if (bound := reservation.bound) is not None:
@@ -333,7 +340,7 @@ class LiveAttempt(Attempt):
     def _priced(self, role: str, sent: Request, reply: Reply) -> dict[str, Any]:
         model = self._session.connections[role].priced_as(sent)
         price, caps = price_for(model, reply), self._session.caps
-        if caps is not None and caps.limits_cost and cost_of(model, reply) is None:
+        if caps.limits_cost and cost_of(model, reply) is None:
             used = ", ".join(f"{k} {v}" for k, v in attrs.asdict(reply.extras).items() if v)
             why = f"no price is known for {model.source} with {used}"
             self._session.drain("error", f"the cap on cost cannot hold, since {why}; {_GIVE_PRICE}")
@@ -391,9 +398,8 @@ class LiveAttempt(Attempt):
         return call
 
     async def _suspend(self, role: str, error: Exception) -> NoReturn:
-        if self._session.caps is not None:
-            for forecast in self._session.connections[role].forecasts.values():
-                self._session.caps.unavailable(forecast)
+        for forecast in self._session.connections[role].forecasts.values():
+            self._session.caps.unavailable(forecast)
         self._session.stop("error", f"the {role} model failed: {describe_error(error)}", error)
         await trio.sleep_forever()
 

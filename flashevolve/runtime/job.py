@@ -11,6 +11,7 @@ import attrs
 
 from flashevolve.budget import Budget, given, whole
 from flashevolve.errors import ConfigError
+from flashevolve.events import ModelCalled
 from flashevolve.history.history import History, state_of
 from flashevolve.items import Item
 from flashevolve.log import serialization
@@ -80,6 +81,9 @@ class Job:
     notes: Json = attrs.field(default=None, kw_only=True, converter=plain, repr=False)
     _inherited: Inheritance | None = attrs.field(default=None, kw_only=True, repr=False)
     _hold: Hold | None = attrs.field(default=None, kw_only=True, repr=False)
+    _earlier_reply: Callable[[Json], ModelCalled | None] | None = attrs.field(
+        default=None, kw_only=True, repr=False, eq=False
+    )
 
     @classmethod
     def load(

@@ -54,8 +54,8 @@ class Session:
         run_code: RunCode | None,
     ) -> None:
         self.ledger, self.connections, self.calls = ledger, connections, CallsInFlight()
-        is_capped = job.budget.tokens or job.budget.cost
-        self.caps = Caps(ledger.state, self.submit) if is_capped else None
+        self.caps, self.earlier_reply = Caps(ledger, self.submit), job._earlier_reply
+        self._will_close = False
         self.lost_folder = False
         self._threads = Threads(job.max_threads, run_code)
         self._executor = None if run_code else job.executor
@@ -69,10 +69,13 @@ class Session:
         self._channels: dict[str, trio.MemorySendChannel[Live]] = {}
         self._elapsed = ledger.state.time if ledger.records else 0.0
         self._since: float | None = None
-        named = (
-            role for role, model in job.models.items() if is_capped or isinstance(model.source, str)
-        )
-        self.replies = ReplyMonitor(set(named))
+        # A function has no server to bill it, so it is metered only to hold a cap.
+        self.metered = {
+            role
+            for role, model in job.models.items()
+            if job.budget.caps_usage or isinstance(model.source, str)
+        }
+        self.replies = ReplyMonitor(self.metered.copy())
 
     @property
     def time(self) -> float:
@@ -124,9 +127,17 @@ class Session:
 
     def drain(self, reason: str, detail: str = "") -> None:
         """Stop once the calls in flight are recorded."""
-        if not self.stopping:
-            self._stop = (reason, detail)
+        if not self.stopping or (self._will_close and not self._scope.cancel_called):
+            self._stop, self._will_close = (reason, detail), False
             self.calls.drain()
+
+    def close(self, reason: str, detail: str) -> None:
+        """Go on to the last validation once the calls in flight are recorded, or else stop."""
+        if not self.stopping:
+            self.drain(reason, detail)
+            self._will_close = not (
+                self.ledger.state.closing or SEED_ITEM in self.ledger.state.live
+            )
 
     async def run(self) -> None:
         """Work until the run stops. Cancellation is recorded as a stop too."""
@@ -140,8 +151,7 @@ class Session:
             self._stop = ("error", describe_error(self.cause))
         finally:
             if not self.ledger.state.stopped:
-                if self.caps is not None:
-                    self.caps.correct_log()
+                self.caps.correct_log()
                 reason, detail = self._stop or ("cancelled", "its host shut down")
                 by_budget = reason not in ("error", "paused", "cancelled")
                 self.submit(
@@ -161,15 +171,31 @@ class Session:
             if self._executor is not None:
                 self._reserve = await opened.enter_async_context(self._executor.open())
             self._since = trio.current_time()  # downloads and start-up are not running time
-            async with trio.open_nursery() as nursery:
-                self._start_stages(nursery)
-                nursery.start_soon(self._keep_synced)
-                for each in self.connections.values():
-                    nursery.start_soon(each.gate.watch, each.backend)
-                minutes = self.ledger.state.budget.minutes
-                with trio.move_on_after(max(0, (minutes or math.inf) * 60 - self.time)):
-                    await self.calls.drained.wait()
-                self.stop(*self._stop or ("minutes", ""))
+            while True:
+                reason, detail = await self._work_until_drained()
+                if not self._will_close:
+                    return
+                self.calls, self._stop, self._will_close = CallsInFlight(), None, False
+                self._channels = {}
+                self.caps.correct_log()
+                self.submit(self.ledger.closing(reason, detail))
+
+    async def _work_until_drained(self) -> tuple[str, str]:
+        async with trio.open_nursery() as nursery:
+            self._start_stages(nursery)
+            nursery.start_soon(self._keep_synced)
+            for each in self.connections.values():
+                nursery.start_soon(each.gate.watch, each.backend)
+            minutes = self.ledger.state.budget.minutes
+            with trio.move_on_after(max(0, (minutes or math.inf) * 60 - self.time)):
+                await self.calls.drained.wait()
+            self._will_close &= self.calls.drained.is_set()
+            ending = self._stop or ("minutes", "")
+            if not self._will_close:
+                self.stop(*ending)
+            nursery.cancel_scope.cancel()
+        await trio.lowlevel.checkpoint()
+        return ending
 
     def _start_stages(self, nursery: trio.Nursery) -> None:
         for name, stage in self.ledger.plan.stages.items():
@@ -207,8 +233,7 @@ class Session:
             elif problem := unanswered_seed(live, ended):
                 self.stop("error", problem)
                 return
-            if self.caps is not None:
-                self.caps.correct_log()  # now, since the ledger may stop the run
+            self.caps.correct_log()  # now, since the ledger may stop the run
             self.submit(ended)
             if ended.item == SEED_ITEM:
                 self._seed_scored.set()

@@ -12,7 +12,9 @@ import attrs
 from flashevolve import bad_replies
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import logger
+from flashevolve.budget import Outside, Usage
 from flashevolve.errors import ConfigError, LogTooNew, ResumeMismatch
+from flashevolve.history.history import billed, scorings_in
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.log import serialization
 from flashevolve.models.model import connect, describe_model
@@ -23,7 +25,7 @@ from flashevolve.values import Json, plain
 from flashevolve.workflow import Workflow, is_built_in
 
 _MAKE_A_MODEL = ("source", "temperature", "thinking", "extra")
-_SHAPE_REPLIES = (*_MAKE_A_MODEL, "max_tokens")
+SHAPE_REPLIES = (*_MAKE_A_MODEL, "max_tokens")
 
 
 def beginning(job: Job) -> ev.Began:
@@ -45,6 +47,7 @@ def beginning(job: Job) -> ev.Began:
         job.notes,
         inherited.named_best if inherited else None,
         ev.RELEASE,
+        _outside(job),
     )
 
 
@@ -73,8 +76,16 @@ def resumption(job: Job, state: State) -> ev.Resumed:
         )
     retry = tuple(item for item, live in state.live.items() if live.tape.has_fatal_failure())
     return ev.Resumed(
-        models, job.budget, job.max_threads, retry, restart, after_error=_has_failed(state)
+        models, job.budget, job.max_threads, retry, restart, _has_failed(state), _outside(job)
     )
+
+
+def _outside(job: Job) -> Outside:
+    if not job.budget.caps_usage:
+        return Outside()
+    rows = job.notes.get("test") if isinstance(job.notes, dict) else None
+    spent = sum(map(billed, scorings_in(job.run_dir)), Usage())
+    return Outside(len(rows) if isinstance(rows, list) else 0, spent)
 
 
 def _has_failed(state: State) -> bool:
@@ -229,7 +240,7 @@ def _models(job: Job) -> Json:
 
 
 def _changed(
-    old: Json, new: Json, roles: Collection[str], settings: Collection[str] = _SHAPE_REPLIES
+    old: Json, new: Json, roles: Collection[str], settings: Collection[str] = SHAPE_REPLIES
 ) -> str | None:
     for role in sorted(roles):
         if role not in new:

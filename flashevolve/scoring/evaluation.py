@@ -1,72 +1,158 @@
-"""The workflow that scores prompts on rows, and keeps each reply with its feedback."""
+"""The one workflow that scores a candidate on rows, for `eval` and for every held-out test."""
 
 from __future__ import annotations
 
+import math
+import random
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import NotRequired, Protocol, TypedDict, runtime_checkable
 
 import attrs
 
 from flashevolve._util.text import clip
+from flashevolve.algorithm import RunsCommands
+from flashevolve.budget import Usage
 from flashevolve.context import Context
-from flashevolve.items import Commit, Item
-from flashevolve.tasks.task import ANY_COMPONENT, PromptTask
+from flashevolve.errors import FlashEvolveError, StageFailed
+from flashevolve.items import Commit, Item, Work
+from flashevolve.metrics import judge
+from flashevolve.pool import Artifact
+from flashevolve.tasks.task import (
+    ANY_COMPONENT,
+    AdapterTask,
+    PromptTask,
+    Task,
+    Trace,
+    Unscored,
+    all_runs,
+)
+from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Stage, Workflow
 
 _LONGEST_TEXT = 4_000  # characters; the call's own record has the whole reply
 
 
 class Outcome(TypedDict):
-    """What one variant did on one row. `refused` is the cause, if the model gave no answer."""
+    """What one variant did on one row. The score is None if the judge gave no verdict.
 
-    score: float
+    `refused` is the cause, if the model gave no answer. `tokens` and `cost` leave out the judge.
+    """
+
+    score: float | None
     reply: str
     feedback: str
-    refused: str | None
+    refused: NotRequired[str | None]
+    tokens: NotRequired[int]
+    cost: NotRequired[float]
+    seconds: NotRequired[float]
+
+
+@runtime_checkable
+class RowsTogether(Protocol):
+    """A task that runs many rows in one call, as a harness does in its sandbox."""
+
+    @property
+    def val(self) -> Sequence[Json]: ...
+
+    @property
+    def metric_calls(self) -> int:
+        """The metric calls that scoring every row takes."""
+
+    async def outcomes(
+        self, ctx: Context, artifact: Artifact, rows: Sequence[int]
+    ) -> list[Outcome]:
+        """Score a candidate on these validation rows, and return the outcomes in their order."""
 
 
 @attrs.frozen(kw_only=True)
 class Evaluation(Workflow):
-    """Scores the seed on every validation row with the `task` model, and ends.
+    """Scores the seed on a task's validation rows, and ends.
 
-    With `baseline_prompt` or `baseline_model`, a role, it scores that variant on each row too.
-    The member's data has the outcomes, under `rows` and `baseline`.
+    With `baseline_prompt` or `baseline_model`, a role, it scores that variant of a `PromptTask` on
+    each row too. The member's data has the outcomes by row, under `rows` and `baseline`.
+
+    With `first_batch`, it scores that many rows, and then further batches for as long as the caps
+    on tokens and cost are likely to pay. The rows come in a random order that depends only on
+    their number, so two evaluations that stop early have scored the same ones. A row that was not
+    reached has None for its outcome.
     """
 
-    task: PromptTask
+    task: Task | RowsTogether
     baseline_prompt: str | None = None
     baseline_model: str | None = None
+    first_batch: int | None = None
 
     @property
     def variants(self) -> int:
         return 1 if self.baseline_prompt is None and self.baseline_model is None else 2
 
     def stages(self) -> Sequence[Stage]:
-        return [Stage(self.score, cost=self.variants * len(self.task.val))]
+        task = self.task
+        calls = task.metric_calls if isinstance(task, RowsTogether) else len(task.val)
+        return [Stage(self.score, cost=self.variants * calls)]
 
-    def admit(self, state: None, opening: AdmissionContext) -> None:
-        return None
+    def unconfined(self) -> Sequence[str]:
+        return self.task.unconfined() if isinstance(self.task, RunsCommands) else ()
+
+    def admit(self, state: None, opening: AdmissionContext) -> Work | None:
+        seed = opening.pool.members[0]
+        if self.first_batch is None or opening.live or seed.provisional:
+            return None
+        size = (left := seed.data["rows"].count(None))
+        if opening.calls_likely is not None:
+            # Half of what seems to fit, since a batch that the cap cuts short is lost.
+            size = min(left, math.ceil(opening.calls_likely // self.variants / 2))
+        return Work(artifact=self.seed, parents=[seed.serial], data=size) if size else None
 
     async def score(self, ctx: Context, item: Item) -> Commit:
+        count = len(self.task.val)
+        blank = {"rows": [None] * count, "baseline": [None] * count if self.variants > 1 else None}
+        earlier = ctx.pool().members[0].data if item.parents else blank
+        data = {name: outcomes and list(outcomes) for name, outcomes in earlier.items()}
+        rows = list(range(count))
+        if self.first_batch is not None:
+            random.Random(count).shuffle(rows)
+            rows = [row for row in rows if not data["rows"][row]][: item.data or self.first_batch]
+        try:
+            outcomes = await self._outcomes(ctx, rows)
+        except FlashEvolveError as error:
+            if item.parents:  # else the same batch would be admitted, and paid for, again
+                raise StageFailed(str(error), fatal=True) from error
+            raise
+        for branch, outcome in enumerate(outcomes):
+            place, is_baseline = divmod(branch, self.variants)
+            data["baseline" if is_baseline else "rows"][rows[place]] = outcome
+        scores = {row: data["rows"][row]["score"] for row in rows}
+        if not item.parents and all(score is None for score in scores.values()):
+            raise StageFailed(f"no row got a score. {outcomes[0]['feedback']}")
+        return Commit(scores, data, extend=bool(item.parents))
+
+    async def _outcomes(self, ctx: Context, rows: Sequence[int]) -> list[Outcome]:
+        task = self.task
+        if isinstance(task, RowsTogether):
+            return await task.outcomes(ctx, self.seed, rows)
+        if isinstance(task, AdapterTask):
+            return list(map(_outcome, await all_runs(ctx, task, self.seed, "val", rows)))
+
+        async def run(branch: Context, number: int) -> Outcome:
+            place, is_baseline = divmod(number, self.variants)
+            if is_baseline:
+                assert isinstance(task, PromptTask), "only a prompt can have a baseline"
+                prompt, role = self.baseline_prompt, self.baseline_model or "task"
+                artifact = self.seed if prompt is None else {"prompt": prompt}
+                trace = await task.run(branch, artifact, "val", rows[place], model=role)
+            else:
+                trace = await task.run(branch, self.seed, "val", rows[place], traced=True)
+            own = sum((used for by, used in branch.used.items() if by != judge.ROLE), Usage())
+            spent = {"tokens": int(own.tokens), "cost": own.cost, "seconds": branch.seconds}
+            return {**_outcome(trace), **spent}  # type: ignore[typeddict-item]
+
         # The variants take turns, so that a server's bad minute hurts both alike.
-        outcomes = await ctx.map(self._outcome, range(self.variants * len(self.task.val)))
-        rows, baseline = outcomes[:: self.variants], outcomes[1::2] if self.variants > 1 else None
-        scores = {index: outcome["score"] for index, outcome in enumerate(rows)}
-        return Commit(scores, {"rows": rows, "baseline": baseline})
-
-    async def _outcome(self, ctx: Context, branch: int) -> Outcome:
-        index, is_baseline = divmod(branch, self.variants)
-        artifact, role = self.seed, (is_baseline and self.baseline_model) or "task"
-        if is_baseline and self.baseline_prompt is not None:
-            artifact = {"prompt": self.baseline_prompt}
-        trace = await self.task.run(ctx, artifact, "val", index, traced=True, model=role)
-        record = trace["records"][ANY_COMPONENT][0]
-        reply, feedback = (clip(record[name], _LONGEST_TEXT) for name in ("Reply", "Feedback"))
-        return Outcome(
-            score=trace["score"], reply=reply, feedback=feedback, refused=trace.get("refused")
-        )
+        return await ctx.map(run, range(self.variants * len(rows)))
 
 
-def is_baseline_call(key: str, variants: int) -> bool:
-    """Say which variant a logged call belongs to. Its key names its branch of the fan-out."""
-    return int(key.split(".")[1]) % variants == 1
+def _outcome(trace: Trace | Unscored) -> Outcome:
+    [record, *_] = trace["records"].get(ANY_COMPONENT) or [{}]
+    reply, feedback = (clip(record.get(name, ""), _LONGEST_TEXT) for name in ("Reply", "Feedback"))
+    refused = None if trace["score"] is None else trace.get("refused")
+    return Outcome(score=trace["score"], reply=reply, feedback=feedback, refused=refused)

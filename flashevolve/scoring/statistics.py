@@ -1,11 +1,17 @@
-"""Works out 95% intervals for scores, and compares two sets of scores row by row."""
+"""Works out 95% intervals for scores, and compares two sets of scores row by row.
+
+Rows are not always independent: copies of an input, or questions on one document, rise and fall
+together. Such rows form a group, and the groups are what is sampled. An interval then uses the
+cluster-robust variance with one degree of freedom less than there are groups, and the paired test
+flips the sign of whole groups. With one row in each group, these are the usual formulas.
+"""
 
 from __future__ import annotations
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import attrs
 
@@ -24,7 +30,7 @@ class Comparison:
 
     `margin` is half the 95% interval of the mean `gain`. `p_value` is the chance of so large a
     difference, either way, if the two were equally good. `fixed` and `broken` list the rows that
-    rose and fell, with the largest change first.
+    rose and fell, with the largest change first. `groups` counts the independent units.
     """
 
     rows: int
@@ -34,6 +40,7 @@ class Comparison:
     fixed: tuple[int, ...]
     broken: tuple[int, ...]
     largest: float = math.inf  # the most that the scale lets a score change
+    groups: int = attrs.Factory(lambda self: self.rows, takes_self=True)
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -47,41 +54,56 @@ class Comparison:
         return abs(self.gain) > self.margin and self.p_value < _LEVEL
 
 
-def compare(before: Mapping[int, float], after: Mapping[int, float]) -> Comparison:
-    """Compare the rows that both have scored. There must be at least one."""
+def compare(
+    before: Mapping[int, float], after: Mapping[int, float], groups: Sequence[Hashable] = ()
+) -> Comparison:
+    """Compare the rows that both have scored, of which there must be one. `groups` is by row."""
     gains = {row: round(after[row] - before[row], _DIGITS) for row in after if row in before}
     values, ranked = list(gains.values()), sorted(gains, key=lambda row: (-abs(gains[row]), row))
+    labels = [groups[row] for row in gains] if groups else ()
+    totals = [round(math.fsum(each), _DIGITS) for each in _grouped(values, labels)]
     return Comparison(
         rows=len(values),
         gain=statistics.fmean(values),
-        margin=margin(values),
-        p_value=_sign_flip_test([value for value in values if value]),
+        margin=margin(values, labels),
+        p_value=_sign_flip_test([total for total in totals if total]),
         fixed=tuple(row for row in ranked if gains[row] > 0),
         broken=tuple(row for row in ranked if gains[row] < 0),
         largest=largest_change([*before.values(), *after.values()]),
+        groups=len(totals),
     )
 
 
-def margin(values: Sequence[float]) -> float:
+def margin(values: Sequence[float], groups: Sequence[Hashable] = ()) -> float:
     """Return half of Student's 95% interval of the values' mean.
 
     Values that are all alike have no spread, and still prove little. The margin then allows for
     the largest share of other rows that a sample of this size would miss one time in twenty.
     """
-    if len(set(values)) == 1:
-        return (abs(values[0]) or 1.0) * (1 - math.pow(_LEVEL, 1 / len(values)))
-    return _t_quantile(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
+    parts, mean = _grouped(values, groups), statistics.fmean(values)
+    if len({round(statistics.fmean(part), _DIGITS) for part in parts}) == 1:
+        return (abs(mean) or 1.0) * (1 - math.pow(_LEVEL, 1 / len(parts)))
+    spread = math.hypot(*(math.fsum(part) - mean * len(part) for part in parts))
+    error = spread * math.sqrt(len(parts) / (len(parts) - 1)) / len(values)
+    return _t_quantile(len(parts) - 1) * error
 
 
-def interval(scores: Sequence[float]) -> tuple[float, float]:
-    """Return the 95% interval of the mean: Wilson's for scores of 0 or 1, and else Student's."""
+def _grouped(values: Sequence[float], groups: Sequence[Hashable]) -> list[list[float]]:
+    parts = defaultdict[Hashable, list[float]](list)
+    for group, value in zip(groups or range(len(values)), values, strict=True):
+        parts[group].append(value)
+    return list(parts.values())
+
+
+def interval(scores: Sequence[float], groups: Sequence[Hashable] = ()) -> tuple[float, float]:
+    """Return the mean's 95% interval: Wilson's for independent 0s and 1s, and else Student's."""
     mean = statistics.fmean(scores)
-    if set(scores) <= {0.0, 1.0}:
+    if set(scores) <= {0.0, 1.0} and len(set(groups)) == len(groups):
         pull = Z**2 / len(scores)
         half = math.sqrt(pull * mean * (1 - mean) + pull**2 / 4) / (1 + pull)
         mean = (mean + pull / 2) / (1 + pull)
     else:
-        half = margin(scores)
+        half = margin(scores, groups)
     if _are_shares(scores):
         return max(0.0, mean - half), min(1.0, mean + half)
     return mean - half, mean + half

@@ -13,7 +13,7 @@ import attrs
 from flashevolve._util.reasoning import without_reasoning
 from flashevolve.backend import Message, Reply
 from flashevolve.context import Context
-from flashevolve.errors import RequestRefused
+from flashevolve.errors import RequestRefused, StageFailed
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.metrics import scoring
 from flashevolve.metrics.base import bad_score, is_score
@@ -50,7 +50,7 @@ class Trace(TypedDict):
 
 
 class Unscored(TypedDict):
-    """A run on which the judge gave no verdict. It is evidence of nothing, so leave it out."""
+    """A run that got no verdict. It is evidence of nothing, so leave it out."""
 
     row: int
     score: None
@@ -90,7 +90,11 @@ class PromptTask:
         row = getattr(self, split)[index]
         request = messages("\n\n".join(artifact.values()), row)
         schema = getattr(self.metric, "schema", None)
-        reply = await self.ask(ctx, split, index, request, model=model, schema=schema)
+        try:
+            reply = await self.ask(ctx, split, index, request, model=model, schema=schema)
+        except RequestRefused as error:
+            unsent = {"Input": shown_input(row), "Reply": "", "Feedback": str(error)}
+            return Unscored(row=index, score=None, records={ANY_COMPONENT: [unsent]})
         score, feedback, objectives = await self._verdict(ctx, split, index, reply)
         if reply.finish == "length" and score is not None and score < 1:
             feedback = f"The reply ran out of tokens. {feedback}"
@@ -117,10 +121,15 @@ class PromptTask:
         model: str = "task",
         **settings: Any,
     ) -> Reply:
-        """Make a row's metric call. A request that the server rejects comes back as a refusal."""
+        """Make a row's metric call. A request that the server rejects comes back as a refusal.
+
+        One that the budget could not pay for is no fault of the candidate's, so it is raised.
+        """
         try:
             reply = await ctx.complete(model, request, metric_call=True, **settings)
         except RequestRefused as error:
+            if error.cause == "over_budget":
+                raise
             reply = Reply("", finish="refusal", note=str(error))
         if reply.finish == "refusal":
             ctx.report_bad_reply("refused", f"{row_name(split, index)}: {_refusal(reply)}")
@@ -324,7 +333,9 @@ async def runs(
         )
     else:
         async with ctx.fan_out(run, rows) as results:
-            yield _Scored(results, len(rows) if split == "val" and len(rows) == len(task.val) else 0)
+            yield _Scored(
+                results, len(rows) if split == "val" and len(rows) == len(task.val) else 0
+            )
 
 
 async def all_runs(

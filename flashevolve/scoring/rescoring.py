@@ -1,0 +1,289 @@
+"""Notices that the code behind a score has changed, and scores the recorded replies again.
+
+A scoring's *version* is a hash of everything that turns a reply into a score: the metric and its
+settings, the judge, the user's functions, every file of theirs that those import, and an agent's
+project. Scores of different versions are never compared. A new version runs the scoring afresh,
+but a request that an earlier one has already put to the same model gets the recorded reply. So a
+mended metric needs no task model, and a mended agent pays only for the requests that now differ.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dis
+import functools
+import hashlib
+import json
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+import attrs
+
+from flashevolve import bad_replies
+from flashevolve import events as ev
+from flashevolve.errors import ConfigError, LogError
+from flashevolve.history.history import REPLACED, History, scorings_in, state_of
+from flashevolve.history.index import INDEX_NAME
+from flashevolve.log import serialization
+from flashevolve.log.files import LOG_NAME, make_private
+from flashevolve.metrics import judge
+from flashevolve.models.model import describe_model
+from flashevolve.runtime.job import Job
+from flashevolve.runtime.startup import SHAPE_REPLIES, beginning
+from flashevolve.scoring.evaluation import Evaluation
+from flashevolve.values import Json
+
+_CONSTANTS = (str, bytes, int, float, type(None))
+_ROWS = ("train", "val", "originals")
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+@runtime_checkable
+class Fingerprinted(Protocol):
+    """A part of a task whose behaviour is in files that Python does not import."""
+
+    def fingerprint(self) -> str:
+        """Return a hash of those files' contents."""
+
+
+def version_of(job: Job) -> str:
+    """Return the version of a job that scores rows."""
+    parts: list[object] = [ev.RELEASE]
+    if model := job.models.get(judge.ROLE):
+        parts.append(_replier(describe_model(model)))
+        parts += _Walk().through(model.source)
+    for field in attrs.fields(type(job.workflow)):
+        if field.name not in ("seed", "first_batch", "baseline_prompt"):
+            parts += _Walk().through(getattr(job.workflow, field.name))
+    return digest(parts)
+
+
+def digest(value: object) -> str:
+    return hashlib.blake2b(json.dumps(value, default=repr).encode(), digest_size=6).hexdigest()
+
+
+class _Walk:
+    """Yields what the behaviour of a value rests on, which is the same in every process.
+
+    The state of a user's objects is left out, since a cache or a counter changes as they run.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[int, object] = {}
+        self._files: set[Path] = set()
+
+    def through(self, value: object) -> Iterator[object]:
+        if isinstance(value, _CONSTANTS):
+            yield value
+            return
+        if id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        match value:
+            case serialization.Code():
+                yield from self.through(value.load())
+            case functools.partial():
+                yield from self._all([value.func, *value.args, *value.keywords.values()])
+            case types.MethodType():
+                yield from self._all([value.__func__, value.__self__])
+            case types.FunctionType():
+                yield from self._function(value)
+            case types.ModuleType():
+                yield from self._module(value.__name__)
+            case tuple():
+                yield from self._all(value)
+            case type():
+                if _is_users(value.__module__):
+                    yield from self._module(value.__module__)
+                    yield from self._all(filter(callable, [*vars(value).values(), *value.__bases__]))
+            case _:
+                yield from self._instance(value)
+
+    def _all(self, values: Iterable[object]) -> Iterator[object]:
+        for value in values:
+            yield from self.through(value)
+
+    def _instance(self, value: object) -> Iterator[object]:
+        kind = type(value)
+        if _is_ours(kind.__module__) and attrs.has(kind):
+            yield kind.__name__
+            if isinstance(value, Fingerprinted):
+                yield value.fingerprint()
+            for field in (each for each in attrs.fields(kind) if each.name not in _ROWS):
+                held = getattr(value, field.name)
+                if field.eq:
+                    yield from [held] if _is_data(held) else self.through(held)
+        else:
+            yield from self.through(kind)
+            if _is_users(kind.__module__) or _is_ours(kind.__module__):
+                yield from self._all(filter(callable, getattr(value, "__dict__", {}).values()))
+            yield from self.through(getattr(value, "__wrapped__", None))
+
+    def _function(self, function: types.FunctionType) -> Iterator[object]:
+        """Go by the compiled code too, since a notebook has no file, and a file may be newer."""
+        cells = {}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # it is not set yet
+                cells[name] = cell.cell_contents
+        if not _is_users(function.__module__):  # it may wrap one of theirs
+            yield function.__qualname__
+            yield from self._module(function.__module__)
+            yield from self._all(filter(callable, cells.values()))
+            return
+        yield from self._module(function.__module__)
+        steps = list(_instructions(function.__code__))
+        yield [(step.opname, _argument(step)) for step in steps]
+        names = {**function.__globals__, **cells}
+        changing = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+        read = (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"))
+        yield from self._all(names.get(name) for name in read if name not in changing)
+        yield from self._all([function.__defaults__, *(function.__kwdefaults__ or {}).values()])
+
+    def _module(self, name: str | None) -> Iterator[object]:
+        file = getattr(sys.modules.get(name or ""), "__file__", None)
+        if name and file and not _is_ours(name) and not _is_standard(name):
+            yield from self._file(Path(file).absolute())
+
+    def _file(self, path: Path) -> Iterator[object]:
+        """Yield a file's hash and those of all that it imports. A library counts by its date."""
+        if path in self._files:
+            return
+        self._files.add(path)
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            if _INSTALLED.intersection(path.parts):
+                yield path.stat().st_mtime
+                return
+            yield hashlib.blake2b(source := path.read_bytes()).hexdigest()
+            for imported in _imported_files(ast.parse(source), path):
+                yield from self._file(imported)
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "flashevolve"
+
+
+def _is_standard(module: str) -> bool:
+    return module != "__main__" and module.partition(".")[0] in sys.stdlib_module_names
+
+
+def _is_users(module: str | None) -> bool:
+    file = getattr(sys.modules.get(module := module or ""), "__file__", None) or ""
+    return not (_is_ours(module) or _is_standard(module) or _INSTALLED & {*Path(file).parts})
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(_is_data, value.values()))
+    return all(map(_is_data, value)) if isinstance(value, list | tuple) else isinstance(value, _CONSTANTS)
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    for step in dis.get_instructions(code):
+        yield from _instructions(step.argval) if isinstance(step.argval, types.CodeType) else [step]
+
+
+def _argument(step: dis.Instruction) -> str:
+    value = step.argval
+    return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
+
+
+def _imported_files(tree: ast.AST, path: Path) -> Iterator[Path]:
+    """Find the files that a module imports anywhere in its code, without importing them."""
+    for node in ast.walk(tree):
+        places = [str(path.parent), *sys.path]
+        if isinstance(node, ast.ImportFrom):
+            names = [f"{node.module or ''}.{each.name}".lstrip(".") for each in node.names]
+            places = [str(path.parents[node.level - 1])] if node.level else places
+        else:
+            names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+        for name in names:
+            if getattr(node, "level", 0) or not (_is_ours(name) or _is_standard(name)):
+                yield from _files_of(name, places)
+
+
+def _files_of(name: str, places: list[str]) -> Iterator[Path]:
+    """Yield the files of a dotted name's packages and module, as far as they exist."""
+    for part in name.split("."):
+        if (spec := PathFinder.find_spec(part, places)) is None:
+            return
+        if spec.origin:
+            yield Path(spec.origin).absolute()
+            places = [str(Path(spec.origin).parent)] if spec.submodule_search_locations else []
+        else:
+            places = [str(Path(place, part)) for place in places]  # a package with no __init__
+
+
+def with_earlier_replies(job: Job, folders: Iterable[Path]) -> Job:
+    """Let a job reuse the replies that the runs in these folders had from its models."""
+    models = {role: _replier(describe_model(model)) for role, model in job.models.items()}
+    replies = defaultdict[str, list[ev.ModelCalled]](list)
+    for folder in folders:
+        with contextlib.suppress(ConfigError, LogError):
+            then = state_of(history := History(folder)).models
+            # A judge given as a function may be just what has changed.
+            roles = {role for role in then if _replier(then[role]) == models.get(role)}
+            roles -= set() if then.get(judge.ROLE, {}).get("source") else {judge.ROLE}
+            for call in filter(_is_paid_reply, history.events()):
+                if isinstance(call, ev.ModelCalled) and call.request["model"] in roles:
+                    replies[_request_key(call.request)].append(call)
+
+    def earlier_reply(request: Json) -> ev.ModelCalled | None:
+        found = replies.get(_request_key(request))
+        return found.pop(0) if found else None
+
+    return attrs.evolve(job, earlier_reply=earlier_reply) if replies else job
+
+
+def _is_paid_reply(event: ev.Event) -> bool:
+    if not isinstance(event, ev.ModelCalled) or event.reused or event.reply is None:
+        return False
+    return not event.key.endswith((bad_replies.PROBE, bad_replies.CUT))
+
+
+def _request_key(request: Json) -> str:
+    return hashlib.blake2b(json.dumps(request, sort_keys=True).encode()).hexdigest()
+
+
+def _replier(described: Json) -> list[Json]:
+    return [described.get(name) for name in SHAPE_REPLIES]
+
+
+def by_todays_code(job: Job) -> Job:
+    """Return an evaluation's job, having set aside any log that other code scored in its folder.
+
+    Any other difference from that log is left for the resume to refuse.
+    """
+    if job.run_dir is None or not isinstance(job.workflow, Evaluation):
+        return job
+    job = attrs.evolve(job, notes={**job.notes, "version": version_of(job)})
+    if _is_outdated(job, History(job.run_dir)):
+        beginning(job)  # a job that is refused leaves the folder as it was
+        make_private(aside := job.run_dir / REPLACED / str(len(scorings_in(job.run_dir)) + 1))
+        (job.run_dir / INDEX_NAME).unlink(missing_ok=True)
+        (job.run_dir / LOG_NAME).rename(aside / LOG_NAME)
+    return with_earlier_replies(job, scorings_in(job.run_dir))
+
+
+def _is_outdated(job: Job, history: History) -> bool:
+    try:
+        state = state_of(history)
+    except ConfigError:
+        return False  # a new run
+    then, now, notes = state.began.workflow, serialization.describe(job.workflow), state.began.notes
+    if history.is_live() or not isinstance(notes, dict) or notes.get("command") != "eval":
+        return False
+
+    def asked(workflow: Json, models: Json) -> Json:
+        inputs = [row.get("input") for row in workflow["task"]["val"]]
+        repliers = {role: _replier(each) for role, each in models.items() if role != judge.ROLE}
+        return workflow["seed"], workflow["baseline_prompt"], inputs, repliers
+
+    models = {role: describe_model(model) for role, model in job.models.items()}
+    is_same_question = asked(then, state.models) == asked(now, models)
+    return is_same_question and notes.get("version") != job.notes["version"]
