@@ -15,7 +15,11 @@ PROBE, CUT = ">probe", ">cut"
 """These end the key of a call that was paid for, but whose reply no stage was given."""
 CUT_OFF_EFFECT = "A row's answer is still scored as far as it goes; a rewrite may be dropped."
 
-_REFUSALS: dict[str, ev.BadReplyCause] = {"filtered": "filtered", "too_long": "oversize", "over_budget": "oversize"}
+_REFUSALS: dict[str, ev.BadReplyCause] = {
+    "filtered": "filtered",
+    "too_long": "oversize",
+    "over_budget": "oversize",
+}
 _EXCERPT = 120
 _MEANINGS: dict[ev.BadReplyCause, str] = {
     "filtered": "was blocked by a content filter",

@@ -22,7 +22,9 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypeAlias
 
-RefusalCause: TypeAlias = Literal["filtered", "too_long", "unsupported", "over_budget", "invalid", "other"]
+RefusalCause: TypeAlias = Literal[
+    "filtered", "too_long", "unsupported", "over_budget", "invalid", "other"
+]
 
 
 class FlashEvolveError(Exception):

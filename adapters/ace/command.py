@@ -11,7 +11,7 @@ import attrs
 from flashevolve.adapters.ace.api import format_of, prepare
 from flashevolve.adapters.ace.playbook import Playbook
 from flashevolve.adapters.ace.state import COMPONENT
-from flashevolve.adapters.ace.workflow import Ace
+from flashevolve.adapters.ace.workflow import Ace, PlaybookTask
 from flashevolve.algorithm import Algorithm, Brief, Effort, FlagGroup
 from flashevolve.budget import Budget
 from flashevolve.cli.flags import amount, given, natural, path, whole
@@ -22,6 +22,7 @@ from flashevolve.metrics.selection import score_range
 from flashevolve.pool import Artifact
 from flashevolve.rows.dataset import Dataset
 from flashevolve.rows.row import Row
+from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.tasks.preparing import with_default
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
@@ -114,7 +115,7 @@ class AceAlgorithm(Algorithm):
     def scoring(self, workflow: Workflow, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
         assert isinstance(workflow, Ace)
         task = attrs.evolve(workflow.task, train=[], val=list(rows))
-        return Ace(seed=artifact, task=task, generator=workflow.generator, epochs=0)
+        return Evaluation(seed=artifact, task=PlaybookTask(task, workflow.generator))
 
 
 def _playbook(brief: Brief) -> Playbook | Path | None:

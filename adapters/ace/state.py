@@ -63,11 +63,6 @@ class AceConfig(Workflow):
     def prompts(self) -> Prompts:
         return Prompts(self.generator.instruction, self.hint)
 
-    @property
-    def keeps_replies(self) -> bool:
-        """Say whether a score comes with each row's reply, as in a run that only scores."""
-        return not self.epochs and not self.online
-
     def objection(self, edit: Edit) -> str | None:
         """Say why an edit may not enter the playbook, if it may not."""
         if len(edit["text"]) > _MAX_BULLET:

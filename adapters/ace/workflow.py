@@ -13,7 +13,7 @@ from flashevolve._util.text import one_line
 from flashevolve.adapters.ace import edits as embeddings
 from flashevolve.adapters.ace import replies
 from flashevolve.adapters.ace.edits import Edit, Head, Tag, described
-from flashevolve.adapters.ace.generator import Attempt
+from flashevolve.adapters.ace.generator import Attempt, Generator
 from flashevolve.adapters.ace.playbook import Bullet, Playbook, as_bullet_text, section_called
 from flashevolve.adapters.ace.prompts import MAX_TEXT, correction
 from flashevolve.adapters.ace.state import (
@@ -40,7 +40,14 @@ from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
 from flashevolve.rows.row import images_of
 from flashevolve.tasks.reflection import ask_within
-from flashevolve.tasks.task import require_verdicts
+from flashevolve.tasks.task import (
+    ANY_COMPONENT,
+    PromptTask,
+    Split,
+    Trace,
+    Unscored,
+    require_verdicts,
+)
 from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Stage
@@ -393,10 +400,43 @@ class Validate:
             require_verdicts(len(rows) - len(scores), len(rows))
         if item.id == SEED_ITEM:
             warn_of_range(scores.values(), max(1.0, config.generator.perfect_score))
-        if config.keeps_replies:
-            replies = [{"reply": each["answer"], "feedback": each["feedback"]} for each in attempts]
-            return Commit(scores, {"rows": replies})
         return Commit(scores, extend=config.online)
+
+
+@attrs.frozen
+class PlaybookTask:
+    """Runs a playbook on a row as ACE does, for scoring it on held-out rows."""
+
+    rows: PromptTask
+    generator: Generator
+
+    @property
+    def train(self) -> Sequence[Json]:
+        return self.rows.train
+
+    @property
+    def val(self) -> Sequence[Json]:
+        return self.rows.val
+
+    async def run(
+        self,
+        ctx: Context,
+        artifact: Artifact,
+        split: Split,
+        index: int,
+        *,
+        traced: bool,
+        components: Sequence[str] | None = None,
+    ) -> Trace | Unscored:
+        playbook = _parsed(artifact[COMPONENT])
+        made = await self.generator.attempt(ctx, self.rows, playbook, (split, index))
+        records = {ANY_COMPONENT: [{"Reply": made["answer"], "Feedback": made["feedback"]}]}
+        if made["score"] is None:
+            return Unscored(row=index, score=None, records=records)
+        return Trace(row=index, score=made["score"], records=records)
+
+
+_parsed = functools.lru_cache(2)(Playbook.parse)
 
 
 # Joins ACE's stages, state and schedule into a workflow.

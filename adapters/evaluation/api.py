@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import statistics
@@ -20,33 +21,36 @@ from flashevolve.log.files import Folder
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.models.model import ModelLike
 from flashevolve.result import Result
+from flashevolve.rows.dataset import group_label, groups_of
 from flashevolve.rows.row import shown_input
 from flashevolve.runtime.host import Host
 from flashevolve.runtime.job import Job
 from flashevolve.scoring import statistics as noise
 from flashevolve.scoring.decision import change
-from flashevolve.scoring.evaluation import Evaluation, Outcome, is_baseline_call
+from flashevolve.scoring.evaluation import Evaluation, Outcome
+from flashevolve.scoring.rescoring import by_todays_code
 from flashevolve.tasks.inputs import metric_name
-from flashevolve.tasks.task import prompt_task
+from flashevolve.tasks.task import PromptTask, prompt_task
 from flashevolve.values import Json, plain
-
-# Reads an evaluation's scores from its run, and decides whether it passes its gate.
-
 
 _ROUNDING = 1e-9  # so that a mean of exactly the least score passes
 
 
 @attrs.frozen
 class RowScore:
-    """One row's score. `place` says where the row is, and `refused` why it got no answer."""
+    """One row's score. `place` says where the row is, and `refused` why it got no answer.
+
+    The score is None if the judge gave no verdict.
+    """
 
     index: int
     place: str
     input: str
-    score: float
+    score: float | None
     reply: str
     feedback: str
     refused: str | None
+    seconds: float = 0.0
 
 
 @attrs.frozen
@@ -54,7 +58,8 @@ class VariantScore:
     """How one prompt did on one model. `interval` is the 95% interval of the `mean`.
 
     `tokens` and `cost` are those of its own calls, without the judge's. `worst` has the indices of
-    the rows that fell short of a perfect score, the worst first.
+    the rows that fell short of a perfect score, the worst first. The rows in `unscored` got no
+    verdict, and are left out of the mean.
     """
 
     name: str
@@ -64,6 +69,7 @@ class VariantScore:
     cost: float
     worst: tuple[int, ...] = attrs.field(repr=False)
     rows: tuple[RowScore, ...] = attrs.field(repr=False)
+    unscored: tuple[int, ...] = attrs.field(default=(), repr=False)
 
 
 @attrs.frozen
@@ -96,8 +102,13 @@ class EvalResult:
         return self.candidate.mean
 
     @property
+    def is_complete(self) -> bool:
+        """Whether every row has a verdict."""
+        return not (self.candidate.unscored or (self.baseline and self.baseline.unscored))
+
+    @property
     def passed(self) -> bool:
-        """Whether every condition of the gate holds. With none, it passes."""
+        """Whether every condition of the gate holds, on every row. With none, it passes."""
         return all(check.passed for check in self.checks)
 
     @property
@@ -129,51 +140,58 @@ class EvalResult:
 
 
 def read(result: Result, notes: Json, events: Iterable[ev.Event]) -> EvalResult | None:
-    """Return the scores in a run's events, or None if it has not scored every row."""
+    """Return the scores in a run's events, or None if it has not run every row."""
     if result.best_score is None:
         return None
     form, kept, names = ResultFormat.in_notes(notes), result.pool.best.data, notes["names"]
-    rows: Json = ()
-    spent = [[0, 0.0], [0, 0.0]]
-    for event in events:
-        if isinstance(event, ev.Began):
-            rows = event.workflow["task"]["val"]
-        elif (
-            isinstance(event, ev.ModelCalled) and event.reply and event.request["model"] != "judge"
-        ):
-            totals = spent[is_baseline_call(event.key, len(names))]
-            totals[0] += event.reply.prompt_tokens + event.reply.completion_tokens
-            totals[1] += event.cost
-    inputs = [shown_input(row) for row in rows]
-    places = notes.get("places") or [f"row {index}" for index in range(len(inputs))]
+    rows = next(each for each in events if isinstance(each, ev.Began)).workflow["task"]["val"]
+    places = notes.get("places") or [f"row {index}" for index in range(len(rows))]
+    groups = notes.get("groups") or groups_of(rows)
 
-    def variant(name: str, outcomes: Sequence[Outcome], totals: Sequence[float]) -> VariantScore:
-        scores = [outcome["score"] for outcome in outcomes]
-        low, high = sorted(map(form.shown, noise.interval(scores)))
-        perfect = max(1.0, *scores)
-        worst = sorted(
-            (n for n, each in enumerate(scores) if each < perfect), key=scores.__getitem__
+    def row_score(n: int, outcome: Outcome) -> RowScore:
+        texts = outcome["reply"], outcome["feedback"], outcome.get("refused")
+        shown = None if outcome["score"] is None else form.shown(outcome["score"])
+        return RowScore(
+            n, places[n], shown_input(rows[n]), shown, *texts, outcome.get("seconds", 0)
         )
-        listed = (
-            RowScore(n, places[n], inputs[n], **{**outcome, "score": form.shown(scores[n])})  # type: ignore[arg-type]
-            for n, outcome in enumerate(outcomes)
-        )
-        mean = form.shown(statistics.fmean(scores))
+
+    def variant(name: str, outcomes: Sequence[Outcome]) -> VariantScore:
+        scores = _scores(outcomes)
+        ends = noise.interval(list(scores.values()), [groups[n] for n in scores])
+        low, high = sorted(map(form.shown, ends))
+        perfect = max(1.0, *scores.values())
         return VariantScore(
-            name, mean, (low, high), int(totals[0]), totals[1], tuple(worst), tuple(listed)
+            name,
+            mean=form.shown(statistics.fmean(scores.values())),
+            interval=(low, high),
+            tokens=sum(outcome.get("tokens", 0) for outcome in outcomes),
+            cost=sum(outcome.get("cost", 0.0) for outcome in outcomes),
+            worst=tuple(sorted((n for n in scores if scores[n] < perfect), key=scores.__getitem__)),
+            rows=tuple(itertools.starmap(row_score, enumerate(outcomes))),
+            unscored=tuple(n for n in range(len(outcomes)) if n not in scores),
         )
 
-    candidate, baseline, comparison = variant(names[-1], kept["rows"], spent[0]), None, None
+    candidate, baseline, comparison = variant(names[-1], kept["rows"]), None, None
     if kept["baseline"]:
-        baseline = variant(names[0], kept["baseline"], spent[1])
-        before = {index: outcome["score"] for index, outcome in enumerate(kept["baseline"])}
-        comparison = noise.compare(before, result.pool.best.scores)
+        before = _scores(kept["baseline"])
+        if not before.keys() & result.pool.best.scores.keys():
+            return None
+        baseline = variant(names[0], kept["baseline"])
+        comparison = noise.compare(before, result.pool.best.scores, groups)
     checks = []
     if notes.get("min_score") is not None:
         checks.append(_reaches(candidate, notes["min_score"], form))
     if notes.get("fail_if_worse") and comparison:
         checks.append(_is_no_worse(comparison))
+    unscored = sorted({*candidate.unscored, *(baseline.unscored if baseline else ())})
+    if checks and unscored:  # any of them could tip the gate, so it says nothing else
+        message = f"{len(unscored):,} of {count(len(rows), 'row')} got no verdict."
+        checks = [Check("every row is scored", False, message, tuple(unscored))]
     return EvalResult(candidate, baseline, comparison, tuple(checks), form, result)
+
+
+def _scores(outcomes: Sequence[Outcome]) -> dict[int, float]:
+    return {n: each["score"] for n, each in enumerate(outcomes) if each["score"] is not None}
 
 
 def _reaches(scored: VariantScore, least: float, form: ResultFormat) -> Check:
@@ -186,7 +204,9 @@ def _reaches(scored: VariantScore, least: float, form: ResultFormat) -> Check:
     message = f"the mean, {score(scored.mean)}, {'meets' if passed else 'misses'} {least:g}."
     if scored.interval[0] < least < scored.interval[1]:
         message += " Its 95% interval includes that score, so other rows could go the other way."
-    short = tuple(row.index for row in scored.rows if not is_enough(row.score))
+    short = tuple(
+        row.index for row in scored.rows if row.score is not None and not is_enough(row.score)
+    )
     return Check("min-score", passed, message, short)
 
 
@@ -194,9 +214,6 @@ def _is_no_worse(found: noise.Comparison) -> Check:
     is_worse = found.is_clear and found.gain < 0
     message = f"the second is {'' if is_worse else 'not '}clearly worse than the first."
     return Check("fail-if-worse", not is_worse, message, found.broken)
-
-
-# `evaluate`: scores one prompt or compares two, from Python.
 
 
 def evaluate(
@@ -207,6 +224,7 @@ def evaluate(
     metric: Any = None,
     min_score: float | None = None,
     fail_if_worse: bool = False,
+    group: str | None = None,
     budget: Budget | None = None,
     run_dir: Folder | None = None,
 ) -> EvalResult:
@@ -215,7 +233,9 @@ def evaluate(
     `rows` is a list or a data file. `metric` is one of `flashevolve.data`'s, or a function of a
     row and a reply; by default it is chosen from the rows. The result has `passed` if the last
     variant reaches `min_score` and, with `fail_if_worse`, is not clearly worse than the first.
-    The same call with the same `run_dir` resumes. Raises `RunFailed` unless every row is scored.
+    A row with no verdict fails either gate. Rows with one value in the column `group` count as one
+    observation. The same call with the same `run_dir` resumes, and if the metric has changed it
+    scores the recorded replies again. Raises `RunFailed` unless every row is run.
     """
     prompts, models = _listed(prompt), _listed(model)
     notes: dict[str, Json] = {}
@@ -226,15 +246,20 @@ def evaluate(
             rubric=getattr(metric, "rubric", ""),
             metric=metric_name(metric),
             split=False,
+            group=group,
         )
         metric = metric or data.choose_metric(None, dataset)[1]
         rows, notes["places"] = dataset.val, list(map(dataset.place_of, dataset.val))
+    elif group is not None:
+        if not all(group in row for row in rows):
+            raise ConfigError(f"group names a key that every row has, got {group!r}")
+        notes["groups"] = [group_label(row[group]) for row in rows]
     workflow, roles = plan(rows, prompts, models, metric)
     names = ["the first", "the second"] if workflow.variants > 1 else ["the prompt"]
     notes |= gate_notes(workflow, names, min_score, fail_if_worse)
     job = Job(workflow, roles, budget=budget or Budget(), run_dir=run_dir, notes=notes)
     with Host() as host:
-        run = host.start(job)
+        run = host.start(by_todays_code(job))
         result = run.wait()
         found = read(result, job.notes, run.events())
     if found is None:
@@ -268,6 +293,7 @@ def gate_notes(
     workflow: Evaluation, names: Sequence[str], min_score: float | None, fail_if_worse: bool
 ) -> dict[str, Json]:
     """Return the notes from which an evaluation's result is read, and refuse a senseless gate."""
+    assert isinstance(workflow.task, PromptTask)
     scale = data.score_range(workflow.task.metric)
     if fail_if_worse and workflow.variants == 1:
         raise ConfigError("failing if worse takes a comparison: give two prompts, or two models")

@@ -1,4 +1,4 @@
-"""`flashevolve eval`: its flags, its summary and its exit codes."""
+"""`flashevolve eval`: its flags, its summary, its JUnit report and its exit codes."""
 
 from __future__ import annotations
 
@@ -38,10 +38,8 @@ from flashevolve.models.model import Model
 from flashevolve.result import Result
 from flashevolve.runtime.job import Job
 from flashevolve.scoring.evaluation import Evaluation
+from flashevolve.tasks.task import PromptTask
 from flashevolve.values import Json
-
-# Writes an evaluation as JUnit XML, the test report that CI services read.
-
 
 _NAME = "flashevolve eval"
 MARK = f'<testsuites name="{_NAME}"'.encode()
@@ -53,18 +51,19 @@ def as_junit(fields: dict[str, Json]) -> bytes:
     A row fails only if it counts against a condition that failed, so that the report is red
     exactly when the exit code is. An evaluation that did not finish has one case, with an error.
     """
-    root = Element("testsuites", name=_NAME)
-    gate = SubElement(root, "testsuite", name="gate")
+    root = Element("testsuites", name=_NAME, time=f"{fields.get('seconds') or 0:.3f}")
+    gate = SubElement(root, "testsuite", name="gate", time="0")
     if fields.get("passed") is None:
-        case = SubElement(gate, "testcase", classname="gate", name="every row is scored")
+        case = SubElement(gate, "testcase", classname="gate", name="every row is scored", time="0")
         SubElement(case, "error", message=_text(fields["error"]))
     else:
         blamed: set[int] = set()
         for check in fields["checks"]:
-            case = SubElement(gate, "testcase", classname="gate", name=check["name"])
+            case = SubElement(gate, "testcase", classname="gate", name=check["name"], time="0")
             _say(case, check["message"], check["message"], failed=not check["passed"])
             blamed.update(() if check["passed"] else check["rows"])
-        _add_rows(SubElement(root, "testsuite", name="rows"), fields["candidate"]["rows"], blamed)
+        suite = SubElement(root, "testsuite", name="rows", time=root.attrib["time"])
+        _add_rows(suite, fields["candidate"]["rows"], blamed)
     for element in (root, *root):
         for name, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
             element.set(name, str(len(element.findall(f".//{tag}"))))
@@ -76,9 +75,12 @@ def as_junit(fields: dict[str, Json]) -> bytes:
 def _add_rows(suite: Element, rows: list[Json], blamed: set[int]) -> None:
     for row in rows:
         name = _text(f"{row['place']}: {one_line(row['input'], 60)}")
-        case = SubElement(suite, "testcase", classname="rows", name=name)
-        detail = f"Score: {row['score']:g}\nReply: {row['reply']}\nFeedback: {row['feedback']}"
-        _say(case, f"scored {row['score']:g}", detail, failed=row["index"] in blamed)
+        time = f"{row['seconds']:.3f}"
+        case = SubElement(suite, "testcase", classname="rows", name=name, time=time)
+        score = "none" if row["score"] is None else f"{row['score']:g}"
+        detail = f"Score: {score}\nReply: {row['reply']}\nFeedback: {row['feedback']}"
+        message = "got no verdict" if row["score"] is None else f"scored {score}"
+        _say(case, message, detail, failed=row["index"] in blamed)
 
 
 def _say(case: Element, message: str, detail: str, *, failed: bool) -> None:
@@ -91,9 +93,6 @@ def _say(case: Element, message: str, detail: str, *, failed: bool) -> None:
 def _text(text: str) -> str:
     """Spell out the characters that XML cannot hold."""
     return re.sub("[\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], visible(text))
-
-
-# `flashevolve eval`: its flags, its summary and its exit codes.
 
 
 _MOST_ROWS, _WIDTH = 5, 100
@@ -121,7 +120,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     of_two = "of the first of two models; --price is the second's"
     add("--baseline-price", type=price, metavar="IN,OUT", help=of_two)
     flags.add_code_flags(parser)
-    parser.epilog = "exit codes: 0 passed, 1 failed the gate, 2 bad input, 3 could not finish"
+    parser.epilog = (
+        "exit codes: 0 passed, 1 failed the gate, 2 bad input, 3 could not score every row"
+    )
 
 
 def run(options: argparse.Namespace) -> Answer:
@@ -190,7 +191,7 @@ def _names(prompts: Sequence[Path | str], models: Sequence[str]) -> list[str]:
 
 def _preview(job: Job, dataset: data.Dataset) -> Answer:
     workflow = job.workflow
-    assert isinstance(workflow, Evaluation)
+    assert isinstance(workflow, Evaluation) and isinstance(workflow.task, PromptTask)
     task = attrs.evolve(workflow.task, val=workflow.task.val[:1])
     calls = workflow.variants * len(dataset.val)
     lines = [("Metric calls", f"{calls:,}, {estimate.usage(job, dataset.val, calls)}")]
@@ -228,7 +229,7 @@ def summarize(result: Result, notes: Json) -> Answer:
         *_row_lists(found),
         summary.table(line for line in ending if line[0] != "Stopped"),
     ]
-    status = 0 if found.passed else 1
+    status = 0 if found.passed else 1 if found.is_complete else EVAL.error_status
     return Answer("\n\n".join(filter(None, paragraphs)), {**found.as_json(), **totals}, status)
 
 
@@ -236,7 +237,8 @@ def _scores(found: EvalResult, notes: Json) -> Iterator[summary.Line]:
     rows = len(found.candidate.rows)
     variants = [found.baseline, found.candidate] if found.baseline else [found.candidate]
     yield from summary.labelled("Score", (_score(each) for each in variants))
-    yield from summary.labelled("Per call", (_per_call(each, rows) for each in variants))
+    yield from summary.labelled("No verdict", (_unscored(x) for x in variants if x.unscored))
+    yield from summary.labelled("Per call", (_per_call(x, rows) for x in variants if x.tokens))
     scale = found.form.score_range
     ends = ", from {:g}, the worst, to {:g}".format(*scale) if scale else ""
     yield "Metric", f"{notes.get('metric', 'as given')}{ends}, on {words.count(rows, 'row')}"
@@ -245,6 +247,10 @@ def _scores(found: EvalResult, notes: Json) -> Iterator[summary.Line]:
 def _score(scored: VariantScore) -> str:
     low, high = scored.interval
     return f"{scored.mean:.3f} (95%: {low:.3f} to {high:.3f})  {scored.name}"
+
+
+def _unscored(scored: VariantScore) -> str:
+    return f"{words.count(len(scored.unscored), 'row')}, left out of the score  {scored.name}"
 
 
 def _per_call(scored: VariantScore, rows: int) -> str:
@@ -258,8 +264,8 @@ def _row_lists(found: EvalResult) -> Iterator[str]:
         lists = {"Broken": found.comparison.broken, "Fixed": found.comparison.fixed}
     for title, indices in lists.items():
         shown = indices[:_MOST_ROWS]
-        part = f"{len(shown)} of " * (len(indices) > len(shown))
-        lines = [f"{title} ({part}{len(indices):,}){':' * bool(shown)}"]
+        part = f"{len(shown)} of " if len(indices) > len(shown) else ""
+        lines = [f"{title} ({part}{len(indices):,}){':' if shown else ''}"]
         for index in shown:
             before = found.baseline.rows[index] if found.baseline else None
             lines += _row_lines(found.candidate.rows[index], before)

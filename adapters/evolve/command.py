@@ -64,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--test", metavar="FILE", help="held-out tasks; split off too unless --val is given")
     add("--input", action="append", type=text, default=[], metavar="COL", help="for --metric")
     add("--answer", type=text, metavar="COL", help="for --metric; by default guessed")
+    add("--group", type=text, metavar="COL", help="tasks with one value here stay together")
     flags.add_scoring(parser)
     add = parser.add_argument_group("the search").add_argument
     add("--hint", type=text, metavar="TEXT", help="advice for the reflection model")
@@ -97,7 +98,7 @@ def run(options: argparse.Namespace) -> Answer:
         name, metric, sets = (
             score,
             None,
-            load_tasks(options.data, options.val, options.test, options.seed),
+            load_tasks(options.data, options.val, options.test, options.seed, options.group),
         )
     for warning in sets.warnings:
         note(f"warning: {warning}")

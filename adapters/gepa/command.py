@@ -9,17 +9,15 @@ from typing import Any
 import attrs
 
 from flashevolve.adapters.gepa.api import prepare
-from flashevolve.adapters.gepa.user_adapter import make_task
+from flashevolve.adapters.gepa.user_adapter import on_rows
 from flashevolve.algorithm import Brief, Effort, FlagGroup
-from flashevolve.context import Context
-from flashevolve.items import Commit, Item
 from flashevolve.pool import Artifact
 from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.search.command import SearchAlgorithm
 from flashevolve.search.workflow import EditSearch
-from flashevolve.tasks.task import AdapterTask, Task, prompt_task, scorer
+from flashevolve.tasks.task import AdapterTask, prompt_task
 from flashevolve.values import Json
-from flashevolve.workflow import AdmissionContext, Plan, Stage, Workflow
+from flashevolve.workflow import Plan, Workflow
 
 _PASSING = 1 / 3  # of proposals, which get as far as validation
 
@@ -55,7 +53,7 @@ class GepaAlgorithm(SearchAlgorithm):
     def scoring(self, workflow: Any, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
         task = workflow.task
         if isinstance(task, AdapterTask):
-            return Scoring(seed=artifact, task=make_task(rows, rows, task.program.adapter, None))
+            return Evaluation(seed=artifact, task=on_rows(task, rows))
         metric = task.evaluator if task.metric is None else task.metric
         task = prompt_task(rows, None, metric, seed=workflow.seed, names=("rows", "rows"))
         return Evaluation(seed=artifact, task=attrs.evolve(task, train=[]))
@@ -74,20 +72,3 @@ class GepaAlgorithm(SearchAlgorithm):
             "passes; one in three is taken to pass."
         )
         return Effort(likely=round(least + _PASSING * later), least=least, most=most, basis=basis)
-
-
-@attrs.frozen(kw_only=True)
-class Scoring(Workflow):
-    """Scores the seed on a task's validation rows, and ends."""
-
-    task: Task
-
-    def stages(self) -> Sequence[Stage]:
-        return [Stage(self.score, cost=len(self.task.val))]
-
-    def admit(self, state: None, opening: AdmissionContext) -> None:
-        return None
-
-    async def score(self, ctx: Context, item: Item) -> Commit:
-        scores = await ctx.map(scorer(self.task, self.seed, "val"), range(len(self.task.val)))
-        return Commit(dict(enumerate(scores)))

@@ -135,7 +135,9 @@ class _Replies:
         elif isinstance(metric, Judge):
             answer = None if call.charge else reply
             verdict = verdict_of(metric, self._row(place), without_reasoning(text), answer)
-        return {place: _trace(place[1], text, *verdict)} if verdict else {}
+        return (
+            {place: _trace(place[1], text, *verdict)} if verdict and verdict[0] is not None else {}
+        )
 
     def _row(self, place: Place) -> Json:
         return getattr(self._task, place[0])[place[1]]

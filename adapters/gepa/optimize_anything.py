@@ -33,7 +33,7 @@ from flashevolve.adapters.gepa.anything_task import (
     template,
 )
 from flashevolve.adapters.gepa.arguments import Arguments, arguments, has_no_effect
-from flashevolve.adapters.gepa.held_out import held_out_scores
+from flashevolve.adapters.gepa.held_out import held_out_scores, reserving
 from flashevolve.adapters.gepa.plan import choose_search, plan
 from flashevolve.adapters.gepa.result import GEPAResult
 from flashevolve.adapters.gepa.stoppers import (
@@ -121,6 +121,7 @@ def optimize_anything(
         first = first_candidate(planned.job, objective or "", background, examples)
         given = attrs.evolve(given, seed_candidate=first)
         planned = plan(_for_its_search(given, *aims, seedless=True))
+    planned = reserving(planned, test_rows) if test_rows else planned
     with capturing_stdio() if captures else contextlib.nullcontext():
         result = watched(planned, wandb_step_metric=step_metric)
         warn_if_only_the_seed(result)
@@ -129,7 +130,7 @@ def optimize_anything(
             "wall_time": result.run.seconds,
             "total_cost": result.run.cost,
         }
-        metadata |= held_out_scores(given, test_rows, result) if test_rows else {}
+        metadata |= held_out_scores(planned, test_rows, result) if test_rows else {}
     return attrs.evolve(result, _str_candidate_key=adapter.text_key, metadata=metadata)
 
 

@@ -20,7 +20,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import attrs
 import trio
@@ -436,6 +436,13 @@ def _adapter_task(program: Program) -> AdapterTask:
         program=program,
         score_range=program.score_range,
     )
+
+
+def on_rows(task: AdapterTask, rows: Sequence[Any]) -> AdapterTask:
+    """Return a task that scores other rows just as this one scores its validation rows."""
+    program = cast(Program, task.program)
+    program = attrs.evolve(program, train=[], val=list(rows), originals=Originals())
+    return attrs.evolve(task, train=[], val=list(map(_fingerprint, rows)), program=program)
 
 
 def _fingerprint(row: Any) -> str:

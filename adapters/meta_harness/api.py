@@ -36,6 +36,7 @@ from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Member
 from flashevolve.result import Result
 from flashevolve.rows.answers import distinct_labels
+from flashevolve.rows.dataset import keys_of, unseen
 from flashevolve.rows.python_rows import listed
 from flashevolve.rows.row import images_of, variable_values
 from flashevolve.rows.variables import variables_in
@@ -256,6 +257,7 @@ def prepare(
     trainset = listed("trainset", trainset)
     task = task_for("valset", valset)
     test = [] if testset is None else task_for("testset", testset).val
+    test = [test[place] for place in unseen(test, keys_of([*task.train, *task.val]))]
     models = {"task": as_model(task_lm), "reflection": as_model(reflection_lm or task_lm)}
     models |= judge_models(metric, default=models["reflection"])
     instruction = completed(instruction, task)
@@ -294,8 +296,9 @@ def optimize(job: Job) -> HarnessResult:
     if job.budget == Budget():
         raise ConfigError("give a budget: max_metric_calls, max_minutes, max_tokens or max_cost")
     result = run(job)
-    rows = job.notes["test"] if result.pool.confirmed else []
-    tested = score_held_out(job, result, rows).means if rows else {}
+    tested = (
+        score_held_out(job, result).means if job.notes["test"] and result.pool.confirmed else {}
+    )
     return harness_result(result, describe_model(job.models["task"]), tested)
 
 

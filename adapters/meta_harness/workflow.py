@@ -30,11 +30,12 @@ from flashevolve.adapters.sandbox import GuestFailed
 from flashevolve.context import Context
 from flashevolve.errors import RequestRefused, StageFailed
 from flashevolve.events import Event
-from flashevolve.items import Commit, Drop, Item, Outcome, Work
+from flashevolve.items import Drop, Item, Outcome, Work
 from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
+from flashevolve.scoring import evaluation
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Stage, Workflow
 
@@ -211,32 +212,45 @@ class MetaHarness(HarnessConfig):
 
 
 @attrs.frozen(kw_only=True)
-class Scoring(Workflow):
-    """Scores its seed and ends. Without `states`, the harness is trained first."""
+class HarnessTask:
+    """Runs a harness on held-out rows. Without `states`, it is trained first."""
 
     task: Task
     sandbox: Sandbox
     states: Mapping[str, str] | None = None
 
-    def stages(self) -> Sequence[Stage]:
-        return [Stage(self.score, name="score", cost=self.task.metric_calls)]
+    @property
+    def val(self) -> Sequence[Json]:
+        return self.task.val
+
+    @property
+    def metric_calls(self) -> int:
+        return self.task.metric_calls
 
     def unconfined(self) -> list[str]:
         return self.sandbox.unconfined()
 
-    def admit(self, state: None, admission: AdmissionContext) -> None:
-        return None
-
-    async def score(self, ctx: Context, item: Item) -> Commit:
-        trial = Evaluation(self.task, self.sandbox, self.seed[SOURCE], held_out=True)
+    async def outcomes(
+        self, ctx: Context, artifact: Artifact, rows: Sequence[int]
+    ) -> list[evaluation.Outcome]:
+        task = attrs.evolve(self.task, val=[self.task.val[row] for row in rows])
+        trial = Evaluation(task, self.sandbox, artifact[SOURCE], held_out=True)
         scored = await (trial.run(ctx) if self.states is None else trial.score(ctx, self.states))
-        return Commit(scored.scores, {"rows": scored.data["rows"]})
+        return [
+            {
+                "score": scored.scores.get(place),
+                "reply": each["reply"],
+                "feedback": each["feedback"],
+            }
+            for place, each in enumerate(scored.data["rows"])
+        ]
 
 
 def scoring_on(
     rows: Sequence[Json], search: Workflow, artifact: Artifact, states: Mapping[str, str] | None
-) -> Scoring:
+) -> Workflow:
     assert isinstance(search, MetaHarness)
     train = search.task.train if states is None else []
     task = attrs.evolve(search.task, train=train, val=list(rows))
-    return Scoring(seed=artifact, task=task, sandbox=search.sandbox, states=states)
+    harness = HarnessTask(task=task, sandbox=search.sandbox, states=states)
+    return evaluation.Evaluation(seed=artifact, task=harness)

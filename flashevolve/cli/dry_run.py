@@ -70,6 +70,8 @@ def held_out_cost(job: Job) -> str:
     """State what held-out scoring will add, as the end of a sentence about the budget."""
     if not (rows := held_out.rows_in(job.notes)):
         return ""
+    if job.budget.caps_usage:
+        return ", which covers the held-out score too"
     many = algorithm_of(job.notes).has_finalists
     calls = len(rows) * (1 if many else 2)
     what = f"{calls:,} held-out examples for each finalist"
@@ -78,7 +80,7 @@ def held_out_cost(job: Job) -> str:
         isinstance(row, dict) and "input" in row for row in rows
     ):
         return f", then {what}"
-    return f", then {what} ({usage(job, rows, calls)}, outside the budget)"
+    return f", then {what} ({usage(job, rows, calls)})"
 
 
 def usage(job: Job, rows: Sequence[Row], calls: int) -> str:

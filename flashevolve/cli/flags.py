@@ -114,6 +114,7 @@ def add_data_flags(parser: ArgumentParser, *, required: bool) -> None:
     add = parser.add_argument_group("columns, guessed by default").add_argument
     add("--input", action="append", type=text, default=[], metavar="COL", help="may be repeated")
     add("--answer", type=text, metavar="COL", help="the right answers; '' if there are none")
+    add("--group", type=text, metavar="COL", help="rows with one value here stay together")
     add_scoring(parser)
 
 

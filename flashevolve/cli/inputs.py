@@ -106,6 +106,7 @@ def load(options: argparse.Namespace, scoring: Scoring, prompt: str, **more: Any
         options.data,
         inputs=options.input,
         answer=options.answer,
+        group=options.group,
         prompt=prompt,
         rubric=scoring.rubric or "",
         metric=scoring.metric,

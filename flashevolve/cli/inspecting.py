@@ -24,7 +24,14 @@ from flashevolve.cli.summary import require_search
 from flashevolve.cli.terminal import content_text, duration, indented, note
 from flashevolve.errors import ConfigError, ReplayDiverged
 from flashevolve.history.edits import EditRecord
-from flashevolve.history.history import History, entries_of, events_until, state_of, story_of
+from flashevolve.history.history import (
+    HELD_OUT,
+    History,
+    entries_of,
+    events_until,
+    state_of,
+    story_of,
+)
 from flashevolve.history.index import Entry, is_listed
 from flashevolve.history.result_format import ResultFormat, is_passing, is_unscored
 from flashevolve.history.stories import Story, stories
@@ -37,7 +44,6 @@ from flashevolve.report.run import RunRecord, read
 from flashevolve.report.summary import edit_outcome
 from flashevolve.result import Result
 from flashevolve.runtime import replaying
-from flashevolve.scoring.held_out import FOLDER
 from flashevolve.values import Json, plain
 
 _REASON_WIDTH = 100
@@ -243,7 +249,7 @@ def _follow(monitor: Monitor, log: File) -> None:
 def replay(options: argparse.Namespace) -> Answer:
     """Check a run and its held-out scorings against the code."""
     run_dir = Path(options.folder).expanduser()
-    logs = sorted(run_dir.glob(f"{FOLDER}/*/{LOG_NAME}"))
+    logs = sorted(run_dir.glob(f"{HELD_OUT}/*/{LOG_NAME}"))
     # A kill can leave a scoring's log without its first record.
     scorings = [log.parent for log in logs if log.read_bytes().count(b"\n") > 1]
     replays = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import shlex
 from collections.abc import Iterable, Iterator
 
@@ -25,16 +24,23 @@ from flashevolve.history.history import History, state_of
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.models.model import Model, rebuild_model
 from flashevolve.pool import Artifact
+from flashevolve.result import Result
+from flashevolve.rows.dataset import keys_of, unseen
 from flashevolve.runtime.job import Job
+from flashevolve.scoring import held_out
+from flashevolve.scoring.decision import decide
 from flashevolve.values import Json
 
-INHERITED = ("algorithm", "input", "answer", "seed", "hint", "max_prompt_tokens")
+INHERITED = ("algorithm", "input", "answer", "group", "seed", "hint", "max_prompt_tokens")
 """The flags that a run keeps in its notes, and that a later one takes unless they are given."""
 
 
 @attrs.frozen
 class EarlierRun:
-    """A run's winner, and its settings. `seen` identifies the rows that its search used."""
+    """A run's winner, and its settings.
+
+    `seen` identifies the rows that its search, or that of any of its ancestors, has used.
+    """
 
     folder: str
     winner: Artifact
@@ -44,12 +50,13 @@ class EarlierRun:
 
     @classmethod
     def read(cls, folder: str) -> EarlierRun:
-        state = state_of(History(folder))
+        state = state_of(history := History(folder))
         notes = state.began.notes if isinstance(state.began.notes, dict) else {}
         require_search(notes, folder)
         _require_optimize(notes.get("algorithm"), folder)
         winner = ResultFormat.in_notes(notes).winner(state.pool).artifact
-        seen = frozenset(map(_identity, _searched_rows(state.began.workflow)))
+        seen = frozenset([*notes.get("seen", ()), *keys_of(_searched_rows(state.began.workflow))])
+        _warn_if_unproven(history.result(), notes, folder)
         return cls(folder, winner, notes, state.models, seen)
 
     @property
@@ -73,13 +80,26 @@ class EarlierRun:
         return attrs.evolve(earlier, score_range=scale and (scale[0], scale[1]))
 
     def without_leaks(self, dataset: data.Dataset) -> data.Dataset:
-        """Move to training any held-out row that the earlier search saw."""
-        if not (leaked := [row for row in dataset.test if _identity(row) in self.seen]):
+        """Move to training any held-out row that an earlier search saw."""
+        fresh = set(unseen(dataset.test, self.seen))
+        if not (leaked := [row for place, row in enumerate(dataset.test) if place not in fresh]):
             return dataset
-        rows = count(len(leaked), "held-out row")
-        note(f"warning: {self.folder} has seen {rows}, which will be trained on and not held out.")
-        kept = [row for row in dataset.test if _identity(row) not in self.seen]
+        note(
+            f"warning: {self.folder} or a run before it has seen "
+            f"{count(len(leaked), 'held-out row')}, which will be trained on and not held out."
+        )
+        kept = [dataset.test[place] for place in sorted(fresh)]
         return attrs.evolve(dataset, train=[*dataset.train, *leaked], test=kept)
+
+
+def _warn_if_unproven(result: Result, notes: Json, folder: str) -> None:
+    form = ResultFormat.in_notes(notes)
+    decided = decide(result, form, held_out.recorded(notes, result))
+    if decided.action != "ship" and form.winner(result.pool) is not result.pool.members[0]:
+        note(
+            f'warning: {folder} ended with "{decided.headline}". This run starts from its winner, '
+            f"and is compared with that, not with the {form.noun} that {folder} began from."
+        )
 
 
 def _require_optimize(name: Json, folder: str) -> None:
@@ -97,11 +117,6 @@ def _searched_rows(workflow: Json) -> Iterator[Json]:
         rows = task.get(split) or []
         rows = rows.get("@tuple", []) if isinstance(rows, dict) else rows
         yield from (row for row in rows if isinstance(row, dict))
-
-
-def _identity(row: Json) -> str:
-    parts = [row.get(name) or None for name in ("input", "variables", "turns", "images")]
-    return json.dumps(parts, sort_keys=True)
 
 
 _DEFAULT_PROMPT = "Answer the question."
@@ -155,6 +170,7 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
         score_range=data.score_range(metric),
         metric=metric_name,
         test=dataset.test,
+        seen=sorted(earlier.seen) if earlier else [],
         prompt_file=file,
         settings={**settings, "prompt": prompt, "scoring": scoring},
     )

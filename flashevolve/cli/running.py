@@ -32,7 +32,8 @@ from flashevolve.result import Result
 from flashevolve.runtime import forking, startup
 from flashevolve.runtime.host import Host, HostedRun
 from flashevolve.runtime.job import Job
-from flashevolve.scoring import held_out
+from flashevolve.scoring import held_out, rescoring
+from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
 
@@ -89,13 +90,20 @@ def _search(job: Job, run: HostedRun, progress: Progress) -> Result:
 
 
 def _test(host: Host, job: Job, result: Result, progress: Progress) -> held_out.HeldOut | None:
-    if not result.run_dir or not (jobs := held_out.scoring_jobs(job, result)):
-        return None
-    note("Scoring on the held-out examples.")
-    scorings = []
-    for together in held_out.in_turns(jobs):
-        scorings += _scorings(together, list(map(host.start, together)), progress)
-    return held_out.compare(job.notes, result, scorings)
+    begun: list[Job] = []
+
+    def run_jobs(jobs: list[Job]) -> list[Result]:
+        if not begun:
+            note("Scoring on the held-out examples.")
+        begun.extend(jobs)
+        return _scorings(jobs, list(map(host.start, jobs)), progress)
+
+    tested = held_out.test_winner(job, result, run_jobs) if result.run_dir else None
+    if begun and tested is None:
+        note(
+            "warning: the budget has nothing left for the held-out examples. Raise it, and resume."
+        )
+    return tested
 
 
 def _scorings(jobs: list[Job], runs: list[HostedRun], progress: Progress) -> list[Result]:
@@ -148,8 +156,12 @@ def new_job(
     run_dir = options.run_dir or _new_folder()
     built = Job(workflow, models, budget=budget, run_dir=run_dir, notes=notes)
     built = _as_begun_by_another_release(built, options)
-    _refuse_other_metric(built)
-    return _priced(flags.with_executor(built, options) if "executor" in options else built)
+    built = _priced(flags.with_executor(built, options) if "executor" in options else built)
+    if not vars(options).get("dry_run"):
+        built = rescoring.by_todays_code(built)
+    if not isinstance(workflow, Evaluation):
+        _refuse_other_metric(built)
+    return built
 
 
 def resume(options: argparse.Namespace) -> Answer:
@@ -157,7 +169,7 @@ def resume(options: argparse.Namespace) -> Answer:
     began = next(History(options.folder).events(), None)
     if isinstance(began, Began) and (command := command_of(began.notes)):
         options.error_status = command.error_status
-    return drive(_priced(_recorded(options)))
+    return drive(rescoring.by_todays_code(_priced(_recorded(options))))
 
 
 def fork(options: argparse.Namespace) -> Answer:

@@ -1,35 +1,44 @@
 """Loads the user's files as training, validation and held-out rows.
 
-So rows that are added later move no other, and rows that ask the same stay together.
+A row's set is drawn from a hash of what it asks, or of its group, so rows that are added later move
+no other, and rows that would give each other away stay together. A held-out row must be evidence of
+its own: a copy of another, or of a row that a search has used, is left out.
 """
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+import json
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import attrs
 
 from flashevolve.errors import ConfigError
-from flashevolve.rows.cells import ImageReader
+from flashevolve.rows.cells import ImageReader, as_text
 from flashevolve.rows.examples import (
     Example,
     Examples,
     MetricName,
     RowMaker,
     drop_system_turn,
+    row_key,
     shared_system_turn,
     with_columns,
 )
 from flashevolve.rows.layout import Wanted, choose_layout, rubric_columns
 from flashevolve.rows.readers import read_table
 from flashevolve.rows.row import Row, shown_input, turns_of
-from flashevolve.rows.table import excerpt, find_column, name_key
+from flashevolve.rows.table import Table, excerpt, find_column, name_key
 from flashevolve.rows.variables import variables_in
+from flashevolve.values import Json
 
-# Puts each row in the training, validation or held-out set, by a hash of the row alone.
+GROUP = "split_group"
+"""The key of a row that holds its group's label, if it is in one."""
 
+_FEW_VALIDATION_ROWS = 10
+_LONG_TEXT = 300  # characters, which different rows do not share by chance
 
 # Every candidate is scored on all the validation rows, so more of them buys fewer proposals.
 MAX_SCORING_ROWS = 300
@@ -49,11 +58,15 @@ class Splits(NamedTuple):
 def split_rows(source: str, examples: Sequence[Example], *, parts: int, seed: int) -> Splits:
     """Return the training rows, then `parts - 1` sets to score on, sized about 4:3 or 4:3:3."""
     groups: dict[str, Group] = {}
+    first: dict[str, str] = {}
     for example in examples:
-        groups.setdefault(example.key, []).append(example)
+        label = first.setdefault(example.key, example.row.get(GROUP, example.key))
+        groups.setdefault(label, []).append(example)
+    is_grouped = any(GROUP in example.row for example in examples)
     if len(groups) < parts:
+        units = "groups" if is_grouped else "inputs"
         raise ConfigError(
-            f"{source} has too few rows to split: it takes {parts} different inputs, and it has "
+            f"{source} has too few rows to split: it takes {parts} different {units}, and it has "
             f"{len(groups)}. Add rows (30 or more work best), or pass a second file as --val."
         )
     sets: list[list[Group]] = [[] for _ in range(parts)]
@@ -61,6 +74,10 @@ def split_rows(source: str, examples: Sequence[Example], *, parts: int, seed: in
         draw = _draw(f"set {seed} {key}")
         sets[next(index for bound, index in _BOUNDS[parts] if draw < bound)].append(groups[key])
     warnings = [_fill(source, sets, index) for index in range(parts) if not sets[index]]
+    if is_grouped:  # a row of each group in turn, so that a set that is cut short keeps them all
+        sets = [
+            [list(filter(None, turn)) for turn in itertools.zip_longest(*each)] for each in sets
+        ]
     rows = [list(itertools.chain(*each)) for each in sets]
     if spare := sum(len(each[MAX_SCORING_ROWS:]) for each in rows[1:]):
         warnings.append(
@@ -84,10 +101,51 @@ def _fill(source: str, sets: list[list[Group]], empty: int) -> str:
     )
 
 
-# Loads the user's files as training, validation and held-out rows.
+def group_label(value: object) -> str:
+    """Return the label of the group that a cell names. The cell may be a whole document."""
+    return hashlib.blake2b(
+        as_text(value).strip().encode(errors="replace"), digest_size=8
+    ).hexdigest()
 
 
-_FEW_VALIDATION_ROWS = 10
+def grouped(examples: Sequence[Example], table: Table, column: str | None) -> None:
+    """Label a table's rows with their groups. A row whose cell is empty is in none."""
+    name = column and find_column(table, column)
+    for example, record in zip(examples, table.records, strict=True):
+        if name and as_text(cell := record.cells.get(name)).strip():
+            example.row[GROUP] = group_label(cell)
+
+
+def groups_of(rows: Iterable[Json]) -> list[str]:
+    """Return a label for each row, which it shares with its group and with its copies."""
+    first: dict[str, str] = {}
+    return [first.setdefault(key := _key_of(row), _group_of(row) or key) for row in rows]
+
+
+def keys_of(rows: Iterable[Json]) -> set[str]:
+    """Return what identifies these rows and their groups."""
+    return {key for row in rows for key in (_key_of(row), _group_of(row)) if key}
+
+
+def unseen(rows: Sequence[Json], seen: Collection[str]) -> list[int]:
+    """Return the places of the rows that are no copies, and whose keys are not among `seen`."""
+    places: dict[str, int] = {}
+    for place, row in enumerate(rows):
+        if (key := _key_of(row)) not in seen and _group_of(row) not in seen:
+            answer = row.get("answer") if isinstance(row, dict) else None
+            places.setdefault(f"{key} {answer}", place)
+    return list(places.values())
+
+
+def _group_of(row: Json) -> str | None:
+    return row.get(GROUP) if isinstance(row, dict) else None
+
+
+def _key_of(row: Json) -> str:
+    if isinstance(row, dict) and isinstance(row.get("input"), str):
+        values = found if isinstance(found := row.get("variables"), dict) else {}
+        return row_key(row, [row["input"], *map(as_text, values.values())])[:16]
+    return group_label(json.dumps(row, sort_keys=True, default=repr))
 
 
 @attrs.frozen
@@ -135,6 +193,7 @@ def load(
     schema: bool = False,
     keep: Sequence[str] = (),
     split: bool = True,
+    group: str | None = None,
 ) -> Dataset:
     """Read `data` and, without `val`, split it. Columns that are not named are guessed.
 
@@ -142,6 +201,7 @@ def load(
     take their columns, and `strict` refuses any of the prompt's that has none. `metric` is a name
     as `choose_metric` takes it, and `schema` says that one will be given. Only a user's own metric
     gets every other column; `keep` names more to keep. Without `split`, all rows are in `val`.
+    Rows with one value in the column `group` go to one set, and count as one observation.
     """
     name = MetricName.parse(metric)
     if name == MetricName():
@@ -165,10 +225,15 @@ def load(
         layout = choose_layout(table, attrs.evolve(wanted, prompt=system), images)
         maker = attrs.evolve(maker, layout=layout)
         main = maker.examples(table, images)
-    given_val, given_test = (
-        maker.examples(read_table(path, layout.required), _images_beside(path)) if path else None
-        for path in (val, test)
-    )
+    grouped(main.every, table, group)
+
+    def read(path: str) -> Examples:
+        other = read_table(path, layout.required)
+        examples = maker.examples(other, _images_beside(path))
+        grouped(examples.every, other, group)
+        return examples
+
+    given_val, given_test = (read(path) if path else None for path in (val, test))
     files = [file for file in (main, given_val, given_test) if file]
     for example in itertools.chain(*(file.every for file in files)):
         drop_system_turn(example.row, system)
@@ -190,7 +255,12 @@ def load(
         rows[0],
         rows[1],
         rows[2],
-        warnings=(*layout.warnings, *_warnings(files), *notes),
+        warnings=(
+            *layout.warnings,
+            *_warnings(files, given_test),
+            *notes,
+            *([] if group else _shared_input(main)),
+        ),
         system_prompt=system,
         variables=tuple(layout.variables),
         places=places,
@@ -212,10 +282,47 @@ def _sets(
         warnings.append(
             f"Validation rows: only {len(sets[1])}. Scores will be noisy; more examples would help."
         )
-    return [*sets, held_out][:3], warnings
+    sets, more = with_fresh_test(*[*sets, held_out][:3])
+    return sets, [*warnings, *more]
 
 
-def _warnings(files: Sequence[Examples]) -> Iterator[str]:
+def with_fresh_test(train: Group, val: Group, test: Group) -> Splits:
+    """Return the three sets, less the held-out rows that would be no evidence of their own."""
+    searched = (*train, *val)
+    asked = {example.key for example in searched}
+    # The keys catch what the rows cannot, such as copies that differ in a column of ids.
+    new = list({(x.key, x.row["answer"]): x for x in test if x.key not in asked}.values())
+    fresh = unseen([each.row for each in new], keys_of(each.row for each in searched))
+    warning = (
+        f"Held-out rows: {len(test) - len(fresh):,} of {len(test):,} are left out, since they "
+        "repeat another, or a row or group that the search uses."
+    )
+    return Splits(
+        [train, val, [new[n] for n in fresh]], [warning] if len(fresh) < len(test) else []
+    )
+
+
+def _shared_input(file: Examples) -> Iterator[str]:
+    """Warn if most rows share a long text with some others, as questions on a document do."""
+
+    def passages(row: Row) -> set[str]:
+        whole = shown_input(row)
+        parts = [whole[:_LONG_TEXT], whole[-_LONG_TEXT:], *whole.split("\n")]
+        return {part for part in parts if len(part) >= _LONG_TEXT}
+
+    rows = [passages(row) for row in {each.key: each.row for each in file.usable}.values()]
+    counts = Counter(itertools.chain(*rows))
+    # A text that nearly every row has is a template, and sets none apart.
+    shared = {text for text, times in counts.items() if 1 < times <= 0.8 * len(rows)}
+    if 2 * (sharing := sum(not shared.isdisjoint(each) for each in rows)) > len(rows):
+        yield (
+            f"{file.source}: {sharing:,} rows share a long text with others, such as "
+            f"{excerpt(min(shared))}. A gain may hold only for those texts. Give --group COL, "
+            "with the column that says which text a row is about."
+        )
+
+
+def _warnings(files: Sequence[Examples], test: Examples | None) -> Iterator[str]:
     for file in files:
         yield from file.warnings
         turns = (turn for example in file.usable for turn in turns_of(example.row))
@@ -224,7 +331,7 @@ def _warnings(files: Sequence[Examples]) -> Iterator[str]:
                 f"{file.source}: the rows' system turns differ, so none is the seed. "
                 "Each row's own is sent after the prompt."
             )
-    for first, second in itertools.combinations(files, 2):
+    for first, second in itertools.combinations((x for x in files if x is not test), 2):
         known = {example.key for example in first.usable}
         if shared := [example.row for example in second.usable if example.key in known]:
             yield (

@@ -115,7 +115,7 @@ class RowMaker:
             row["columns"] = {name: as_plain(cells.get(name)) for name in others}
         expected = self.needs_answer and bool(layout.answer or layout.assertions)
         usable = has_input and (bool(row["answer"]) or not expected)
-        return Example(row, record.position, _key(row, said), usable)
+        return Example(row, record.position, row_key(row, said), usable)
 
     def _conversation(
         self, place: str, cells: Mapping[str, object], images: ImageReader, *, before: str
@@ -231,7 +231,7 @@ def _assertions(written: list[Any], cells: Mapping[str, object]) -> Row:
     return row
 
 
-def _key(row: Row, texts: list[str]) -> str:
+def row_key(row: Row, texts: list[str]) -> str:
     """Digest what a row asks, whichever columns hold it and whatever its system turn is."""
     earlier = [turn["content"] for turn in turns_of(row) if turn["role"] != "system"]
     parts = [*texts, *earlier, *row.get("options", {}).values()]

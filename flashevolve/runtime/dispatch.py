@@ -245,10 +245,9 @@ class LiveAttempt(Attempt):
         if failure := self._overdrawn(charge) or self._unknown(role):
             return self._record(ev.ModelCalled(self.item_id, key, request, failure=failure))
         if (find := self._session.earlier_reply) and (earlier := find(request)):
-            outcome = {"reply": earlier.reply, "saved": earlier.price.cost, "reused": True}
-            call = self._record(
-                ev.ModelCalled(self.item_id, key, request, charge=charge, **outcome)
-            )
+            asked, saved = (self.item_id, key, request), earlier.price.cost
+            call = ev.ModelCalled(*asked, earlier.reply, saved=saved, reused=True, charge=charge)
+            self._record(call)
             await trio.lowlevel.checkpoint()
             return call
         model, seed = self._session.connections[role].model, f"{self.name}/{key}".encode()
@@ -276,7 +275,8 @@ class LiveAttempt(Attempt):
                 asked = Asked(forecast, self.live, backend, sent, connection.least_reply(sent))
                 reservation = await caps.reserve(asked, cut_at)
             except OverCap as over:
-                if over.mostly_spent or SEED_ITEM in self._state.live or self._calls.draining:
+                is_outsize = not over.mostly_spent and forecast.reply(self.stage.name)
+                if not is_outsize or SEED_ITEM in self._state.live or self._calls.draining:
                     self._session.close(over.reason, over.detail)
                     break
                 # One huge request must not end a run that could spend the rest on others.

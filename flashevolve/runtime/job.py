@@ -81,6 +81,7 @@ class Job:
     notes: Json = attrs.field(default=None, kw_only=True, converter=plain, repr=False)
     _inherited: Inheritance | None = attrs.field(default=None, kw_only=True, repr=False)
     _hold: Hold | None = attrs.field(default=None, kw_only=True, repr=False)
+    _held_out: tuple[object, ...] = attrs.field(default=(), kw_only=True, repr=False, eq=False)
     _earlier_reply: Callable[[Json], ModelCalled | None] | None = attrs.field(
         default=None, kw_only=True, repr=False, eq=False
     )

@@ -41,14 +41,30 @@ def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decisi
     if tested is None:
         return _untested(seed, winner, form)
     found = tested.comparison
-    reason = f"On {words.count(found.rows, 'held-out row')} {change(found, form)}"
+    reason = f"On {_rows_tested(tested)} {change(found, form)}"
+    if tested.unpaid:
+        every = tested.rows + tested.unscored + tested.unpaid
+        reason += f" They are a random part of the {every:,}, since the budget paid for no more."
+    if tested.unscored:
+        reason += f" Another {tested.unscored:,} got no verdict."
     if not found.is_clear:
         headline = "Keep the seed for now" if found.gain > 0 else "Keep the seed"
-        return Decision("keep_seed", headline, f"{reason} {_doubt(found)}", found)
+        return Decision("keep_seed", headline, f"{reason} {_why_unclear(found)}", found)
     if found.gain < 0:
         return Decision("keep_seed", "Keep the seed", f"{reason} The winner is worse.", found)
-    rough = " With so few rows, the size of the gain is rough." * (found.rows < _FEW_ROWS)
-    return Decision("ship", "Ship it", f"{reason} That is more than noise.{rough}", found)
+    if not tested.beats_seed:
+        advice = "Their scores could cancel the gain, so use a judge that grades them."
+        return Decision("undecided", "No decision yet", f"{reason} {advice}", found)
+    reason += " That is more than noise."
+    if found.groups < _FEW_ROWS:
+        units = "rows" if found.groups == found.rows else "groups"
+        reason += f" With so few {units}, the size of the gain is rough."
+    return Decision("ship", "Ship it", reason, found)
+
+
+def _rows_tested(tested: HeldOut) -> str:
+    rows, groups = words.count(tested.rows, "held-out row"), tested.comparison.groups
+    return rows if groups == tested.rows else f"{rows} in {words.count(groups, 'group')}"
 
 
 def _why_unbeaten(result: Result, form: ResultFormat) -> str:
@@ -56,37 +72,42 @@ def _why_unbeaten(result: Result, form: ResultFormat) -> str:
     if not result.proposals:
         why = why_stopped(result.stop_reason or "", result.detail).partition("; ")[0]
         return f"No other {form.noun} was proposed. {why[:1].upper()}{why[1:]}."
-    where = " on the validation rows" * (len(seed.scores) > 1)
-    luck = " by more than luck" * any(each.mean > seed.mean for each in result.pool.confirmed)
-    return f"After {words.count(result.proposals, 'proposal')}, nothing has beaten it{where}{luck}."
+    reason = f"After {words.count(result.proposals, 'proposal')}, nothing has beaten it"
+    if len(seed.scores) > 1:
+        reason += " on the validation rows"
+    if any(each.mean > seed.mean for each in result.pool.confirmed):
+        reason += " by more than noise"
+    return f"{reason}."
 
 
 def change(found: statistics.Comparison, form: ResultFormat) -> str:
     """Describe a difference and its interval, as the end of a sentence."""
     low, high = sorted(map(form.shown_change, found.interval))
-    direction = " (lower is better)" * (form.shown_change(1) < 0)
+    direction = " (lower is better)" if form.shown_change(1) < 0 else ""
     return (
         f"the score{direction} changed by {words.gain(form.shown_change(found.gain))}, with a 95% "
         f"interval of {words.gain(low)} to {words.gain(high)}."
     )
 
 
-def _doubt(found: statistics.Comparison) -> str:
+def _why_unclear(found: statistics.Comparison) -> str:
     changed = len(found.fixed) + len(found.broken)
     if not changed:
         return "No row changed its score."
+    units = "rows" if found.groups == found.rows else "groups"
     if abs(found.gain) > found.margin:
         return (
             f"That rests on {words.count(changed, 'changed row')}, and chance would do as much "
-            f"{found.p_value:.0%} of the time. More rows would settle it."
+            f"{found.p_value:.0%} of the time. More {units} would settle it."
         )
-    doubt = "That is within noise, so the winner may be no better."
+    reason = "That is within noise, so the winner may be no better."
     if found.gain <= 0:
-        return doubt
-    # Twice the rows at which the interval would just clear zero gives four chances in five.
-    needed = 10 * math.ceil(2 * found.rows * (found.margin / found.gain) ** 2 / 10)
-    advice = f" A gain of this size takes about {needed:,} rows to show."
-    return doubt + advice * (needed <= _MOST_ROWS_TO_SUGGEST)
+        return reason
+    # Twice the sample at which the interval would just clear zero gives four chances in five.
+    needed = 10 * math.ceil(2 * found.groups * (found.margin / found.gain) ** 2 / 10)
+    if needed > _MOST_ROWS_TO_SUGGEST:
+        return reason
+    return f"{reason} A gain of this size takes about {needed:,} {units} to show."
 
 
 def _online(result: Result, form: ResultFormat) -> Decision:

@@ -108,7 +108,7 @@ class Evaluation(Workflow):
         count = len(self.task.val)
         blank = {"rows": [None] * count, "baseline": [None] * count if self.variants > 1 else None}
         earlier = ctx.pool().members[0].data if item.parents else blank
-        data = {name: outcomes and list(outcomes) for name, outcomes in earlier.items()}
+        data: Json = {name: outcomes and list(outcomes) for name, outcomes in earlier.items()}
         rows = list(range(count))
         if self.first_batch is not None:
             random.Random(count).shuffle(rows)

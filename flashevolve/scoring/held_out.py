@@ -1,36 +1,50 @@
 """Scores the seed and the winner on rows that the search never saw.
 
 Each scoring is a small run of its own inside the run's folder, so it is never paid for twice, it
-replays, and the search's log holds no held-out score.
+replays, and the search's log holds no held-out score. Its folder is named for the artifact, the
+rows and the version of the scoring code, so both sides of a comparison have the same version.
+
+The scorings share what the search has left of its caps on tokens and cost. Each takes the rows in
+the same random order until its part is spent, and they are compared on the rows that both reached.
 """
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
+import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 
 from flashevolve import events as ev
-from flashevolve._util.diagnostics import logger
+from flashevolve._util.diagnostics import announce, logger
+from flashevolve._util.text import count
 from flashevolve.algorithm import algorithm_of, name_of_algorithm
-from flashevolve.errors import ConfigError, LogDamaged
-from flashevolve.history.history import History
+from flashevolve.budget import Budget, Usage
+from flashevolve.errors import ConfigError, LogDamaged, LogError
+from flashevolve.history.history import HELD_OUT, History, billed, scorings_in, state_of
 from flashevolve.history.result_format import ResultFormat
-from flashevolve.log.files import save
+from flashevolve.log.files import make_private, save
+from flashevolve.metrics import judge
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
+from flashevolve.rows import dataset
 from flashevolve.runtime.host import Host
 from flashevolve.runtime.job import Job
-from flashevolve.scoring import statistics
+from flashevolve.scoring import rescoring, statistics
+from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.values import Json, plain
+from flashevolve.workflow import Workflow
 
-FOLDER = "held-out"
-_LATER_ROWS = "rows.json"  # those given to `score_held_out`, which the search's log lacks
+RunJobs = Callable[[list[Job]], list[Result]]
+"""Runs jobs at the same time, and returns their results."""
+
+_LATEST = "rows.json"  # the last scoring's version, and any rows that the search's log lacks
+_FIRST_BATCH = 5  # rows, which give a scoring under a cap the price of the others
 
 
 @attrs.frozen
@@ -56,9 +70,11 @@ class WorseRow:
 class HeldOut:
     """How the winner compares with the seed on held-out rows, on the metric's own scale.
 
-    `margin` is half the 95% interval of the difference, and `comparison` has the paired test.
-    `seed_call` and `best_call` are known if the run has a folder. `means` has the score of every
-    member that was tested, by serial, and `scorings` the runs that scored the seed and the winner.
+    `rows` have a score on both sides. Of the others, `unscored` got no verdict, and `unpaid` did
+    not fit in the budget. `margin` is half the 95% interval of the difference, and `comparison` has
+    the paired test. `seed_call` and `best_call` are known if the run has a folder. `means` has the
+    score of every member that was tested, by serial, and `scorings` the runs that scored the seed
+    and the winner.
     """
 
     rows: int
@@ -74,98 +90,244 @@ class HeldOut:
     best_call: CallCost | None
     means: Mapping[int, float] = attrs.field(hash=False, repr=False)
     scorings: tuple[Result, Result] = attrs.field(eq=False, repr=False)
+    unscored: int = 0
+    unpaid: int = 0
 
     @property
     def beats_seed(self) -> bool:
-        """Whether the winner is better by more than noise."""
-        return self.comparison.is_clear and self.comparison.gain > 0
+        """Whether the winner is better by more than noise, whatever the unscored rows deserve."""
+        found = self.comparison
+        return found.is_clear and found.gain * found.rows > self.unscored
 
 
-def score_held_out(job: Job, result: Result, rows: Sequence[Json]) -> HeldOut:
-    """Score the seed and the winner of a job's result on rows that its search never saw.
+def hold_out(job: Job, rows: Sequence[Json], *, group: str | None = None) -> Job:
+    """Return the job with held-out rows, for which its caps on tokens and cost keep a reserve.
 
-    The calls are outside the job's budget. With a run folder, they are paid for once, and `show`
-    and `report` then open with this comparison.
+    Copies, and rows that the search uses, are left out. Rows with one value under the key `group`,
+    such as the questions on one document, count together as one observation.
     """
     notes = dict(job.notes) if isinstance(job.notes, dict) else {}
-    later = {"algorithm": notes.get("algorithm") or name_of_algorithm(job.workflow)}
-    later["test"] = plain(rows := list(rows))
-    job = attrs.evolve(job, notes=notes | later)
-    if not (jobs := scoring_jobs(job, result, rows)):
+    notes["algorithm"] = notes.get("algorithm") or name_of_algorithm(job.workflow)
+    if not (rows := list(rows)):
+        raise ConfigError("held-out scoring needs rows")
+    if group is not None:
+        if not all(isinstance(row, Mapping) and group in row for row in rows):
+            raise ConfigError(f"group names a key that every held-out row has, got {group!r}")
+        rows = [{**row, dataset.GROUP: dataset.group_label(row[group])} for row in rows]
+    # A task keeps its rows in a form of its own, so they are compared in that form.
+    scoring = algorithm_of(notes).scoring(job.workflow, job.workflow.seed, _ungrouped(rows))
+    searched = [*_task_rows(job.workflow, "train"), *_task_rows(job.workflow, "val")]
+    fresh = dataset.unseen(_task_rows(scoring, "val") or rows, dataset.keys_of(searched))
+    if not fresh:
+        raise ConfigError(
+            "the search uses every one of the held-out rows, so they can show nothing"
+        )
+    if left_out := len(rows) - len(fresh):
+        announce(f"{count(left_out, 'held-out row')} left out, as copies or as rows of the search")
+    job = attrs.evolve(job, notes={**notes, "test": [rows[place] for place in fresh]})
+    return attrs.evolve(job, held_out=tuple(rows[place] for place in fresh))
+
+
+def score_held_out(
+    job: Job,
+    result: Result,
+    rows: Sequence[Json] | None = None,
+    *,
+    group: str | None = None,
+    budget: Budget | None = None,
+) -> HeldOut:
+    """Score the seed and the winner of a job's result on rows that its search never saw.
+
+    `rows` and `group` are as for `hold_out`, and by default those that it was given. The calls come
+    out of what the job's caps on tokens and cost have left, or else out of `budget`, and a random
+    part of the rows is used if that is all that fits. With a run folder, they are paid for once,
+    and `show` and `report` then open with this comparison.
+    """
+    job = job if rows is None else hold_out(job, rows, group=group)
+    if not (finalists := _finalists(job.notes, result)):
         raise ConfigError("held-out scoring needs rows, and a run that has scored its seed")
     with Host() as host:
-        scorings: list[Result] = []
-        for together in in_turns(jobs):
-            scorings += [run.wait() for run in list(map(host.start, together))]
-        tested = compare(job.notes, result, scorings)
+
+        def run_jobs(jobs: list[Job]) -> list[Result]:
+            return [run.wait() for run in list(map(host.start, jobs))]
+
+        tested = _test(job, result, finalists, run_jobs, budget)
     if tested is None:
-        raise ConfigError("the held-out scoring stopped before it had scored every row")
-    if result.run_dir:
-        save(result.run_dir / FOLDER / _LATER_ROWS, json.dumps(later).encode(), lambda _: True)
+        raise ConfigError(
+            "the budget has nothing left for the held-out rows. Search with hold_out(job, rows), "
+            "which keeps a part of it for them, or give them their own with budget=Budget(...)."
+        )
+    if tested.unpaid:
+        announce(f"the budget paid for a random {count(tested.rows, 'held-out row')}")
     return tested
 
 
-def scoring_jobs(job: Job, result: Result, rows: Sequence[Json] | None = None) -> list[Job]:
-    """Return a job for each finalist, whose seed is the artifact that it scores.
-
-    A damaged log of an earlier scoring is moved aside, so that the scoring runs again.
-    """
-    algorithm, workflow, jobs = algorithm_of(job.notes), job.workflow, []
-    for member in {each.artifact: each for each in _finalists(job.notes, result)}.values():
-        if folder := _folder(job.notes, result, member.artifact):
-            _move_aside_if_damaged(folder)
-        scoring = algorithm.scoring_of(workflow, member, rows or rows_in(job.notes))
-        models = {role: model for role, model in job.models.items() if role != "reflection"}
-        jobs.append(
-            Job(scoring, models, run_dir=folder, max_threads=job.max_threads, executor=job.executor)
-        )
-    return jobs
+def test_winner(job: Job, result: Result, run_jobs: RunJobs) -> HeldOut | None:
+    """Compare a winner with the seed on the job's held-out rows. The seed needs no test."""
+    finalists = _finalists(job.notes, result)
+    if not finalists or finalists[0].artifact == finalists[1].artifact:
+        return None
+    return _test(job, result, finalists, run_jobs, None)
 
 
-def in_turns(jobs: list[Job]) -> list[list[Job]]:
+def _test(
+    job: Job, result: Result, finalists: Sequence[Member], run_jobs: RunJobs, budget: Budget | None
+) -> HeldOut | None:
+    algorithm, rows = algorithm_of(job.notes), rows_in(job.notes)
+    members = {member.artifact: member for member in finalists}.values()
+    given = _ungrouped(job._held_out or rows)
+    workflows = [algorithm.scoring_of(job.workflow, member, given) for member in members]
+    return _compare(job.notes, result, run_scorings(job, result, workflows, run_jobs, budget))
+
+
+def run_scorings(
+    job: Job,
+    result: Result,
+    workflows: Sequence[Workflow],
+    run_jobs: RunJobs,
+    budget: Budget | None = None,
+) -> list[Result]:
+    """Run the scorings of a search's seed, its winner and any others, within what is left."""
+    caps, rows = budget or job.budget, job.notes["test"]
+    jobs = [
+        Job(workflow, job.models, max_threads=job.max_threads, executor=job.executor)
+        for workflow in workflows
+    ]
+    version = rescoring.digest([rescoring.version_of(jobs[0]), caps.caps_usage])
+    if result.run_dir:
+        latest = {"algorithm": job.notes.get("algorithm"), "test": rows, "version": version}
+        save(result.run_dir / HELD_OUT / _LATEST, json.dumps(latest).encode(), lambda _: True)
+    jobs = [_prepared(each, result.run_dir, rows, version, caps.caps_usage) for each in jobs]
+    if not caps.caps_usage:
+        return [each for together in _in_turns(jobs) for each in run_jobs(together)]
+    left = caps.usage
+    if budget is None:
+        others = set(scorings_in(result.run_dir)).difference(each.run_dir for each in jobs)
+        left -= sum(map(billed, others), _bill(result))
+    return _run_within(left, jobs, run_jobs)
+
+
+def _prepared(job: Job, run_dir: Path | None, rows: Json, version: str, is_capped: bool) -> Job:
+    """Give a scoring its folder, the replies of its earlier versions, and any first batch."""
+    first_batch = _FIRST_BATCH
+    if run_dir:
+        folder = _folder(run_dir, job.workflow.seed, rows, version)
+        _move_aside_if_damaged(folder)
+        make_private(folder.parent)
+        earlier = [each for each in scorings_in(run_dir) if each != folder]
+        alike = [each for each in earlier if each.name.startswith(folder.name.partition("-")[0])]
+        # Rows whose replies are recorded are likely to be free, so they need no measured price.
+        first_batch = _first_batch_in(folder) or max([first_batch, *map(_rows_reached, alike)])
+        job = rescoring.with_earlier_replies(attrs.evolve(job, run_dir=folder), alike)
+    if is_capped and isinstance(job.workflow, Evaluation):
+        return attrs.evolve(job, workflow=attrs.evolve(job.workflow, first_batch=first_batch))
+    return job
+
+
+def _first_batch_in(folder: Path) -> int | None:
+    with contextlib.suppress(ConfigError):
+        size: int | None = state_of(History(folder)).began.workflow.get("first_batch")
+        return size
+    return None
+
+
+def _rows_reached(folder: Path) -> int:
+    with contextlib.suppress(ConfigError, LogError):
+        return len(_reached(History(folder).result().pool.best))
+    return 0
+
+
+def _in_turns(jobs: list[Job]) -> list[list[Job]]:
     """Group the scorings that may run at once. Each has its own threads or workers."""
     calls = sum(job.workflow.stages()[-1].cost for job in jobs)
     fit = calls <= jobs[0].max_threads and jobs[0].executor is None
     return [jobs] if fit else [[job] for job in jobs]
 
 
+def _run_within(left: Usage, jobs: list[Job], run_jobs: RunJobs) -> list[Result]:
+    """Run scorings in turn, so that all that they have ever spent stays within `left`."""
+    spent = [billed(job.run_dir) if job.run_dir else Usage() for job in jobs]
+    results: dict[int, Result] = {}
+
+    def run(place: int, share: float) -> None:
+        rest = left - sum((each for n, each in enumerate(spent) if n != place), Usage())
+        [results[place]] = run_jobs([attrs.evolve(jobs[place], budget=_budget(rest, left * share))])
+        spent[place] = _bill(results[place])
+
+    # The winner is often the longer, so it goes first, with the larger part.
+    if len(jobs) > 1:
+        lengths = [sum(map(len, job.workflow.seed.values())) for job in jobs[:2]]
+        run(1, 0.6 if lengths[1] > 1.5 * lengths[0] else 0.5)
+    run(0, 1)
+    if len(jobs) > 1 and jobs[1].run_dir:
+        run(1, 1)  # it goes on with what the seed has left
+    for place in range(2, len(jobs)):
+        run(place, 1)
+    return [results[place] for place in range(len(jobs))]
+
+
+def _budget(*limits: Usage) -> Budget:
+    """Return the lowest of the limits as caps. One that is spent still allows free calls."""
+    tokens, cost = min(each.tokens for each in limits), min(each.cost for each in limits)
+    return Budget(
+        tokens=max(1, int(tokens)) if tokens < math.inf else None,
+        cost=max(1e-9, round(cost, 9)) if cost < math.inf else None,
+    )
+
+
+def _bill(result: Result) -> Usage:
+    return Usage(result.tokens + result.unrecorded_tokens, result.cost + result.unrecorded_cost)
+
+
 def recorded(notes: Json, result: Result) -> HeldOut | None:
-    """Return the held-out comparison of this result, if its scorings have been paid for."""
-    if not rows_in(notes):
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            later = json.loads(Path(result.run_dir or "", FOLDER, _LATER_ROWS).read_bytes())
-            notes = {**(notes if isinstance(notes, dict) else {}), **later}
+    """Return the last held-out comparison of this result, if its scorings have been paid for."""
+    if result.run_dir is None:
+        return None
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        latest = json.loads((result.run_dir / HELD_OUT / _LATEST).read_bytes())
+        notes = {**(notes if isinstance(notes, dict) else {}), **latest}
     scorings = []
     for artifact in dict.fromkeys(member.artifact for member in _finalists(notes, result)):
+        folder = _folder(result.run_dir, artifact, rows_in(notes), notes.get("version"))
         try:
-            scorings.append(History(_folder(notes, result, artifact) or "").result())
+            scorings.append(History(folder).result())
         except ConfigError:
             pass  # it has not begun
         except LogDamaged as error:
             logger().warning("a held-out log is damaged, so a resume will score again", cause=error)
-    return compare(notes, result, scorings)
+    return _compare(notes, result, scorings)
 
 
-def compare(notes: Json, result: Result, scorings: list[Result]) -> HeldOut | None:
-    """Compare the seed with the winner, or return None if either lacks a finished scoring."""
+def _compare(notes: Json, result: Result, scorings: list[Result]) -> HeldOut | None:
+    """Compare the seed with the winner, or return None if they share no scored row."""
     finalists, form = _finalists(notes, result), ResultFormat.in_notes(notes)
-    scored = {each.best: each for each in scorings if each.best_score is not None}
+    ended = (each for each in scorings if each.stop_reason not in (None, "cancelled", "error"))
+    scored = {each.best: each for each in ended if each.best_score is not None}
     if not finalists or any(member.artifact not in scored for member in finalists[:2]):
         return None
     of_seed, of_best = (scored[member.artifact] for member in finalists[:2])
     seed, best, rows = of_seed.pool.best, of_best.pool.best, rows_in(notes)
-    comparison = statistics.compare(seed.scores, best.scores)
+    if not (shared := seed.scores.keys() & best.scores.keys()):
+        return None
+    comparison = statistics.compare(seed.scores, best.scores, dataset.groups_of(rows))
     worse = (
         WorseRow(
             n, rows[n], form.shown(seed.scores[n]), form.shown(best.scores[n]), reply_to(best, n)
         )
         for n in comparison.broken
-        if n < len(rows)
     )
+    tested = {m.serial: scored[m.artifact].pool.best for m in finalists if m.artifact in scored}
+    means = {
+        serial: math.fsum(known) / len(known)
+        for serial, member in tested.items()
+        if shared <= _reached(member)
+        and (known := [member.scores[n] for n in shared if n in member.scores])
+    }
+    reached = len(_reached(seed) & _reached(best))
     return HeldOut(
         rows=comparison.rows,
-        seed_score=form.shown(seed.mean),
-        best_score=form.shown(best.mean),
+        seed_score=form.shown(means[finalists[0].serial]),
+        best_score=form.shown(means[finalists[1].serial]),
         margin=abs(form.shown_change(comparison.margin)),
         metric_calls=sum(each.metric_calls for each in scorings),
         tokens=sum(each.tokens for each in scorings),
@@ -174,11 +336,32 @@ def compare(notes: Json, result: Result, scorings: list[Result]) -> HeldOut | No
         worse=tuple(worse),
         seed_call=_call_cost(of_seed),
         best_call=_call_cost(of_best),
-        means={
-            m.serial: scored[m.artifact].pool.best.mean for m in finalists if m.artifact in scored
-        },
+        means=means,
         scorings=(of_seed, of_best),
+        unscored=reached - comparison.rows,
+        unpaid=len(rows) - reached,
     )
+
+
+def _reached(member: Member) -> set[int]:
+    """Return the rows that a scoring has run, with a verdict or without."""
+    outcomes = member.data.get("rows") if isinstance(member.data, Mapping) else None
+    listed = outcomes if isinstance(outcomes, list) else ()
+    return {*member.scores, *(row for row, outcome in enumerate(listed) if outcome)}
+
+
+def _task_rows(workflow: Any, split: str) -> Sequence[Json]:
+    return getattr(getattr(workflow, "task", None), split, ())
+
+
+def _ungrouped(rows: Sequence[Json]) -> list[Json]:
+    """Take the groups' labels out, so that none is taken for a column of the input."""
+    return [
+        {name: each for name, each in row.items() if name != dataset.GROUP}
+        if isinstance(row, dict) and dataset.GROUP in row
+        else row
+        for row in rows
+    ]
 
 
 def rows_in(notes: Json) -> list[Json]:
@@ -196,13 +379,15 @@ def reply_to(member: Member, row: int, field: str = "reply") -> str | None:
 
 
 def _call_cost(scoring: Result) -> CallCost | None:
-    calls = [
-        (event.reply.prompt_tokens + event.reply.completion_tokens, event.cost)
+    prices = [
+        event.price
         for event in (History(scoring.run_dir).events() if scoring.run_dir else ())
-        if isinstance(event, ev.ModelCalled) and event.reply and event.request["model"] != "judge"
+        if isinstance(event, ev.ModelCalled)
+        and event.reply
+        and event.request["model"] != judge.ROLE
     ]
-    tokens, cost = sum(call[0] for call in calls), sum(call[1] for call in calls)
-    return CallCost(tokens / len(calls), cost / len(calls)) if calls else None
+    each = sum(prices, Usage()) * (1 / max(1, len(prices)))
+    return CallCost(each.tokens, each.cost) if prices else None
 
 
 def _move_aside_if_damaged(folder: Path) -> None:
@@ -225,9 +410,7 @@ def _finalists(notes: Json, result: Result) -> list[Member]:
     return [seed, winner, *algorithm_of(notes).finalists(result)]
 
 
-def _folder(notes: Json, result: Result, artifact: Artifact) -> Path | None:
-    # An upgraded run scores again, so that one release's code scores both sides of a comparison.
-    release = [] if result.release == ev.FIRST_RELEASE else [result.release]
-    named = json.dumps([artifact, rows_in(notes), *release])
-    digest = hashlib.blake2b(named.encode(), digest_size=6)
-    return result.run_dir and Path(result.run_dir, FOLDER, digest.hexdigest())
+def _folder(run_dir: Path, artifact: Artifact, rows: Json, version: str | None) -> Path:
+    """Name a scoring's folder. The first release kept no version."""
+    name = rescoring.digest([artifact, plain(rows)])
+    return run_dir / HELD_OUT / (f"{name}-{version}" if version else name)

@@ -36,7 +36,6 @@ from flashevolve.metrics import judge
 from flashevolve.models.model import describe_model
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.startup import SHAPE_REPLIES, beginning
-from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.values import Json
 
 _CONSTANTS = (str, bytes, int, float, type(None))
@@ -101,7 +100,9 @@ class _Walk:
             case type():
                 if _is_users(value.__module__):
                     yield from self._module(value.__module__)
-                    yield from self._all(filter(callable, [*vars(value).values(), *value.__bases__]))
+                    yield from self._all(
+                        filter(callable, [*vars(value).values(), *value.__bases__])
+                    )
             case _:
                 yield from self._instance(value)
 
@@ -117,7 +118,7 @@ class _Walk:
                 yield value.fingerprint()
             for field in (each for each in attrs.fields(kind) if each.name not in _ROWS):
                 held = getattr(value, field.name)
-                if field.eq:
+                if field.init and field.eq:
                     yield from [held] if _is_data(held) else self.through(held)
         else:
             yield from self.through(kind)
@@ -128,7 +129,9 @@ class _Walk:
     def _function(self, function: types.FunctionType) -> Iterator[object]:
         """Go by the compiled code too, since a notebook has no file, and a file may be newer."""
         cells = {}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
             with contextlib.suppress(ValueError):  # it is not set yet
                 cells[name] = cell.cell_contents
         if not _is_users(function.__module__):  # it may wrap one of theirs
@@ -136,7 +139,7 @@ class _Walk:
             yield from self._module(function.__module__)
             yield from self._all(filter(callable, cells.values()))
             return
-        yield from self._module(function.__module__)
+        yield from self._file(Path(function.__code__.co_filename).absolute())
         steps = list(_instructions(function.__code__))
         yield [(step.opname, _argument(step)) for step in steps]
         names = {**function.__globals__, **cells}
@@ -180,7 +183,11 @@ def _is_users(module: str | None) -> bool:
 def _is_data(value: object) -> bool:
     if isinstance(value, Mapping):
         return all(map(_is_data, value.values()))
-    return all(map(_is_data, value)) if isinstance(value, list | tuple) else isinstance(value, _CONSTANTS)
+    return (
+        all(map(_is_data, value))
+        if isinstance(value, list | tuple)
+        else isinstance(value, _CONSTANTS)
+    )
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -259,15 +266,19 @@ def by_todays_code(job: Job) -> Job:
 
     Any other difference from that log is left for the resume to refuse.
     """
-    if job.run_dir is None or not isinstance(job.workflow, Evaluation):
+    if (folder := job.run_dir) is None or not _is_eval(job.notes):
         return job
     job = attrs.evolve(job, notes={**job.notes, "version": version_of(job)})
-    if _is_outdated(job, History(job.run_dir)):
+    if _is_outdated(job, History(folder)):
         beginning(job)  # a job that is refused leaves the folder as it was
-        make_private(aside := job.run_dir / REPLACED / str(len(scorings_in(job.run_dir)) + 1))
-        (job.run_dir / INDEX_NAME).unlink(missing_ok=True)
-        (job.run_dir / LOG_NAME).rename(aside / LOG_NAME)
-    return with_earlier_replies(job, scorings_in(job.run_dir))
+        make_private(aside := folder / REPLACED / str(len(scorings_in(folder)) + 1))
+        (folder / INDEX_NAME).unlink(missing_ok=True)
+        (folder / LOG_NAME).rename(aside / LOG_NAME)
+    return with_earlier_replies(job, scorings_in(folder))
+
+
+def _is_eval(notes: Json) -> bool:
+    return isinstance(notes, dict) and notes.get("command") == "eval"
 
 
 def _is_outdated(job: Job, history: History) -> bool:
@@ -276,7 +287,7 @@ def _is_outdated(job: Job, history: History) -> bool:
     except ConfigError:
         return False  # a new run
     then, now, notes = state.began.workflow, serialization.describe(job.workflow), state.began.notes
-    if history.is_live() or not isinstance(notes, dict) or notes.get("command") != "eval":
+    if history.is_live() or not _is_eval(notes):
         return False
 
     def asked(workflow: Json, models: Json) -> Json:
@@ -286,4 +297,4 @@ def _is_outdated(job: Job, history: History) -> bool:
 
     models = {role: describe_model(model) for role, model in job.models.items()}
     is_same_question = asked(then, state.models) == asked(now, models)
-    return is_same_question and notes.get("version") != job.notes["version"]
+    return bool(is_same_question and notes.get("version") != job.notes["version"])

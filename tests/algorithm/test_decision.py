@@ -111,7 +111,7 @@ def test_a_single_score_gets_no_interval(search):
         (
             3,
             1,
-            "After 3 proposals, nothing has beaten it on the validation rows by more than luck.",
+            "After 3 proposals, nothing has beaten it on the validation rows by more than noise.",
         ),
     ],
 )

@@ -112,18 +112,23 @@ def row_for(record: Json) -> Json:
     return Loaded(input=json.dumps(record, ensure_ascii=False), answer="", stdin=record)
 
 
-def load_tasks(tasks: str, val: str | None, test: str | None, seed: int) -> Sets:
+def load_tasks(
+    tasks: str, val: str | None, test: str | None, seed: int, group: str | None = None
+) -> Sets:
     """Read tasks that the command scores by itself, and split them as `optimize` would."""
     main, given_val, given_test = (path and read_table(path) for path in (tasks, val, test))
     assert isinstance(main, Table)
     tables = [table for table in (main, given_val, given_test) if isinstance(table, Table)]
     sets = [_examples(table) for table in tables]
+    for examples, table in zip(sets, tables, strict=True):
+        splits.grouped(examples, table, group)
     warnings = [warning for table in tables for warning in table.warnings]
     if not given_val:
         parts, more = splits.split_rows(main.source, sets[0], parts=2 if test else 3, seed=seed)
         sets, warnings = [*parts, *sets[1:]], [*warnings, *more]
-    train_rows, val_rows, test_rows = ([each.row for each in part] for part in [*sets, []][:3])
-    return Sets(train_rows, val_rows, test_rows, warnings)
+    sets, more = splits.with_fresh_test(*[*sets, []][:3])
+    train_rows, val_rows, test_rows = ([each.row for each in part] for part in sets)
+    return Sets(train_rows, val_rows, test_rows, [*warnings, *more])
 
 
 def with_records(dataset: Dataset, paths: Iterable[str | None]) -> Sets:
