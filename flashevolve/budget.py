@@ -18,6 +18,7 @@ from flashevolve.errors import ConfigError
 from flashevolve.values import plain
 
 PRICE_MARGIN = 1.25  # on measured prices, since the last candidate is often the longest
+BORROWED = 0.5  # of the reserve for held-out rows, which the last validation may use
 _HELD_OUT_SHARE = 1 / 3
 _RECENT_CALLS = 32  # the metric calls over which a price is averaged
 

@@ -13,17 +13,20 @@ from typing import Any
 import attrs
 
 from flashevolve import data
-from flashevolve._util.text import clip, money
+from flashevolve._util.text import clip, count_tokens, money
 from flashevolve.algorithm import Brief, Effort, algorithm_of
 from flashevolve.backend import Message
+from flashevolve.budget import Usage
 from flashevolve.cli import summary
 from flashevolve.cli.command import Answer
 from flashevolve.cli.inputs import column_flags
 from flashevolve.cli.terminal import content_text, indented
-from flashevolve.errors import ModelUnavailable, RunFailed
+from flashevolve.errors import ConfigError, ModelUnavailable, RunFailed
+from flashevolve.history.result_format import ResultFormat
+from flashevolve.log.files import LOG_NAME
 from flashevolve.models.model import connect
 from flashevolve.models.prices import price_of
-from flashevolve.rows.row import Row
+from flashevolve.rows.row import Row, shown_input
 from flashevolve.runtime import host
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.startup import beginning
@@ -64,6 +67,25 @@ def estimate(job: Job, rows: Sequence[Row]) -> Estimate:
     if job.budget.minutes:
         basis += " How many fit in the time depends on the model's speed."
     return Estimate(likely, low, high, basis)
+
+
+def require_room(job: Job, rows: Sequence[Row]) -> None:
+    """Refuse a new search whose cap cannot pay for validating the seed and one candidate."""
+    if not job.budget.caps_usage or (job.run_dir and (job.run_dir / LOG_NAME).exists()):
+        return
+    # Two validations' prompts alone, at half their estimate, and at the price of a cached token.
+    rows = rows[: Plan(job.workflow).validation.cost]
+    tokens = sum(count_tokens(shown_input(row)) for row in rows)
+    if ResultFormat.in_notes(job.notes).noun == "prompt":
+        tokens += len(rows) * sum(map(count_tokens, job.workflow.seed.values()))
+    price = price_of(job.models["task"])
+    least = Usage(tokens, tokens * min(price.input, price.cached) / 1e6 if price else 0)
+    if not least.fits_in(job.budget.usage):
+        amount = f"{tokens:,} tokens" + (f" and ${money(least.cost)}" if least.cost else "")
+        raise ConfigError(
+            f"validating the seed and one candidate takes at least {amount}, which is over the "
+            "budget. Raise it, or validate on fewer rows."
+        )
 
 
 def held_out_cost(job: Job) -> str:

@@ -174,7 +174,9 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
         prompt_file=file,
         settings={**settings, "prompt": prompt, "scoring": scoring},
     )
-    return new_job(options, workflow, brief.models, notes), brief
+    job = new_job(options, workflow, brief.models, notes)
+    dry_run.require_room(job, dataset.val)
+    return job, brief
 
 
 def _prompt(

@@ -28,6 +28,7 @@ The transitions are generators. Each event is applied to the state before the ne
 from __future__ import annotations
 
 import copy
+import math
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -36,7 +37,7 @@ import attrs
 
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import describe_error
-from flashevolve.budget import exhausted
+from flashevolve.budget import BORROWED, PRICE_MARGIN, exhausted
 from flashevolve.errors import ConfigError
 from flashevolve.items import Amend, Commit, Item, Work
 from flashevolve.ledger.state import SEED_ITEM, Live, State, begun, fold
@@ -128,11 +129,13 @@ class Ledger:
         return ev.Stopped(reason, detail)
 
     def closing(self, reason: str, detail: str) -> ev.Closing:
-        """Return the event that pauses the items which have yet to reach the judged stage."""
+        """Return the event that pauses the work which the last validation leaves no room for."""
+        state, plan = self.state, self.plan
+        going_on = {plan.validation.name} if state.closing else plan.from_judged
         paused = (
             item
-            for item, live in self.state.live.items()
-            if live.item.stage not in self.plan.from_judged or not self._pays_for(live)
+            for item, live in state.live.items()
+            if live.item.stage not in going_on or not self._pays_for(live.item, live.reserved, 0)
         )
         return ev.Closing(reason, detail, tuple(paused))
 
@@ -314,9 +317,7 @@ class Ledger:
     def _start(self) -> Events:
         waiting: dict[str, list[Live]] = {}
         for live in self.state.live.values():
-            if not (
-                live.running or live.paused or (self.state.closing and not self._pays_for(live))
-            ):
+            if not (live.running or live.paused):
                 waiting.setdefault(live.item.stage, []).append(live)
         for stage in reversed(self.plan.stages.values()):
             for live in waiting.get(stage.name, ()):
@@ -325,6 +326,8 @@ class Ledger:
                 if not self._has_room(stage):
                     break
                 own, later = self._costs(live.item)
+                if self.state.closing and not self._pays_for(live.item, own - live.tape.paid):
+                    continue
                 if self._affords(own + later - live.tape.paid):
                     yield ev.Started(live.item.id, stage.name, own)
 
@@ -358,7 +361,7 @@ class Ledger:
             return
         if (work := self.workflow.conclude(self._algorithm, self._admission_context())) is not None:
             item = self._admitted(work)
-            is_paid_for = not state.closing or self._pays_for(Live(item))
+            is_paid_for = not state.closing or self._pays_for(item, self._costs(item)[0])
             if is_paid_for and self._affords(sum(self._costs(item))):
                 yield ev.Queued(item, proposal=self._is_proposal(work))
 
@@ -509,12 +512,14 @@ class Ledger:
         left = self.state.calls_left
         return left is None or calls <= left
 
-    def _pays_for(self, live: Live) -> bool:
-        """Say whether the caps on tokens and cost are likely to pay for the rest of a stage."""
-        state, calls = self.state, self.plan.stages[live.item.stage].cost - live.tape.paid
-        left = state.usage_left - state.kept_for_held_out * (1 if state.closing else 0.5)
-        ahead = state.reserved if state.closing else 0
-        return calls <= 0 or calls + ahead <= left.times(state.call_price.recent)
+    def _pays_for(self, item: Item, calls: int, ahead: int | None = None) -> bool:
+        """Say whether a closing run can pay for an item's metric calls, after those `ahead`."""
+        state, validation = self.state, self.plan.validation
+        needed = calls + (state.reserved if ahead is None else ahead)
+        if item.stage != validation.name:
+            needed += math.ceil(PRICE_MARGIN * validation.cost)
+        left = state.usage_left - state.kept_for_held_out * (1 if state.closing else 1 - BORROWED)
+        return calls <= 0 or needed <= left.times(state.call_price.recent)
 
     def _owed(self) -> int:
         """Count the unreserved metric calls that live items need to get as far as validation."""

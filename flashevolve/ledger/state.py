@@ -14,7 +14,7 @@ import attrs
 from flashevolve import bad_replies
 from flashevolve import events as ev
 from flashevolve._util.packing import LONG, Packed, Recent, text_of
-from flashevolve.budget import Budget, CallPrice, Outside, Spend, Usage, held_out_reserve
+from flashevolve.budget import BORROWED, Budget, CallPrice, Outside, Spend, Usage, held_out_reserve
 from flashevolve.errors import ConfigError, LogDamaged
 from flashevolve.items import Item
 from flashevolve.pool import Artifact, Member, Pool, fingerprint, packed
@@ -224,7 +224,7 @@ class State:
     def kept_for_held_out(self) -> Usage:
         """The reserve for the held-out rows. The last validation may borrow half of it."""
         whole = held_out_reserve(self.budget.usage, self.outside, self.call_price)
-        return whole * 0.5 if self.closing else whole
+        return whole * (1 - BORROWED) if self.closing else whole
 
     @property
     def calls_likely(self) -> int | None:

@@ -49,7 +49,8 @@ _VERDICT = object_schema(explanation={"type": "string"}, score={"type": "number"
 _NUMBER = re.compile(r"\s*(-?\d{1,9}(?:\.\d{1,9})?)\s*(?:(?:/|out of)\s*(\d{1,9})\s*)?")
 _ENDS = r"(?P<low>[01])(?: ?\([^)]*\))? ?(?:to|and|through|-|\u2013) ?(?P<high>\d+)\b"
 _SCALES = (
-    rf"(?:\b(?:scale|scores?|grade|rate|rating|mark)\b[^.\d\n]*|(?:^|[.:] )(?:from )?){_ENDS}"
+    rf"(?:\b(?:scale|scores?|grade|give|award|rate|rating|mark)\b[^.\d\n]*"
+    rf"|(?:^|[.:] )(?:from )?){_ENDS}"
     r"(?! ?(?:%|[a-z]+s\b(?<!points)))",  # but not "1 to 3 sentences"
     rf"\b{_ENDS} (?:points? )?scale",
     r"\b(?:scores?|grade|rate|rating|mark)\b[^.\d\n]* out of (?P<high>\d+)\b(?P<low>)",
@@ -147,6 +148,8 @@ def _usual_best(judge: Judge) -> float:
         for scale in _SCALES
         for found in re.finditer(scale, rubric, re.IGNORECASE | re.MULTILINE)
     ]
+    # A range inside the usual scale, such as "give 1 to 2 if it is rude", is only a part of it.
+    named = [(low, high) for low, high in named if low == 0 or high >= _USUAL_SCALE[1]]
     if named and _USUAL_SCALE not in named:
         low, high = max(named, key=lambda ends: ends[1])
         raise ConfigError(

@@ -75,10 +75,10 @@ class Attempt(Effects):
         finished = functools.partial(ev.Finished, item.id, item.stage, **self._tallies())
         if isinstance(outcome, Commit):
             self.check(outcome)
-            if not outcome.scores and not (outcome.extend and self._has_scored_parent()):
-                raise StageFailed(f"stage {self.stage.name} committed no scores", fatal=True)
             if problem := self.unreadable_model():
                 raise StageFailed(problem)
+            if not outcome.scores and not (outcome.extend and self._has_scored_parent()):
+                raise StageFailed(f"stage {self.stage.name} committed no scores", fatal=True)
             return finished(commit=outcome)
         if item.id == SEED_ITEM:
             raise StageFailed(f"the seed must be committed, but the stage returned {outcome!r}")

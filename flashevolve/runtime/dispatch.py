@@ -19,6 +19,7 @@ from flashevolve._util.diagnostics import announce, describe_error, is_thread_re
 from flashevolve.backend import Backend, Reply, Request
 from flashevolve.effects import model_request, succeeded
 from flashevolve.errors import ConfigError, RefusalCause, RequestRefused, StageFailed
+from flashevolve.items import Item
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.models.gate import Gate, gate_for
@@ -203,7 +204,7 @@ class LiveRun(Protocol):
     def submit(self, cause: ev.Event) -> None: ...
     def stop(self, reason: str, detail: str, cause: BaseException) -> None: ...
     def drain(self, reason: str, detail: str) -> None: ...
-    def close(self, reason: str, detail: str) -> None: ...
+    def close(self, reason: str, detail: str, item: Item) -> None: ...
     def room_for(self, function: Any) -> contextlib.AbstractAsyncContextManager[RunCode]: ...
 
 
@@ -277,7 +278,7 @@ class LiveAttempt(Attempt):
             except OverCap as over:
                 is_outsize = not over.mostly_spent and forecast.reply(self.stage.name)
                 if not is_outsize or SEED_ITEM in self._state.live or self._calls.draining:
-                    self._session.close(over.reason, over.detail)
+                    self._session.close(over.reason, over.detail, self.live.item)
                     break
                 # One huge request must not end a run that could spend the rest on others.
                 cause: RefusalCause = "over_budget" if charge else "too_long"

@@ -22,6 +22,7 @@ from flashevolve import events as ev
 from flashevolve._util.diagnostics import describe_error, first_error, logger
 from flashevolve.budget import exhausted
 from flashevolve.errors import LogWriteFailed
+from flashevolve.items import Item
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import SEED_ITEM, Live
 from flashevolve.log.files import File, Storage, Writer
@@ -131,13 +132,15 @@ class Session:
             self._stop, self._will_close = (reason, detail), False
             self.calls.drain()
 
-    def close(self, reason: str, detail: str) -> None:
-        """Go on to the last validation once the calls in flight are recorded, or else stop."""
+    def close(self, reason: str, detail: str, item: Item) -> None:
+        """Go on to the last validation once the calls in flight are recorded.
+
+        The run stops instead if `item`, which met the cap, is that validation, or is the seed.
+        """
         if not self.stopping:
             self.drain(reason, detail)
-            self._will_close = not (
-                self.ledger.state.closing or SEED_ITEM in self.ledger.state.live
-            )
+            is_last = self.ledger.state.closing and item.stage == self.ledger.plan.validation.name
+            self._will_close = not is_last and SEED_ITEM not in self.ledger.state.live
 
     async def run(self) -> None:
         """Work until the run stops. Cancellation is recorded as a stop too."""

@@ -33,7 +33,7 @@ def searched(folder=None):
     task = fe.Model(model, price=(1, 1))
     job = gepa.prepare(
         {"prompt": "Start."},
-        rows(12, 0, 12),
+        [{**row, "input": f"training {row['input']}"} for row in rows(12, 0, 12)],
         task_lm=task,
         search="paper",
         max_metric_calls=150,
@@ -92,6 +92,8 @@ def test_scores_from_python_are_paid_for_once_and_reach_show(tmp_path, capsys):
 def test_what_cannot_be_scored_is_refused(search):
     with pytest.raises(ConfigError, match="needs rows"):
         held_out.score_held_out(*search, [])
+    with pytest.raises(ConfigError, match="uses every one"):
+        held_out.score_held_out(*search, search[0].workflow.task.train)
     with pytest.raises(ConfigError, match="no installed algorithm"):
         held_out.score_held_out(toy_job(), simulate(toy_job(metric_calls=20)).result, rows(1, 0, 1))
 
@@ -128,8 +130,10 @@ def test_scorings_take_turns_rather_than_pass_the_limit_on_threads_or_workers(se
 
     def turns(**limits):
         notes = {"algorithm": "gepa", "test": rows(1, 1, 10)}
-        jobs = held_out.scoring_jobs(attrs.evolve(job, notes=notes, **limits), result)
-        return list(map(len, held_out.in_turns(jobs)))
+        together = []
+        in_turn = attrs.evolve(job, notes=notes, **limits)
+        held_out.test_winner(in_turn, result, lambda jobs: together.append(len(jobs)) or [])
+        return together
 
     assert turns(max_threads=20) == [2]
     assert turns(max_threads=19) == turns(executor=Processes(workers=2)) == [1, 1]

@@ -177,7 +177,7 @@ def test_a_run_outlives_its_terminal(server):
         os.close(terminal)
         quiz.until(lambda: server.requests)
         os.close(screen)
-        assert "Held out" in finished(process)
+        assert "Validation" in finished(process)
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,7 @@ def test_one_warning_for_each_cause_and_role_in_the_search_and_both_scorings(tex
 
     server.handler = answer
     out, err = text(f"{RUN} --staleness sync --reflection-model openai/r --concurrency 1")
-    assert len(list(Path("run/held-out").iterdir())) == 2
+    assert len(list(Path("run/held-out").glob("*/events.jsonl"))) == 2
     blocked, reflection, task = sorted(re.findall("warning: a reply.*", err), key=_by_cause)
     assert "task model was blocked by a content filter" in blocked and "topic 07" in blocked
     assert "reflection model was cut off" in reflection

@@ -46,8 +46,12 @@ def with_held_out(folder, test):
     job = attrs.evolve(prepare(**lessons.CALL), notes={"algorithm": "gepa", "test": test})
     simulation = simulate(job)
     simulation.save(folder)
-    for scoring in held_out.scoring_jobs(job, fe.History(folder).result()):
+
+    def simulated(scoring):
         simulate(scoring).save(scoring.run_dir)
+        return fe.History(scoring.run_dir).result()
+
+    held_out.test_winner(job, fe.History(folder).result(), lambda jobs: list(map(simulated, jobs)))
     return simulation
 
 

@@ -9,6 +9,7 @@ import trio
 from loopback import serve
 
 import flashevolve as fe
+from flashevolve.budget import PRICE_MARGIN
 from flashevolve.errors import ConfigError, RunFailed
 from flashevolve.testing.simulation import run_seeded
 
@@ -83,7 +84,8 @@ def test_a_server_that_ignores_the_bound_on_replies_ends_near_the_cap(seed, unit
     assert result.stop_reason == f"max_{unit}"
     assert result.tokens == sum(meter.billed)
     assert result.cost == pytest.approx(result.tokens * 10 / 1e6)
-    assert 0.7 * tokens < result.tokens < 1.1 * tokens
+    # What is left was kept for a validation, which takes about what the seed's did.
+    assert 0.7 * tokens - PRICE_MARGIN * sum(meter.billed[:20]) < result.tokens < 1.1 * tokens
 
 
 def test_time_is_up_on_the_dot_and_adds_up_over_resumes():

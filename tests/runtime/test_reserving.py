@@ -123,9 +123,10 @@ def test_a_seed_that_does_not_fit_waits_for_a_larger_cap():
     assert simulate(job(server, huge=0), resume=run.log).result.seed_score == 1
 
 
-def test_no_request_is_failed_for_its_size_before_the_seed_has_a_score():
-    result = simulate(job(Server(), 2000, rows=9, huge=1, last=1)).result
-    assert (result.stop_reason, result.bad_replies) == ("max_tokens", {})
+def test_under_a_cap_nothing_competes_with_the_seed():
+    run = simulate(job(Server(), 2000, rows=9, last=3))
+    items = [call.item for call in only(ev.ModelCalled, run)]
+    assert items[:9] == [0] * 9 and len(items) == 36
 
 
 def test_an_attempt_that_timed_out_counts_against_the_cap():

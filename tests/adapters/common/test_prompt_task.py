@@ -151,12 +151,12 @@ def test_a_judge_that_never_answers_in_json_stops_the_run_until_it_does(tmp_path
 
 
 @pytest.mark.parametrize("unreadable", ["Fine!", flashevolve.Reply('{"expl', finish="length")])
-def test_a_row_with_no_verdict_costs_that_row_and_is_not_scored_0(tmp_path, unreadable):
+def test_a_row_with_no_verdict_has_no_score(tmp_path, unreadable):
     def judge(messages):
         return unreadable if "3 + 3" in messages[-1]["content"] else verdict(5)
 
     result = run(ROWS, Judge("Kind?", judge), scripted("Hi"), run_dir=tmp_path)
-    assert (scores(result), sum(result.bad_replies.values())) == ([1, 0.5], 5)
+    assert (scores(result), sum(result.bad_replies.values())) == ([1, None], 5)
     assert "no verdict in 5 tries" in traces(result)[1]["records"]["*"][0]["Feedback"]
     assert flashevolve.replay(tmp_path).calls == 8
     with pytest.raises(RunFailed, match="no reply of the judge model could be read"):
