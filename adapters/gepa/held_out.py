@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from flashevolve._util.diagnostics import announce
+from flashevolve._util.diagnostics import announce_unused
 from flashevolve.adapters.gepa.plan import Plan
 from flashevolve.adapters.gepa.result import GEPAResult
 from flashevolve.adapters.gepa.user_adapter import CallingThread, current_caller, on_rows
@@ -37,7 +37,9 @@ def held_out_scores(plan: Plan, rows: Sequence[Any], result: GEPAResult) -> dict
     scorings = run_scorings(plan.job, result.run, workflows, _run_in_turn)
     seed, best = (scorings[place].pool.best.scores for place in (0, -1))
     if len(shared := sorted(seed.keys() & best.keys())) < len(rows):
-        announce(f"the budget paid for a random {len(shared):,} of the {len(rows):,} test rows")
+        announce_unused(
+            f"the budget paid for a random {len(shared):,} of the {len(rows):,} test rows"
+        )
     names: dict[str, int] = {}
     for index in shared:
         row = rows[index]

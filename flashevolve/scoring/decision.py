@@ -70,7 +70,7 @@ def _rows_tested(tested: HeldOut) -> str:
 def _why_unbeaten(result: Result, form: ResultFormat) -> str:
     seed = result.pool.members[0]
     if not result.proposals:
-        why = why_stopped(result.stop_reason or "", result.detail).partition("; ")[0]
+        why = why_stopped(result.stop_reason or "", result.detail)
         return f"No other {form.noun} was proposed. {why[:1].upper()}{why[1:]}."
     reason = f"After {words.count(result.proposals, 'proposal')}, nothing has beaten it"
     if len(seed.scores) > 1:

@@ -21,7 +21,7 @@ from typing import Any
 import attrs
 
 from flashevolve import events as ev
-from flashevolve._util.diagnostics import announce, logger
+from flashevolve._util.diagnostics import announce_unused, logger
 from flashevolve._util.text import count
 from flashevolve.algorithm import algorithm_of, name_of_algorithm
 from flashevolve.budget import Budget, Usage
@@ -123,7 +123,9 @@ def hold_out(job: Job, rows: Sequence[Json], *, group: str | None = None) -> Job
             "the search uses every one of the held-out rows, so they can show nothing"
         )
     if left_out := len(rows) - len(fresh):
-        announce(f"{count(left_out, 'held-out row')} left out, as copies or as rows of the search")
+        announce_unused(
+            f"{count(left_out, 'held-out row')} left out, as copies or as rows of the search"
+        )
     job = attrs.evolve(job, notes={**notes, "test": [rows[place] for place in fresh]})
     return attrs.evolve(job, held_out=tuple(rows[place] for place in fresh))
 
@@ -158,7 +160,7 @@ def score_held_out(
             "which keeps a part of it for them, or give them their own with budget=Budget(...)."
         )
     if tested.unpaid:
-        announce(f"the budget paid for a random {count(tested.rows, 'held-out row')}")
+        announce_unused(f"the budget paid for a random {count(tested.rows, 'held-out row')}")
     return tested
 
 
@@ -366,8 +368,7 @@ def _ungrouped(rows: Sequence[Json]) -> list[Json]:
 
 def rows_in(notes: Json) -> list[Json]:
     """Return the held-out rows in a run's notes."""
-    has_algorithm = isinstance(notes, dict) and notes.get("algorithm")
-    return notes.get("test") or [] if has_algorithm else []
+    return RunInfo.of(notes).test
 
 
 def reply_to(member: Member, row: int, field: str = "reply") -> str | None:

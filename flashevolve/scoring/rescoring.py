@@ -30,6 +30,7 @@ from flashevolve import events as ev
 from flashevolve.errors import ConfigError, LogError
 from flashevolve.history.history import REPLACED, History, scorings_in, state_of
 from flashevolve.history.index import INDEX_NAME
+from flashevolve.history.result_format import RunInfo
 from flashevolve.log import serialization
 from flashevolve.log.files import LOG_NAME, make_private
 from flashevolve.metrics import judge
@@ -266,7 +267,7 @@ def by_todays_code(job: Job) -> Job:
 
     Any other difference from that log is left for the resume to refuse.
     """
-    if (folder := job.run_dir) is None or not _is_eval(job.notes):
+    if (folder := job.run_dir) is None or RunInfo.of(job.notes).command != "eval":
         return job
     job = attrs.evolve(job, notes={**job.notes, "version": version_of(job)})
     if _is_outdated(job, History(folder)):
@@ -277,17 +278,13 @@ def by_todays_code(job: Job) -> Job:
     return with_earlier_replies(job, scorings_in(folder))
 
 
-def _is_eval(notes: Json) -> bool:
-    return isinstance(notes, dict) and notes.get("command") == "eval"
-
-
 def _is_outdated(job: Job, history: History) -> bool:
     try:
         state = state_of(history)
     except ConfigError:
         return False  # a new run
     then, now, notes = state.began.workflow, serialization.describe(job.workflow), state.began.notes
-    if history.is_live() or not _is_eval(notes):
+    if history.is_live() or RunInfo.of(notes).command != "eval":
         return False
 
     def asked(workflow: Json, models: Json) -> Json:

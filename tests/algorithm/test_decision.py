@@ -120,7 +120,7 @@ def test_a_single_score_gets_no_interval(search):
 def test_why_the_seed_is_kept(search, proposals, rival, reason):
     members = [fe.Member(n, {"p": str(n)}, scores={0: 1, 1: x}) for n, x in enumerate((0, rival))]
     pool = fe.Pool(tuple(members), named_best=0)
-    stop = {"stop_reason": "finished", "detail": "no row was missed; the seed is kept"}
+    stop = {"stop_reason": "finished", "detail": "no row was missed"}
     result = attrs.evolve(search[1], pool=pool, proposals=proposals, **stop)
     assert decide(result, ResultFormat(), None).reason == reason
 

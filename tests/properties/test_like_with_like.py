@@ -188,10 +188,7 @@ def test_the_interval_of_grouped_rows_keeps_its_level():
     rng, groups, wrong = random.Random(0), [n // 25 for n in range(200)], [0, 0]
     for _ in range(200):
         effects = [rng.gauss(0, 0.3) for _ in range(8)]
-        after = {
-            row: round(effects[group] + rng.gauss(0, 0.3), 1) for row, group in enumerate(groups)
-        }
+        gains = [effects[group] + rng.gauss(0, 0.3) for group in groups]
         for place, labels in enumerate([(), groups]):
-            found = statistics.compare(dict.fromkeys(after, 0.0), after, labels)
-            wrong[place] += abs(found.gain) > found.margin
+            wrong[place] += abs(sum(gains) / len(gains)) > statistics.margin(gains, labels)
     assert wrong[0] > 80 and 2 <= wrong[1] <= 18

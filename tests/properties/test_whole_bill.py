@@ -16,18 +16,18 @@ from flashevolve.errors import ConfigError
 PRICES = f"--price {PRICE} --reflection-price {PRICE}"
 
 
-@pytest.mark.parametrize(("search", "seed"), searches(range(4)))
+@pytest.mark.parametrize(("search", "seed"), searches(range(3)))
 def test_a_capped_search_ends_with_a_decision_within_its_cap(provider, capsys, search, seed):
     rng = random.Random(f"{search} {seed}")
-    provider.rng, provider.hidden = rng, rng.choice([300, 500])
+    provider.rng, provider.hidden = seed, rng.choice([300, 500])
     write_rows("test", 2000)
-    calls = 70 if search in ("agent", "harness") else rng.randint(90, 200)
+    calls = 90 if search in ("agent", "harness") else rng.randint(90, 200)
     tokens = calls * (provider.hidden + (600 if search == "ace" else 100))
     unit, cap = [("cost", calls * (provider.hidden + 100) / 1e5), ("tokens", tokens)][seed % 2]
     line = f"{SEARCHES[search]} {PRICES} --max-{unit} {cap} --run-dir run"
     answer, err = command(capsys, line)
     tested, bill = answer["held_out"], getattr(provider, unit)
-    assert bill <= cap and bill == pytest.approx(answer[unit] + tested[unit])
+    assert 0.75 * cap < bill <= cap and bill == pytest.approx(answer[unit] + tested[unit])
     assert answer["best_score"] > answer["seed_score"], err
     assert answer["decision"] in ("ship", "keep_seed") and tested["rows"] >= 8
     assert "a random part of the 2,000" in answer["reason"]

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
+import os
+import stat
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -13,6 +16,7 @@ from flashevolve._util.diagnostics import announce_unused
 from flashevolve._util.text import clip
 from flashevolve.adapters.evolve.agent.files import Style, as_saved
 from flashevolve.adapters.evolve.agent.forwarding import configured_services
+from flashevolve.adapters.evolve.agent.project import listing
 from flashevolve.adapters.evolve.agent.runner import Runner, Scoring, Verdict, verdict_on
 from flashevolve.context import Context
 from flashevolve.errors import CallFailed, StageFailed
@@ -88,6 +92,15 @@ class AgentTask(PromptTask):
             return Unscored(row=index, score=None, records=records)
         trace = Trace(row=index, score=score, records=records, output={"calls": verdict["calls"]})
         return {**trace, "error": verdict["error"]} if "error" in verdict else trace
+
+    def fingerprint(self) -> str:
+        """Hash the project, less the files that evolve, so that a mended agent is scored again."""
+        project, digest = self.runner.project, hashlib.blake2b()
+        for name, status in sorted(listing(project.root, project.leave_out).items()):
+            if stat.S_ISREG(status.st_mode) and name not in self.styles:
+                with (project.root / name).open("rb") as file:
+                    digest.update(os.fsencode(name) + hashlib.file_digest(file, "blake2b").digest())
+        return digest.hexdigest()
 
     async def review_seed(self, ctx: Context, traces: Sequence[Trace]) -> None:
         """Stop if the command failed on every row. Warn if it failed on some, or made no call."""
