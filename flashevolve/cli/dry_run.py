@@ -22,7 +22,7 @@ from flashevolve.cli.command import Answer
 from flashevolve.cli.inputs import column_flags
 from flashevolve.cli.terminal import content_text, indented
 from flashevolve.errors import ConfigError, ModelUnavailable, RunFailed
-from flashevolve.history.result_format import ResultFormat
+from flashevolve.history.result_format import ResultFormat, RunInfo
 from flashevolve.log.files import LOG_NAME
 from flashevolve.models.model import connect
 from flashevolve.models.prices import price_of
@@ -30,7 +30,6 @@ from flashevolve.rows.row import Row, shown_input
 from flashevolve.runtime import host
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.startup import beginning
-from flashevolve.scoring import held_out
 from flashevolve.workflow import Plan, Workflow
 
 # Estimates what a job will take. docs/reference/commands.md states the same assumptions.
@@ -90,7 +89,7 @@ def require_room(job: Job, rows: Sequence[Row]) -> None:
 
 def held_out_cost(job: Job) -> str:
     """State what held-out scoring will add, as the end of a sentence about the budget."""
-    if not (rows := held_out.rows_in(job.notes)):
+    if not (rows := RunInfo.of(job.notes).test):
         return ""
     if job.budget.caps_usage:
         return ", which covers the held-out score too"

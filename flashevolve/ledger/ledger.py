@@ -326,7 +326,7 @@ class Ledger:
                 if not self._has_room(stage):
                     break
                 own, later = self._costs(live.item)
-                if self.state.closing and not self._pays_for(live.item, own - live.tape.paid):
+                if self._must_wait_for_money(live.item, own - live.tape.paid):
                     continue
                 if self._affords(own + later - live.tape.paid):
                     yield ev.Started(live.item.id, stage.name, own)
@@ -511,6 +511,17 @@ class Ledger:
     def _affords(self, calls: int) -> bool:
         left = self.state.calls_left
         return left is None or calls <= left
+
+    def _must_wait_for_money(self, item: Item, calls: int) -> bool:
+        """Keep a validation from starting beside others if the caps would cut them all short."""
+        state, name = self.state, self.plan.validation.name
+        if state.closing:
+            return not self._pays_for(item, calls)
+        if item.stage != name or not state.budget.caps_usage:
+            return False
+        ahead = sum(live.reserved for live in state.live.values() if live.item.stage == name)
+        room = (state.usage_left - state.kept_for_held_out).times(state.call_price.recent)
+        return ahead > 0 and calls > 0 and PRICE_MARGIN * (ahead + calls) > room
 
     def _pays_for(self, item: Item, calls: int, ahead: int | None = None) -> bool:
         """Say whether a closing run can pay for an item's metric calls, after those `ahead`."""

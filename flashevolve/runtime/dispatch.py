@@ -7,7 +7,15 @@ import contextlib
 import functools
 import re
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import attrs
@@ -198,6 +206,7 @@ class LiveRun(Protocol):
     calls: CallsInFlight
     caps: Caps
     metered: set[str]
+    reply_lengths: Mapping[str, int]  # by role, as an earlier run measured them
     earlier_reply: Callable[[Json], ev.ModelCalled | None] | None
     replies: ReplyMonitor
 
@@ -267,7 +276,8 @@ class LiveAttempt(Attempt):
         role, cut_at = request["model"], 0
         connection = self._session.connections[role]
         backend, forecast = connection.backend, connection.forecast(sent)
-        forecast.recall(self.stage.name, self._state.reply_lengths.get((role, self.stage.name)))
+        last = self._state.reply_lengths.get((role, self.stage.name))
+        forecast.recall(self.stage.name, last or self._session.reply_lengths.get(role))
         if caps.limits_cost and not forecast.is_priced:
             source = connection.priced_as(sent).source
             await self._suspend(role, ConfigError(f"no price is known for {source}; {_GIVE_PRICE}"))

@@ -56,6 +56,7 @@ class Session:
     ) -> None:
         self.ledger, self.connections, self.calls = ledger, connections, CallsInFlight()
         self.caps, self.earlier_reply = Caps(ledger, self.submit), job._earlier_reply
+        self.reply_lengths = job._reply_lengths
         self._will_close = False
         self.lost_folder = False
         self._threads = Threads(job.max_threads, run_code)

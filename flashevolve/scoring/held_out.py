@@ -27,7 +27,7 @@ from flashevolve.algorithm import algorithm_of, name_of_algorithm
 from flashevolve.budget import Budget, Usage
 from flashevolve.errors import ConfigError, LogDamaged, LogError
 from flashevolve.history.history import HELD_OUT, History, billed, scorings_in, state_of
-from flashevolve.history.result_format import ResultFormat
+from flashevolve.history.result_format import ResultFormat, RunInfo
 from flashevolve.log.files import make_private, save
 from flashevolve.metrics import judge
 from flashevolve.pool import Artifact, Member
@@ -175,7 +175,7 @@ def test_winner(job: Job, result: Result, run_jobs: RunJobs) -> HeldOut | None:
 def _test(
     job: Job, result: Result, finalists: Sequence[Member], run_jobs: RunJobs, budget: Budget | None
 ) -> HeldOut | None:
-    algorithm, rows = algorithm_of(job.notes), rows_in(job.notes)
+    algorithm, rows = algorithm_of(job.notes), RunInfo.of(job.notes).test
     members = {member.artifact: member for member in finalists}.values()
     given = _ungrouped(job._held_out or rows)
     workflows = [algorithm.scoring_of(job.workflow, member, given) for member in members]
@@ -202,6 +202,12 @@ def run_scorings(
     jobs = [_prepared(each, result.run_dir, rows, version, caps.caps_usage) for each in jobs]
     if not caps.caps_usage:
         return [each for together in _in_turns(jobs) for each in run_jobs(together)]
+    if result.run_dir:  # or the first replies might be cut off, and paid for twice
+        lengths = state_of(History(result.run_dir)).reply_lengths
+        by_role = {
+            role: max(n for (x, _), n in lengths.items() if x == role) for role, _ in lengths
+        }
+        jobs = [attrs.evolve(each, reply_lengths=by_role) for each in jobs]
     left = caps.usage
     if budget is None:
         others = set(scorings_in(result.run_dir)).difference(each.run_dir for each in jobs)
@@ -290,7 +296,7 @@ def recorded(notes: Json, result: Result) -> HeldOut | None:
         notes = {**(notes if isinstance(notes, dict) else {}), **latest}
     scorings = []
     for artifact in dict.fromkeys(member.artifact for member in _finalists(notes, result)):
-        folder = _folder(result.run_dir, artifact, rows_in(notes), notes.get("version"))
+        folder = _folder(result.run_dir, artifact, RunInfo.of(notes).test, notes.get("version"))
         try:
             scorings.append(History(folder).result())
         except ConfigError:
@@ -308,7 +314,7 @@ def _compare(notes: Json, result: Result, scorings: list[Result]) -> HeldOut | N
     if not finalists or any(member.artifact not in scored for member in finalists[:2]):
         return None
     of_seed, of_best = (scored[member.artifact] for member in finalists[:2])
-    seed, best, rows = of_seed.pool.best, of_best.pool.best, rows_in(notes)
+    seed, best, rows = of_seed.pool.best, of_best.pool.best, RunInfo.of(notes).test
     if not (shared := seed.scores.keys() & best.scores.keys()):
         return None
     comparison = statistics.compare(seed.scores, best.scores, dataset.groups_of(rows))
@@ -366,11 +372,6 @@ def _ungrouped(rows: Sequence[Json]) -> list[Json]:
     ]
 
 
-def rows_in(notes: Json) -> list[Json]:
-    """Return the held-out rows in a run's notes."""
-    return RunInfo.of(notes).test
-
-
 def reply_to(member: Member, row: int, field: str = "reply") -> str | None:
     """Return a member's reply to a row, or the `feedback` on it, if its scoring kept them."""
     match member.data:
@@ -406,7 +407,7 @@ def _move_aside_if_damaged(folder: Path) -> None:
 def _finalists(notes: Json, result: Result) -> list[Member]:
     """Return the seed, the winner, and any that the algorithm adds, or none without rows."""
     seed, winner = result.pool.members[0], ResultFormat.in_notes(notes).winner(result.pool)
-    if not rows_in(notes) or (winner is seed and seed.provisional):
+    if not RunInfo.of(notes).test or (winner is seed and seed.provisional):
         return []
     return [seed, winner, *algorithm_of(notes).finalists(result)]
 

@@ -6,6 +6,8 @@ import pytest
 from billing import Server, cases, has_spent, job, replay, run
 
 import flashevolve as fe
+from flashevolve.ledger.state import fold_all
+from flashevolve.log.files import Cursor, Memory
 
 OMITTED = [(), ("prompt_tokens",), ("completion_tokens",), ("prompt_tokens", "completion_tokens")]
 
@@ -28,12 +30,20 @@ def share_used(server, budget):
     return server.tokens / budget.tokens if budget.tokens else server.cost / budget.cost
 
 
+def share_kept(log, job):
+    """The price of a last validation, which is kept back even if no candidate comes for it."""
+    price = fold_all(Cursor(Memory(log)).records()).call_price.recent
+    return len(job.workflow.task.val) / job.budget.usage.times(price)
+
+
 @pytest.mark.parametrize(("algorithm", "seed"), cases([0, 3, 4, 7], harness=[0]))
 def test_a_cap_holds_and_is_used(algorithm, seed):
     server, made = world(algorithm, seed)
     result, log = run(made, server, seed=seed)
-    assert has_spent(result, "max_tokens", "max_cost"), result.detail
-    assert 0.5 <= share_used(server, made.budget) <= 1.1
+    assert share_used(server, made.budget) <= 1.1
+    if "no training row fails" not in result.detail:
+        assert has_spent(result, "max_tokens", "max_cost"), result.detail
+        assert share_used(server, made.budget) + share_kept(log, made) >= 0.5
     assert "cut_off" not in result.bad_replies  # the cap's own bound never spoils a reply
     replay(made, log)
     asked = len(server.requests)

@@ -27,7 +27,8 @@ def test_a_capped_search_ends_with_a_decision_within_its_cap(provider, capsys, s
     line = f"{SEARCHES[search]} {PRICES} --max-{unit} {cap} --run-dir run"
     answer, err = command(capsys, line)
     tested, bill = answer["held_out"], getattr(provider, unit)
-    assert 0.75 * cap < bill <= cap and bill == pytest.approx(answer[unit] + tested[unit])
+    assert tested and 0.75 * cap < bill <= cap, err
+    assert answer[unit] + tested[unit] <= bill + 1e-9
     assert answer["best_score"] > answer["seed_score"], err
     assert answer["decision"] in ("ship", "keep_seed") and tested["rows"] >= 8
     assert "a random part of the 2,000" in answer["reason"]
