@@ -211,7 +211,9 @@ def run_scorings(
     left = caps.usage
     if budget is None:
         others = set(scorings_in(result.run_dir)).difference(each.run_dir for each in jobs)
-        left -= sum(map(billed, others), _bill(result))
+        # The size of a lost request is only an estimate, so it counts twice here.
+        lost = Usage(result.unrecorded_tokens, result.unrecorded_cost)
+        left -= sum(map(billed, others), _bill(result) + lost)
     return _run_within(left, jobs, run_jobs)
 
 

@@ -241,18 +241,18 @@ def test_many_long_members_make_a_bounded_page(tmp_path):
 
 def test_the_summary_has_the_worse_rows_and_the_diff(tmp_path):
     def solver(messages):
-        if messages[-1]["content"] == "question 19 on topic 3":
+        if messages[-1]["content"] == "query 19 on topic 3":
             return "spoilt" if "rule" in messages[0]["content"] else "right"
         return lessons.solver(messages)
 
     job = prepare(**{**lessons.CALL, "task_lm": solver, "max_metric_calls": 150})
     simulate(job).save(tmp_path)
     result = fe.History(tmp_path).result()
-    test = [{**row, "input": f"new {row['input']}"} for row in lessons.rows(20)]
+    test = [{**row, "input": row["input"].replace("question", "query")} for row in lessons.rows(20)]
     fe.score_held_out(job, result, test)
     assert main(["report", str(tmp_path)]) == 0
     page = parsed((tmp_path / "report.html").read_text(encoding="utf-8"))
-    assert page.one(".worse").texts(".text") == ["new question 19 on topic 3", "right", "spoilt"]
+    assert page.one(".worse").texts(".text") == ["query 19 on topic 3", "right", "spoilt"]
     assert "1 got worse" in page.one(".verdict").text and "rule" in page.one(".change").text
 
 
