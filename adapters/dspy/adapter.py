@@ -242,7 +242,7 @@ Evaluated: TypeAlias = EvaluationBatch[dict[str, Any], Json]
 
 
 @attrs.define
-class Run:
+class RowRun:
     """Holds one row's run. `verdict` is the metric's answer, and `error` what was raised."""
 
     example: dspy.Example
@@ -291,8 +291,8 @@ class ProgramAdapter:
             objective_scores=objectives if any(objectives) else None,
         )
 
-    def _run(self, example: dspy.Example, candidate: dict[str, str]) -> Run:
-        run = Run(example)
+    def _run(self, example: dspy.Example, candidate: dict[str, str]) -> RowRun:
+        run = RowRun(example)
         with self._crashes.running(), self._routes.routing() as router:
             if self._attempt(run, "program", router, lambda: self._predict(run, candidate)):
                 self._attempt(run, "metric", router, lambda: self._judge(run))
@@ -302,7 +302,7 @@ class ProgramAdapter:
         self._crashes.crashed(run.error)
         return run
 
-    def _attempt(self, run: Run, who: str, router: Router, function: Callable[[], None]) -> bool:
+    def _attempt(self, run: RowRun, who: str, router: Router, function: Callable[[], None]) -> bool:
         try:
             function()
         except StageFailed:
@@ -320,12 +320,12 @@ class ProgramAdapter:
                 run.unparsed = error
         return not run.error
 
-    def _predict(self, run: Run, candidate: dict[str, str]) -> None:
+    def _predict(self, run: RowRun, candidate: dict[str, str]) -> None:
         run.program = self._student.shared(candidate)
         with dspy.context(trace=run.trace):
             run.prediction = run.program(**run.example.inputs())
 
-    def _judge(self, run: Run) -> None:
+    def _judge(self, run: RowRun) -> None:
         traced = self._wants_trace and self._student.code_components
         more = {"program_trace": run.trace} if traced else {}
         run.verdict = self._options.metric_fn(run.example, run.prediction, None, None, None, **more)
@@ -342,7 +342,7 @@ class ProgramAdapter:
             found = {name: [r for run in runs if (r := self._record(run, name))] for name in names}
         return {name: listed for name, listed in found.items() if listed}
 
-    def _record(self, run: Run, name: str) -> Json:
+    def _record(self, run: RowRun, name: str) -> Json:
         if name in self._student.code_components:
             feedback = run.error or self._feedback(run.verdict)
             return self._shape(run.example.inputs(), run.prediction, feedback)
@@ -363,7 +363,7 @@ class ProgramAdapter:
         step = random.Random(f"{self._options.seed}/{name}/{run.example}").choice(steps)
         return self._shape(step[1], step[2], run.error or self._ask_feedback(run, name, step))
 
-    def _ask_feedback(self, run: Run, name: str, step: Step) -> str:
+    def _ask_feedback(self, run: RowRun, name: str, step: Step) -> str:
         verdict = self._options.metric_fn(run.example, run.prediction, run.trace, name, [step])
         if self._warn_of_mismatch and self._score(verdict) != self._score(run.verdict):
             self._warn_of_mismatch = False
@@ -385,7 +385,7 @@ class ProgramAdapter:
             return self._proposer.propose_new_texts(candidate, decoded(dataset), names)
 
 
-def _trajectory(run: Run, index: int) -> dict[str, Any]:
+def _trajectory(run: RowRun, index: int) -> dict[str, Any]:
     """Return a run under the keys that a user's component selector expects."""
     shared = {name: getattr(run, name) for name in ("example", "prediction", "trace")}
     return {**shared, "example_ind": index, "score": run.verdict, "run": run}

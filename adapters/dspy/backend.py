@@ -126,7 +126,7 @@ _FINISH: dict[str, Literal["length", "refusal"]] = {"length": "length", "content
 
 
 @attrs.frozen(eq=False)
-class Call:
+class LMCall:
     """Holds a request for `lm`, with its connection options and the DSPy settings in force.
 
     One that is `diverted` is already inside the LM's own `__call__`, which keeps its history.
@@ -227,11 +227,11 @@ class LMBackend:
         model, url = address_of(lm) if lm else ("other LMs", "")
         self.endpoint = f"{model} through DSPy, {zlib.crc32(url.encode(errors='replace')):08x}"
         self._lm = self._last_failed = lm
-        self._registered: dict[Call, str] = {}
+        self._registered: dict[LMCall, str] = {}
         self._run_code = in_threads(_MAX_THREADS)
 
     @contextlib.contextmanager
-    def registering(self, call: Call) -> Iterator[dict[str, str]]:
+    def registering(self, call: LMCall) -> Iterator[dict[str, str]]:
         """Yield the `extra` by which a request names this call, which stays out of the log."""
         digest = self._registered[call] = call.digest()
         try:
@@ -259,13 +259,13 @@ class LMBackend:
             raise error.with_traceback(None) from None
         return reply if digest else attrs.evolve(reply, note="")
 
-    def _find(self, digest: str) -> Call:
+    def _find(self, digest: str) -> LMCall:
         for call, its_digest in self._registered.copy().items():
             if its_digest == digest:
                 return call
         raise RequestRefused("the program has stopped waiting for this call")
 
-    def _plain(self, request: Request) -> Call:
+    def _plain(self, request: Request) -> LMCall:
         """Make a call of a request. With no LM of its own, it gets only the gate's probes."""
         lm = self._lm or self._last_failed
         if lm is None:
@@ -275,7 +275,7 @@ class LMBackend:
         prompt = Prompt((user_message(text),)) if has_images else text
         limits = {"max_tokens": request.max_tokens, "temperature": request.temperature}
         given = {name: value for name, value in limits.items() if value is not None}
-        return Call(lm, build_request(lm, prompt, given))
+        return LMCall(lm, build_request(lm, prompt, given))
 
 
 def _as_text(content: Any) -> str:
@@ -287,30 +287,30 @@ def _as_text(content: Any) -> str:
     )
 
 
-def _is_overridden(call: Call) -> bool:
+def _is_overridden(call: LMCall) -> bool:
     return not call.diverted and type(call.lm).__call__ is not dspy.BaseLM.__call__
 
 
-def _can_await(call: Call) -> bool:
+def _can_await(call: LMCall) -> bool:
     """Say whether a call can be awaited, so that cancelling it frees the server."""
     has_engine = isinstance(call.lm.engine, str) or call.lm.async_engine is not None
     return has_engine and not _is_overridden(call)
 
 
-def _send(call: Call, _: object) -> Reply:
+def _send(call: LMCall, _: object) -> Reply:
     with _one_attempt(call) as (lm, options):
         method = (dspy.BaseLM if call.diverted else type(lm)).__call__
         return as_reply(method(lm, call.request, **options))
 
 
-async def _send_async(call: Call, _: object) -> Reply:
+async def _send_async(call: LMCall, _: object) -> Reply:
     with _one_attempt(call) as (lm, options):
         method = (dspy.BaseLM if call.diverted else type(lm)).acall
         return as_reply(await method(lm, call.request, **options))
 
 
 @contextlib.contextmanager
-def _one_attempt(call: Call) -> Iterator[tuple[dspy.BaseLM, dict[str, Any]]]:
+def _one_attempt(call: LMCall) -> Iterator[tuple[dspy.BaseLM, dict[str, Any]]]:
     """Switch off DSPy's retries, which the gate owns, and its cache, which repeats samples."""
     # Rows that ask the same thing may serve each other's calls, so each counts its own usage.
     lm, settings = call.lm, {**call.settings, "usage_tracker": None}

@@ -21,8 +21,8 @@ from dspy.utils.callback import BaseCallback
 from dspy.utils.exceptions import LMError
 
 from flashevolve.adapters.dspy.backend import (
-    Call,
     LMBackend,
+    LMCall,
     address_of,
     as_response,
     diverted,
@@ -100,22 +100,22 @@ class Router(BaseCallback):
     def _enter(self, call_id: str, scope: contextlib.AbstractContextManager[Any]) -> None:
         self._scopes.setdefault(call_id, contextlib.ExitStack()).enter_context(scope)
 
-    def call(self, lm: Any, request: lm15.Request, options: Any, diverted: bool = False) -> Call:
+    def call(self, lm: Any, request: lm15.Request, options: Any, diverted: bool = False) -> LMCall:
         callbacks = [each for each in dspy.settings.callbacks if each is not self]
         settings = {**dspy.settings.copy(), "callbacks": callbacks}
-        return Call(lm, request, options, settings, diverted)
+        return LMCall(lm, request, options, settings, diverted)
 
-    def ask(self, call: Call) -> lm15.Response:
+    def ask(self, call: LMCall) -> lm15.Response:
         with self._asking(call) as (handle, extra):
             return as_response(handle.complete(call.messages, extra=extra), call.request.model)
 
-    async def ask_async(self, call: Call) -> lm15.Response:
+    async def ask_async(self, call: LMCall) -> lm15.Response:
         with self._asking(call) as (handle, extra):
             reply = await handle.complete_async(call.messages, extra=extra)
             return as_response(reply, call.request.model)
 
     @contextlib.contextmanager
-    def _asking(self, call: Call) -> Iterator[tuple[ModelHandle, Mapping[str, str]]]:
+    def _asking(self, call: LMCall) -> Iterator[tuple[ModelHandle, Mapping[str, str]]]:
         role = self._role or self._routes.role_of(call.lm)
         backend = self._routes.models[role].source
         assert isinstance(backend, LMBackend)
@@ -167,7 +167,7 @@ class _RoutedLM:
         prepared, calls = self._calls(prompt, options)
         return self._answer(prepared, [await self._router.ask_async(call) for call in calls])
 
-    def _calls(self, prompt: Any, options: dict[str, Any]) -> tuple[PreparedCall, list[Call]]:
+    def _calls(self, prompt: Any, options: dict[str, Any]) -> tuple[PreparedCall, list[LMCall]]:
         sent = {name: value for name, value in options.items() if name in CLIENT_KEYS}
         rest = {name: options[name] for name in options.keys() - {"cache", "rollout_id"}}
         prepared = prepare(self._lm, prompt, rest)
@@ -191,7 +191,7 @@ class _Engine:
     def complete(self, request: lm15.Request) -> Any:
         return self._router.ask(self._call(request))
 
-    def _call(self, request: lm15.Request) -> Call:
+    def _call(self, request: lm15.Request) -> LMCall:
         return self._router.call(self._lm, request, {}, diverted=True)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import attrs
 
-from flashevolve.adapters.models.litellm_style import model_from
+from flashevolve.adapters.models.litellm import model_from
 from flashevolve.backend import is_backend
 from flashevolve.errors import ConfigError
 from flashevolve.log.files import Folder

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from flashevolve.adapters.meta_harness.archive import Archive
 from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of
 from flashevolve.adapters.meta_harness.state import HarnessConfig
+from flashevolve.rows.row import fenced
 
 _SHOWN = 12
 
@@ -108,7 +109,7 @@ def repair_rules(config: HarnessConfig) -> str:
 def repair_brief(archive: Archive, news: str, hypothesis: str, source: str) -> str:
     return (
         f"The new results:\n{news}\n\n{_best(archive)}\n"
-        f"The stale harness. Its hypothesis: {hypothesis}\n{_fenced(source)}"
+        f"The stale harness. Its hypothesis: {hypothesis}\n{fenced(source.rstrip(), 'python')}\n"
     )
 
 
@@ -132,9 +133,5 @@ def _demands(config: HarnessConfig) -> Iterator[str]:
 
 def _best(archive: Archive) -> str:
     best = archive.pool.best
-    return f"The best harness is {name_of(best)}:\n{_fenced(best.artifact[SOURCE])}"
-
-
-def _fenced(source: str) -> str:
-    fence = "````" if "```" in source else "```"
-    return f"{fence}python\n{source.rstrip()}\n{fence}\n"
+    source = fenced(best.artifact[SOURCE].rstrip(), "python")
+    return f"The best harness is {name_of(best)}:\n{source}\n"

@@ -130,7 +130,7 @@ _SPARE_TOKENS = 32
 
 
 @attrs.define(eq=False)
-class Memory:
+class Computed:
     """Holds what the model has computed for the first `length` tokens of a sequence."""
 
     length: int = 0
@@ -141,9 +141,9 @@ class Memory:
     held_back: list[int] = attrs.Factory(list)
     """For separate passes: tokens counted in `length` that the model has yet to see."""
 
-    def copy_prefix(self, length: int) -> Memory:
+    def copy_prefix(self, length: int) -> Computed:
         # No copy yet: these views are full, so the first `extend` moves them to new storage.
-        return Memory(length, {index: held[:, :, :length] for index, held in self.layers.items()})
+        return Computed(length, {index: held[:, :, :length] for index, held in self.layers.items()})
 
     def extend(self, layer: int, new: Tensor) -> Tensor:
         """Store a layer's keys and values for the next tokens, and return all so far."""
@@ -161,19 +161,19 @@ class Memory:
 class Chunk:
     """Holds the next tokens of one sequence."""
 
-    memory: Memory
+    memory: Computed
     tokens: list[int]
     wants_logits: bool
 
 
-class Runner(Protocol):
+class ForwardPass(Protocol):
     shares_prefixes: bool
 
     def run(self, chunks: list[Chunk]) -> list[Tensor]:
         """Extend each chunk's memory, and return the last logits of those that want them."""
 
 
-def runner_for(model: Any) -> Runner:
+def runner_for(model: Any) -> ForwardPass:
     """Return the fastest runner that is right for this model, which it may alter."""
     config = model.config
     # These two rescale positions by the longest sequence in the pass.
@@ -228,7 +228,7 @@ class SeparateRunner:
             chunk.memory.length += len(chunk.tokens)
         return [self._catch_up(chunk.memory) for chunk in chunks if chunk.wants_logits]
 
-    def _catch_up(self, memory: Memory) -> Tensor:
+    def _catch_up(self, memory: Computed) -> Tensor:
         tokens, memory.held_back = torch.tensor([memory.held_back]), []
         output = self._model(tokens, use_cache=True, **self._options, **memory.model_cache)
         names = [name for name in output if name in ("cache", "past_key_values", "cache_params")]
@@ -295,7 +295,7 @@ class _Sequence:
     max_length: int
     temperature: float
     generator: torch.Generator
-    memory: Memory = attrs.Factory(Memory)
+    memory: Computed = attrs.Factory(Computed)
 
     @property
     def unread(self) -> int:
@@ -317,7 +317,7 @@ class Engine:
     """Serves numbered requests, one `step` at a time."""
 
     def __init__(
-        self, runner: Runner, chat: ChatFormat, *, context: int, stop_tokens: frozenset[int]
+        self, runner: ForwardPass, chat: ChatFormat, *, context: int, stop_tokens: frozenset[int]
     ) -> None:
         self._runner = runner
         self._chat = chat

@@ -9,8 +9,7 @@ from loopback import HANG, RESET, completion, serve
 from served import HELLO, PICTURE, ask, error, message, until
 
 from flashevolve import Model, Reply
-from flashevolve.adapters.models.litellm_backend import import_litellm
-from flashevolve.adapters.models.litellm_style import model_from
+from flashevolve.adapters.models.litellm import import_litellm, model_from
 from flashevolve.errors import ConfigError, ModelUnavailable, RequestRefused, TransientError
 from flashevolve.models.model import connect
 

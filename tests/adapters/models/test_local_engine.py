@@ -18,7 +18,7 @@ from flashevolve.adapters.models.local.engine import (
     ChatFormat,
     Chunk,
     Engine,
-    Runner,
+    ForwardPass,
     runner_for,
 )
 from flashevolve.backend import Reply, Request
@@ -68,7 +68,7 @@ def chat_format(template: str | None = CONTENT_ONLY) -> ChatFormat:
 
 
 class CountingRunner:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ForwardPass) -> None:
         self.shares_prefixes = runner.shares_prefixes
         self.tokens_read = 0
         self._runner = runner
@@ -78,7 +78,7 @@ class CountingRunner:
         return self._runner.run(chunks)
 
 
-def engine_for(runner: Runner | None = None, stop_tokens: Sequence[int] = ()) -> Engine:
+def engine_for(runner: ForwardPass | None = None, stop_tokens: Sequence[int] = ()) -> Engine:
     runner = runner or runner_for(tiny_model())
     return Engine(runner, chat_format(), context=1000, stop_tokens=frozenset(stop_tokens))
 

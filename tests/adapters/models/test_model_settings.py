@@ -9,7 +9,7 @@ from loopback import completion, serve
 
 import flashevolve as fe
 from flashevolve import events as ev
-from flashevolve.adapters.models.litellm_style import model_from
+from flashevolve.adapters.models.litellm import model_from
 from flashevolve.cli import main
 from flashevolve.errors import ConfigError, ResumeMismatch, TransientError
 from flashevolve.models.model import connect, describe_model, request_for

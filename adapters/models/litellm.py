@@ -1,4 +1,4 @@
-"""Provides `litellm/`, and the prefixes such as `gemini/` for which we have no client.
+"""Provides `litellm/` and the prefixes such as `gemini/`, and reads settings in LiteLLM's form.
 
 LiteLLM's blocking calls cannot be cancelled, so a request that a run gave up would go on being
 served and billed. Its asyncio calls are used instead, on a loop in a thread.
@@ -16,6 +16,7 @@ import json
 import os
 import re
 import threading
+import warnings
 import zlib
 from collections.abc import Coroutine, Mapping, Set
 from typing import Any
@@ -49,7 +50,7 @@ from flashevolve.errors import (
     TransientError,
 )
 from flashevolve.models.failures import Failure, classify
-from flashevolve.models.model import body_fields, merged, secrets_in
+from flashevolve.models.model import Model, body_fields, merged, secrets_in
 
 # LiteLLM would otherwise download these tables from GitHub.
 _USE_BUNDLED = ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS")
@@ -219,3 +220,63 @@ def _stop_reason(raw: object) -> object:
     with contextlib.suppress(ValueError):
         return field(json.loads(raw) if isinstance(raw, str) else raw, "stop_reason")
     return None
+
+
+# A `Model` from the settings of a LiteLLM call, as gepa and DSPy users write them
+
+
+_OPTIONS = {
+    "api_key": "api_key",
+    "api_base": "base_url",
+    "base_url": "base_url",
+    "api_version": "api_version",
+    "azure_ad_token": "ad_token",
+    "organization": "organization",
+    "headers": "headers",
+    "extra_headers": "headers",
+}
+_RETRIES, _CACHE = "the gate retries every call", "a resume repeats no finished call"
+_NOT_USED = {
+    "num_retries": _RETRIES,
+    "max_retries": _RETRIES,
+    "retry_strategy": _RETRIES,
+    "cache": _CACHE,
+    "caching": _CACHE,
+    "stream": "replies are read whole",
+    "metadata": "it is for LiteLLM's callbacks",
+    "drop_params": "only a temperature, schema or thinking switch is dropped when it is rejected",
+    "allowed_openai_params": "every field is sent",
+}
+_ONLY_LITELLM = ("client", "fallbacks", "mock_response", "model_list", "azure_ad_token_provider")
+
+
+def model_from(name: str, settings: Mapping[str, Any] | None = None) -> Model:
+    """Return the model. Settings that are None are left out, and unknown ones go in the body."""
+    given = {key: value for key, value in (settings or {}).items() if value is not None}
+    _remove_unusable(given)
+    if provider := given.pop("custom_llm_provider", None):
+        name = f"{provider}/{name.removeprefix(f'{provider}/')}"
+    options = merged(*({_OPTIONS[key]: given.pop(key)} for key in list(given) if key in _OPTIONS))
+    limits = [given.pop(key) for key in ("max_completion_tokens", "max_tokens") if key in given]
+    named = {"max_tokens": next(iter(limits), None), "temperature": given.pop("temperature", None)}
+    for key in {"timeout", "request_timeout"} & given.keys():
+        seconds = given.pop(key)  # for one attempt, which gets half of ours
+        named["timeout"] = 2 * seconds if isinstance(seconds, int | float) else seconds
+    body = given.pop("extra_body", {})
+    if not isinstance(body, Mapping):
+        raise ConfigError(f"extra_body must be a dict, got a {type(body).__name__}")
+    fields = merged(given, body)
+    if secret := {key: fields.pop(key) for key in list(fields) if secrets_in(key, fields[key])}:
+        options["extra_body"] = secret
+    return Model(name, extra=fields, options=options, **named)
+
+
+def _remove_unusable(given: dict[str, Any]) -> None:
+    for key in list(given):
+        if key in _ONLY_LITELLM:
+            raise ConfigError(
+                f"{key} needs LiteLLM itself. Remove it, or give the model as a function that "
+                "calls LiteLLM."
+            )
+        if key in _NOT_USED and given.pop(key):
+            warnings.warn(f"{key} is not used: {_NOT_USED[key]}", stacklevel=3)
