@@ -2,7 +2,8 @@
 
 A round is some reflections on the head, and a trial of their edits. It has as many reflections as
 cost the same as its measurements, and at least one. So a dear reflection model beside a cheap task
-is asked once, about all the failures, and a slow task gets many ideas for each trial.
+is asked once, about all the failures, and a slow task gets many ideas for each trial. It has
+more if reflections clearly help, but each mends too little for the trials that are left.
 
 Validation can only show a gain that is larger than its own error, so the head is validated once it
 has gained that much on the training rows. Calls for one last validation are always kept back.
@@ -236,7 +237,7 @@ class Schedule:
         return self._search.fruitless >= self._patience()
 
     def _width(self) -> int:
-        """Return how many reflections cost as much as one round's measurements."""
+        """Return a round's reflections: as many as its measurements cost, or as are needed."""
         search, context = self._search, self._context
         if self._config.compact or not context.calls_spent:
             return 1
@@ -253,7 +254,19 @@ class Schedule:
         calls = self._round_calls() if is_validated else len(search.rows)
         affordable = calls * measuring / context.calls_spent * max(1, search.replies) / reflecting
         most = min(len(self._failures) * len(self._config.seed) // 2, self._config.max_live // 2)
-        return max(1, min(round(affordable), most))
+        return max(1, min(round(max(affordable, self._needed())), most))
+
+    def _needed(self) -> float:
+        """Return the reflections that each trial needs, at the last one's pace, to mend all."""
+        search, perfect = self._search, self._config.perfect_score
+        if not search.pace or math.isinf(perfect):
+            return 0.0
+        shortfall = sum(max(0.0, perfect - score) for score in self._head.train.values())
+        trials = max(1, self._spare // len(search.rows))
+        return min(
+            math.ceil(shortfall / search.pace / trials) if trials < math.inf else 0,
+            constants.ROUNDS,
+        )
 
     def _reflection(self, round: int) -> Work:
         """Choose the failures that have been shown least, and of those the worst."""

@@ -21,7 +21,7 @@ from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.policies import Reflective
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Member, Pool
-from flashevolve.search.constants import MOST_FAILURES, NOISE
+from flashevolve.search.constants import CLEAR, MOST_FAILURES, NOISE
 from flashevolve.search.edits import Edit, apply
 from flashevolve.search.evidence import Comparison, choose_winner, is_beaten
 from flashevolve.tasks.guards import broken_template, too_long
@@ -173,6 +173,7 @@ class Search:
     trial: Trial | None = None
     trials: Comparison = attrs.Factory(Comparison)
     has_failed: bool = False  # the last trial
+    pace: float = 0.0  # what each reflection added to the last trial's total, if it clearly gained
     round: int = 0
     round_size: int = 0
     is_round_open: bool = False
@@ -409,23 +410,27 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
     attempt, search = trial.attempt, with_runs(search, trial.candidate, data)
     parent = search.candidates[trial.parent]
     result = Comparison.of(search.candidates[trial.candidate].train, parent.train)
-    is_gain = result.lead(search.trials) > NOISE
+    lead = result.lead(search.trials)
     if attempt.undo:
         search = attrs.evolve(search, undo_calls=search.undo_calls + len(data["met"]))
     else:
         trials = search.trials + result if len(data["met"]) == len(trial.rows) else search.trials
         records = search.records | {each["id"]: each for each in data["edits"]}
         search = attrs.evolve(search, records=records, trials=trials)
-    search = attrs.evolve(search, has_failed=not data["passed"])
+    pace = result.total / max(1, search.round_size) if lead > CLEAR else 0.0
+    search = attrs.evolve(search, has_failed=not data["passed"], pace=pace)
     if data["passed"]:
         # Edits from other proposals may now repeat what the head says.
         backlog = [x for x in search.backlog if x.origin == attempt.origin or not x.splits]
-        fruitless = 0 if is_gain else search.fruitless
+        fruitless = 0 if lead > NOISE else search.fruitless
         search = attrs.evolve(
             search, head=trial.candidate, backlog=tuple(backlog), fruitless=fruitless
         )
     elif not attempt.undo:
-        parts = _parts(trial, urgent=not attempt.splits and result.better > 0)
+        # A part may do well if the whole did harm, or mended most of what failed.
+        failures = sum(map(config.is_failure, parent.examples.values()))
+        is_mixed = lead < -NOISE or 2 * result.better > failures
+        parts = _parts(trial, urgent=not attempt.splits and is_mixed)
         summaries = [search.edits[id].summary for id in trial.applied]
         outcome = f"fixed {result.better} examples and broke {result.worse}"
         note = f"This was tried, {outcome}, and was dropped: {'; '.join(filter(None, summaries))}"
