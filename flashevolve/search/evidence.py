@@ -7,8 +7,10 @@ as in a sign test, which counts true gains as noise too. The other is twice the 
 losses in all the run's trials, which counts true harm as noise too. Both err upwards, so the
 smaller is used. Where no row ever gets worse, a gain on a few rows is then clear.
 
-The best of n candidates leads by chance alone, by up to sqrt(2 ln(n + 1)) standard errors. A winner
-must lead the seed by that allowance. Nothing else is estimated: no edit is given a share of a gain.
+The best of n rivals leads by chance alone, by up to sqrt(2 ln n) standard errors. The seed is given
+up only if some candidate leads it by that allowance. Candidates that were built on one share its
+edits, so they count as further measurements of it, and not as its rivals. Nothing else is
+estimated: no edit is given a share of a gain.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ import numpy as np
 from flashevolve.pool import Artifact, Scores
 from flashevolve.search.constants import NOISE, TRAINING_WEIGHT
 
+_LEAST_RIVALS = 3  # the seed, the candidate, and the one that a search would have tried next
 _DIGITS = 9  # sums are rounded, so that every machine replays a tie as a tie
 
 
@@ -70,6 +73,13 @@ def _shared(scores: Scores, reference: Scores) -> list[tuple[int, float]]:
     return [(row, scores[row]) for row in sorted(scores.keys() & reference.keys())]
 
 
+def _means(runs: Sequence[Scores]) -> Scores:
+    """Return each row's mean score, over the runs that have the row."""
+    rows = sorted({row for run in runs for row in run})
+    table = np.array([[run.get(row, np.nan) for row in rows] for run in runs])
+    return dict(zip(rows, np.nanmean(table, axis=0).round(_DIGITS).tolist(), strict=True))
+
+
 class Measured(Protocol):
     """A candidate with its scores on the validation rows, and on other rows that it was run on."""
 
@@ -92,31 +102,33 @@ def is_beaten(candidate: Measured, rival: Measured, trials: Comparison) -> bool:
 
 
 def choose_winner(
-    seed: M, validated: Sequence[M], tried: int, trials: Comparison, *, shares_rows: bool
+    seed: M, families: Sequence[Sequence[M]], trials: Comparison, *, shares_rows: bool
 ) -> M:
-    """Return the best of the validated candidates that clearly beat the seed, or else the seed.
+    """Return the best validated candidate, if the seed is clearly beaten, and else the seed.
 
-    `tried` counts the candidates that were run. With `shares_rows`, the training rows are the
-    validation rows, and do not count twice.
+    `families` has each candidate that was run, followed by those that were built on it. With
+    `shares_rows`, the training rows are the validation rows, and do not count twice.
     """
-    allowance = math.sqrt(2 * math.log(max(1, tried) + 1))
 
-    def against_seed(candidate: M) -> tuple[Comparison, Comparison]:
-        train = Comparison() if shares_rows else Comparison.of(candidate.train, seed.train)
-        return Comparison.of(candidate.val, seed.val), train
+    def against_seed(*alike: M) -> tuple[Comparison, Comparison]:
+        val = Comparison.of(_means([each.val for each in alike]), seed.val)
+        train = Comparison.of(_means([each.train for each in alike]), seed.train)
+        return val, Comparison() if shares_rows else train
 
-    def beats_seed(candidate: M) -> bool:
-        val, train = against_seed(candidate)
-        return val.total >= 0 and max(val.lead(trials), (val + train).lead(trials)) > allowance
+    def beats_seed(family: Sequence[M]) -> bool:
+        allowance = math.sqrt(2 * math.log(len(families) - len(family) + _LEAST_RIVALS))
+        pairs = against_seed(family[0]), against_seed(*family)
+        return any(max(x.lead(trials), (x + y).lead(trials)) > allowance for x, y in pairs)
 
     def rank(candidate: M) -> tuple[float, int]:
         val, train = against_seed(candidate)
         total = val.total + TRAINING_WEIGHT * train.gain * min(len(seed.train), val.rows)
         return round(total, _DIGITS), -sum(map(len, candidate.artifact.values()))
 
-    if not any(map(beats_seed, validated)):
+    sound = [each for each in families if each[0].val and against_seed(each[0])[0].total >= 0]
+    rivals = [family[0] for family in sound]
+    if not (rivals and any(beats_seed(family) for family in families if family[0].val)):
         return seed
-    rivals = [each for each in validated if against_seed(each)[0].total >= 0]
     ranked = sorted(rivals, key=rank, reverse=True)
     # The one with the top validation score is never beaten, so there is always a winner.
     return next(x for x in ranked if not any(is_beaten(x, rival, trials) for rival in rivals))

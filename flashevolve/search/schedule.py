@@ -239,7 +239,7 @@ class Schedule:
     def _width(self) -> int:
         """Return a round's reflections: as many as its measurements cost, or as are needed."""
         search, context = self._search, self._context
-        if self._config.compact or not context.calls_spent:
+        if self._config.compact or not context.calls_spent or self._is_stuck():
             return 1
         measuring = sum(cost for role, cost in context.cost_by_role.items() if role != "reflection")
         reflecting = context.cost_by_role.get("reflection", 0.0)
@@ -250,11 +250,17 @@ class Schedule:
             read, written = own if own and search.replies else typical
             reflecting = constants.REFLECTION_PRICE * (read + constants.WRITING_PRICE * written)
             measuring = sum(x + constants.WRITING_PRICE * y for x, y in tokens.values())
-        is_validated = self._is_ample() or len(search.candidates) == 1
-        calls = self._round_calls() if is_validated else len(search.rows)
+        calls = self._round_calls() if self._is_ample() else len(search.rows)
+        if len(search.candidates) == 1:  # the first round measures the seed too
+            calls = 2 * self._round_calls()
         affordable = calls * measuring / context.calls_spent * max(1, search.replies) / reflecting
+        # Several reflections need one more call, to merge them.
         most = min(len(self._failures) * len(self._config.seed) // 2, self._config.max_live // 2)
-        return max(1, min(round(max(affordable, self._needed())), most))
+        return max(1, min(round(max(affordable - 1, self._needed())), most))
+
+    def _is_stuck(self) -> bool:
+        """Say whether the last trial failed, so that more ideas at once would be wasted."""
+        return self._search.has_failed and not self._is_ample()
 
     def _needed(self) -> float:
         """Return the reflections that each trial needs, at the last one's pace, to mend all."""

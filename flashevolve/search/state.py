@@ -7,6 +7,7 @@ An *attempt* is a set of edits that wait to be tried together, on whatever the h
 
 from __future__ import annotations
 
+import collections
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -245,15 +246,20 @@ def compose(
 
 
 def winner_of(config: SearchConfig, search: Search) -> int:
-    seed, *others = search.candidates
-    validated = [each for each in others if each.val]
-    if not (seed.val and validated):
+    candidates, seed = search.candidates, 0
+    if config.excess(candidates[0].artifact):  # any candidate within the cap is better
+        seed = next((n for n, each in enumerate(candidates) if n and each.val), 0)
+    if not candidates[seed].val:
         return 0
-    tried = len(others)
-    if config.excess(seed.artifact):  # any candidate within the cap is better
-        seed, *validated = validated
-    best = choose_winner(seed, validated, tried, search.trials, shares_rows=config.shares_rows)
-    return search.candidates.index(best)
+    families = collections.defaultdict[int, list[Candidate]](list)
+    for index, candidate in enumerate(candidates):
+        for ancestor in search.lineage(index)[:-1]:
+            families[ancestor].append(candidate)
+    families.pop(seed, None)
+    best = choose_winner(
+        candidates[seed], list(families.values()), search.trials, shares_rows=config.shares_rows
+    )
+    return next(n for n, each in enumerate(candidates) if each is best)
 
 
 # The fold

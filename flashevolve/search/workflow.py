@@ -90,7 +90,7 @@ class EditSearch(SearchConfig):
         return False  # an admitted artifact is made of edits that were proposed before
 
     def amend(self, search: Search, newest: Artifact, change: Json) -> Artifact:
-        return search.candidates[search.head].artifact
+        return search.candidates[change["candidate"]].artifact
 
     def _mode(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
         usual = attrs.fields(SearchConfig).max_live.default
@@ -317,7 +317,7 @@ class EditSearch(SearchConfig):
             if not (passed := self._passes(search, trial, result)):
                 break
         records += self._verdicts(search, trial, result, passed=passed)
-        data = {**report, "passed": passed, "edits": records}
+        data = {**report, "candidate": trial.candidate, "passed": passed, "edits": records}
         reason = (
             f"{result.better} of {count(result.rows, 'row')} got better, and {result.worse} worse"
         )
