@@ -8,6 +8,10 @@ CLEAR = 2.0
 """Standard errors by which an edit must gain if it takes out the owner's text. That is the usual
 bar for a finding, and the rows may not test what the text is for."""
 
+FEWEST_RIVALS = 4
+"""The rivals that a candidate is taken to have, beside those that were run. With no others, the
+allowance for chance is then that of a one-sided test at 5%."""
+
 TRAINING_WEIGHT = 0.5
 """What a training row counts for beside a validation row, when candidates are ranked. The edits
 were written from those rows, so their gain there overstates the gain on new ones."""

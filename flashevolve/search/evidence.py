@@ -23,9 +23,8 @@ import attrs
 import numpy as np
 
 from flashevolve.pool import Artifact, Scores
-from flashevolve.search.constants import NOISE, TRAINING_WEIGHT
+from flashevolve.search.constants import FEWEST_RIVALS, NOISE, TRAINING_WEIGHT
 
-_LEAST_RIVALS = 3  # the seed, the candidate, and the one that a search would have tried next
 _DIGITS = 9  # sums are rounded, so that every machine replays a tie as a tie
 
 
@@ -116,7 +115,7 @@ def choose_winner(
         return val, Comparison() if shares_rows else train
 
     def beats_seed(family: Sequence[M]) -> bool:
-        allowance = math.sqrt(2 * math.log(len(families) - len(family) + _LEAST_RIVALS))
+        allowance = math.sqrt(2 * math.log(len(families) - len(family) + FEWEST_RIVALS))
         pairs = against_seed(family[0]), against_seed(*family)
         return any(max(x.lead(trials), (x + y).lead(trials)) > allowance for x, y in pairs)
 

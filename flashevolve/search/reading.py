@@ -71,14 +71,15 @@ def read_reply(reply: Reply, current: str, seed: str, *, whole: bool, compact: b
     text = _with_line_ends_of(current, text)
     if text == current.strip():
         return Reading([])
+    heading = _HEADING.search(answer)
     # A reply that does not repeat a prompt of one sentence plainly replaces it.
     if whole or compact or (len(_sentences(current)) <= 1 and current.strip() not in text):
         text += current[len(current.rstrip()) :]
         edits = [Edit(changes=(Change(current, text),), kind="whole")]
     else:
-        edits = _Rewrite(current, text, seed).edits()
-    if len(edits) == 1 and (heading := _HEADING.search(answer)):
-        edits = [attrs.evolve(edits[0], summary=heading[1].strip())]
+        edits = _Rewrite(current, text, seed, is_named=bool(heading)).edits()
+    if heading and edits:
+        edits[0] = attrs.evolve(edits[0], summary=heading[1].strip())
     return Reading(edits)
 
 
@@ -186,13 +187,17 @@ class _Hunk(NamedTuple):
 
 
 class _Rewrite:
-    """Compares a rewritten text with the current one."""
+    """Compares a rewritten text with the current one.
 
-    def __init__(self, current: str, text: str, seed: str) -> None:
-        self._current, self._text, self._seed = current, text, seed
+    One that `is_named` as an edit was meant as it stands. It is not split, and it may leave out
+    what the search added.
+    """
+
+    def __init__(self, current: str, text: str, seed: str, *, is_named: bool) -> None:
+        self._current, self._text, self._seed, self._is_named = current, text, seed, is_named
         old, new = _sentences(current), _sentences(text)
         self._newline = _with_line_ends_of(current, "\n")
-        self._is_abridged = False
+        self._has_placeholder = False
         self._hunks = list(self._differences(old, new))
         self._words = _Words(old)
         self._added = [each for hunk in self._hunks for each in hunk.new]
@@ -201,7 +206,8 @@ class _Rewrite:
         self._shared = {
             word for each in old if each not in left_out for word in words_of(each.text)
         }
-        self._is_abridged |= len(text) < SAME_TEXT * len(current) and len(left_out) > 1
+        is_excerpt = len(text) < SAME_TEXT * len(current) and len(left_out) > 1
+        self._is_abridged = self._has_placeholder or (is_excerpt and not is_named)
 
     def _differences(self, old: list[_Sentence], new: list[_Sentence]) -> Iterator[_Hunk]:
         texts = ([each.text for each in side] for side in (old, new))
@@ -210,14 +216,14 @@ class _Rewrite:
                 continue
             written = new[k:end]
             if j > i and any(_is_placeholder(each.text, self._current) for each in written):
-                self._is_abridged = True
+                self._has_placeholder = True
                 written = [x for x in written if not _is_placeholder(x.text, self._current)]
             next_gap = new[end].gap if end < len(new) else ""
             yield _Hunk(old[i:j], written, old[i - 1].end if i else 0, next_gap)
 
     def edits(self) -> list[Edit]:
         # Numbered steps refer to each other, so a rewrite that touches one stays together.
-        may_split = not any(_NUMBERED.match(each.text) for each in self._added)
+        may_split = not (self._is_named or any(_NUMBERED.match(x.text) for x in self._added))
         left_out = [each for hunk in self._hunks for each in hunk.old]
         gone = {each for each in left_out if self._is_replaced(each)}
         reworded = [each for each in gone if not self._words.are_in(each.text, self._said)]
@@ -247,7 +253,10 @@ class _Rewrite:
         if self._words.are_in(sentence.text, self._said):
             return True
         subject = set(words_of(sentence.text)) - self._shared
-        return sentence.text not in self._seed and not subject.isdisjoint(self._said)
+        is_meant = (self._is_named and not self._has_placeholder) or not subject.isdisjoint(
+            self._said
+        )
+        return is_meant and sentence.text not in self._seed
 
     def _revises(self, sentence: _Sentence, gone: set[_Sentence], subjects: set[str]) -> bool:
         words = set(words_of(sentence.text))

@@ -1,4 +1,4 @@
-"""A task for the lesson search: a row is right when the prompt has its topic's rule."""
+"""A task for the default search: a row is right when the prompt has its topic's rule."""
 
 import random
 import re

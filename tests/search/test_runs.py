@@ -16,26 +16,34 @@ def best(simulation):
     return simulation.result.best["prompt"]
 
 
+def long_winded(messages):
+    """Answer at such length that several reflections cost less than a trial."""
+    return topics.solver(messages) + " indeed" * 1500
+
+
 def coin(*key):
     return random.Random(repr(key)).random()
 
 
 @pytest.mark.parametrize("staleness", ["reflective", "full", "guarded", "sync"])
-def test_parallel_lessons_add_up_under_every_policy(staleness):
-    simulation = searched(staleness=staleness, search="lessons")
+def test_parallel_edits_add_up_under_every_policy(staleness):
+    def reflector(request):
+        merged = [rule for rule in RULES if rule in request and rule not in shown_prompt(request)]
+        return fenced(shown_prompt(request), *(hinted(request) or merged))
+
+    simulation = searched(
+        staleness=staleness, search="lessons", task_lm=long_winded, reflection_lm=reflector
+    )
+    verdicts = {e.verdict for e in simulation.events if isinstance(e, ev.Judged) and e.gap}
+    assert verdicts <= {"reflective": {"repair"}, "guarded": {"accept", "discard"}}.get(
+        staleness, {"accept"}
+    )
     assert sorted(best(simulation).split("\n")) == sorted([SEED, *RULES])
     assert simulation.result.best_score == 1
     assert simulation.result.metric_calls <= 400
 
 
-def test_each_kept_lesson_is_reported_with_about_what_it_earned():
-    lessons = searched().result.pool.best.data["lessons"]
-    assert {lesson["text"] for lesson in lessons} == set(RULES)
-    assert all(abs(lesson["gain"] - 1 / 6) < 2 * lesson["error"] for lesson in lessons)
-    assert sum(lesson["gain"] for lesson in lessons) == pytest.approx(1, abs=0.1)
-
-
-def test_a_lesson_that_breaks_other_rows_is_dropped():
+def test_an_edit_that_breaks_other_rows_is_dropped():
     harmful = "Never trust arithmetic, just guess wildly."
 
     def solver(messages):
@@ -52,7 +60,7 @@ def test_a_lesson_that_breaks_other_rows_is_dropped():
     assert simulation.result.best_score == 1
 
 
-def test_reworded_lines_are_one_lesson():
+def test_reworded_lines_are_said_once():
     def reflector(request):
         word = nonsense(request, 1)
         lines = [re.sub(r"( \w+)? \(", f" {word} (", x) for x in shown_prompt(request).split("\n")]
@@ -106,7 +114,7 @@ def test_a_paid_search_stops_when_it_has_levelled_off_and_says_so():
     assert result.metric_calls < 2_000
 
 
-def test_a_cap_in_minutes_leaves_time_to_validate_the_lessons():
+def test_a_cap_in_minutes_leaves_time_to_validate_the_edits():
     simulation = searched(max_metric_calls=None, max_minutes=1)
     assert simulation.result.best_score > 0.5
 
@@ -203,19 +211,45 @@ def test_json_is_replaced_whole():
     assert best(simulation) == '{"rules": [\n"rule-0 rule-1 rule-2"\n]}'
 
 
-def test_rewrites_with_sections_of_their_own_are_placed_by_the_model():
+def test_reflections_made_side_by_side_are_merged_by_the_model():
     def reflector(request):
-        if request.startswith("Several people"):
+        if request.startswith("Several edits"):
             added = re.findall(r"^- .*\(rule-\d\)\.$", request, re.M)
-            heading = re.search(r"^## .*", shown_prompt(request), re.M)[0]
-            return fenced(SEED, "", heading, *dict.fromkeys(added))
+            return fenced(SEED, "", "## Rules", *dict.fromkeys(added))
         current, items = shown_prompt(request), [f"- {rule}" for rule in hinted(request)]
         heading = [] if "##" in current else ["", f"## {nonsense(request, 2)}"]
         return fenced(current, *heading, *items)
 
-    prompt = best(searched(reflection_lm=reflector))
-    assert prompt.count("## ") == 1
-    assert sorted(prompt.split("\n")[3:]) == sorted(f"- {rule}" for rule in RULES)
+    simulation = searched(task_lm=long_winded, reflection_lm=reflector)
+    assert any(each.startswith("Several edits") for each in topics.requests(simulation))
+    assert best(simulation).count("## ") == 1
+    assert sorted(best(simulation).split("\n")[3:]) == sorted(f"- {rule}" for rule in RULES)
+
+
+def test_an_edit_that_does_nothing_is_taken_out_again():
+    def reflector(request):
+        return fenced(shown_prompt(request), *hinted(request, 6), "Take a deep breath.")
+
+    assert sorted(best(searched(reflection_lm=reflector)).split("\n")) == sorted([SEED, *RULES])
+
+
+def test_a_seed_that_scores_nothing_gives_way_on_the_smallest_budget():
+    few = {"trainset": topics.rows("train", 6), "valset": topics.rows("val", 6)}
+
+    def reflector(request):
+        return fenced(SEED, *RULES)
+
+    for calls in range(13, 26):
+        assert (
+            searched(**few, reflection_lm=reflector, max_metric_calls=calls).result.best_score == 1
+        )
+
+
+def test_rows_that_train_and_validate_are_paid_for_once_for_each_candidate():
+    simulation = searched(valset=None)
+    asked = [str(request.messages) for role, request in simulation.requests if role == "task"]
+    assert simulation.result.best_score == 1
+    assert len(asked) == len(set(asked))
 
 
 def test_a_tiny_models_rewrites_compete_whole():
