@@ -72,6 +72,10 @@ def _shared(scores: Scores, reference: Scores) -> list[tuple[int, float]]:
     return [(row, scores[row]) for row in sorted(scores.keys() & reference.keys())]
 
 
+def _allowance(rivals: int) -> float:
+    return math.sqrt(2 * math.log(rivals + FEWEST_RIVALS))
+
+
 def _means(runs: Sequence[Scores]) -> Scores:
     """Return each row's mean score, over the runs that have the row."""
     rows = sorted({row for run in runs for row in run})
@@ -115,9 +119,10 @@ def choose_winner(
         return val, Comparison() if shares_rows else train
 
     def beats_seed(family: Sequence[M]) -> bool:
-        allowance = math.sqrt(2 * math.log(len(families) - len(family) + FEWEST_RIVALS))
-        pairs = against_seed(family[0]), against_seed(*family)
-        return any(max(x.lead(trials), (x + y).lead(trials)) > allowance for x, y in pairs)
+        (val, train), (all_val, all_train) = against_seed(family[0]), against_seed(*family)
+        lead = max((val + train).lead(trials), (all_val + all_train).lead(trials))
+        rivals = len(families) - len(family)
+        return lead > _allowance(rivals) or val.lead(trials) > _allowance(len(families) - 1)
 
     def rank(candidate: M) -> tuple[float, int]:
         val, train = against_seed(candidate)

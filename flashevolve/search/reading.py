@@ -32,7 +32,9 @@ _REPLACEMENT = re.compile(
 )
 _OPENING = re.compile(r"^<{5,} ?SEARCH *$", re.M)
 _NO_CHANGE = re.compile(r"\W*NO EDITS\W*")
-_SENTENCE = re.compile(r"(?:^[ \t]*)?\S.*?(?:(?<=\D[.!?])(?=[ \t])|(?<=[。！？])|(?=\s*?$))", re.M)
+_SENTENCE = re.compile(
+    r"(?:^[ \t]*)?\S.*?(?:(?<=[^\d.][.!?])(?=[ \t])|(?<=[。！？])|(?=\s*?$))", re.M
+)
 _PLACEHOLDER = re.compile(
     r"[-*#/\s]*(?:\(.*\)|\[[^\]]*\]|<!--.*-->|(?:\.\.\.|…).*)"
     r"|.{0,60}\b(?:unchanged|as before|same as (?:above|the original))\W*",

@@ -36,7 +36,8 @@ class Schedule:
         caps = [x for x in (context.calls_likely, context.calls_in_time) if x is not None]
         self._left = min(caps, default=math.inf)
         self._spare = self._left - self._validation
-        self._failures = [row for row, x in self._head.examples.items() if config.is_failure(x)]
+        examples = (self._head.examples.get(row) for row in search.rows)
+        self._failures = [each["row"] for each in examples if each and config.is_failure(each)]
 
     def next_work(self) -> Work | None:
         return self._naming() or self._early_validation() or self._diagnosis() or self._searching()
@@ -135,17 +136,16 @@ class Schedule:
         met = set(self._head.met)
         rows = [row for row in search.rows if row not in met]
         if not search.rows:
-            size = min(max(self._left // constants.ROUNDS, constants.FEWEST_ROWS), self._spare // 2)
+            size = min(max(self._left / constants.ROUNDS, constants.FEWEST_ROWS), self._spare / 2)
             most = constants.FEWEST_ROWS if config.compact else constants.MOST_ROWS
-            rows = self._unseen_rows()[
-                : int(max(1, min(size, most))) if self._left < math.inf else most
-            ]
+            rows = self._unseen_rows()[: int(max(1, min(size, most)))]
         elif not rows and len(search.rows) < len(config.task.train) and self._wants_more_rows():
             rows = self._unseen_rows()[: len(search.rows)]
-            rows = rows if self._failures else rows[: int(min(len(rows), self._spare // 2))]
-        if not rows or len(rows) > self._spare:
+            rows = rows if self._failures else rows[: int(min(len(rows), self._spare / 2))]
+        unmet = [row for row in rows if row not in met]
+        if not rows or len(unmet) > self._spare:
             return None
-        data = {"candidate": search.head, "rows": rows}
+        data = {"candidate": search.head, "rows": unmet, "in_use": rows}
         return Work(stage="diagnose", data=data)
 
     def _wants_more_rows(self) -> bool:
@@ -218,10 +218,13 @@ class Schedule:
             return None
         if 2 * search.undo_calls >= self._context.calls_spent - search.undo_calls:
             return None
-        for id in reversed(self._head.edits if self._spare >= len(search.rows) else ()):
+        for id in reversed(self._head.edits if self._spare >= self._round_calls() else ()):
             trial = search.records.get(id, {}).get("trial")
             if trial and trial["edits"] > 1 and id not in search.undone and search.edits[id].added:
-                return self._retry(Attempt(edits=(id,), undo=True))
+                if self._head.val or search.undone:
+                    return self._retry(Attempt(edits=(id,), undo=True))
+                # The longer prompt must be there to win, if the edit serves other rows.
+                return None if self._live["validate"] else self._validate(search.head)
         return None
 
     def _patience(self) -> int:
@@ -268,11 +271,8 @@ class Schedule:
         if not search.pace or math.isinf(perfect):
             return 0.0
         shortfall = sum(max(0.0, perfect - score) for score in self._head.train.values())
-        trials = max(1, self._spare // len(search.rows))
-        return min(
-            math.ceil(shortfall / search.pace / trials) if trials < math.inf else 0,
-            constants.ROUNDS,
-        )
+        trials = max(1, self._spare / len(search.rows))
+        return min(math.ceil(shortfall / search.pace / trials), constants.ROUNDS)
 
     def _reflection(self, round: int) -> Work:
         """Choose the failures that have been shown least, and of those the worst."""

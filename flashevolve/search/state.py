@@ -10,13 +10,14 @@ from __future__ import annotations
 import collections
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
 from flashevolve import events as ev
 from flashevolve.budget import whole
 from flashevolve.errors import ConfigError
+from flashevolve.history.edits import edits_of
 from flashevolve.items import Item
 from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.policies import Reflective
@@ -217,7 +218,7 @@ def initial(pool: Pool) -> Search:
 
 
 def _kept_by(member: Member) -> tuple[int, ...]:
-    return tuple(member.data.get("kept", ())) if isinstance(member.data, Mapping) else ()
+    return tuple(record.id for record in edits_of(member))
 
 
 def compose(
@@ -312,7 +313,8 @@ def _queued(config: SearchConfig, search: Search, item: Item) -> Search:
     if item.sources:
         return attrs.evolve(search, queued=_without(search.queued, *(x.id for x in item.sources)))
     if item.stage == "diagnose":
-        return attrs.evolve(search, rows=tuple(dict.fromkeys([*search.rows, *item.data["rows"]])))
+        rows = dict.fromkeys([*search.rows, *item.data.get("in_use", ())])
+        return attrs.evolve(search, rows=tuple(rows))
     if item.stage == "propose":
         search = _restarted(search) if item.data["afresh"] else search
         keys = [(item.data["component"], row) for row in item.data["failed"]]

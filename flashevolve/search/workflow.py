@@ -22,7 +22,7 @@ from flashevolve.backend import Reply
 from flashevolve.context import Context
 from flashevolve.errors import StageFailed
 from flashevolve.events import Event
-from flashevolve.history.edits import EditRecord, TrialRecord
+from flashevolve.history.edits import EditRecord, TrialRecord, edits_of
 from flashevolve.items import Amend, Commit, Drop, Item, Work
 from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.policy import StalenessPolicy
@@ -109,11 +109,21 @@ class EditSearch(SearchConfig):
             async for _, trace in results:
                 traces.append(trace)
                 if len(traces) == early:
-                    so_far = {"candidate": index, "rows": [], **self._report((), traces)}
-                    ctx.send(Work(stage="diagnose", data=so_far))
+                    self._send_report(ctx, index, (), traces)
         failures = sum(map(self.is_failure, traces))
-        reason = f"{failures} of {count(len(rows), 'row')} failed" if rows else "an early report"
+        reason = (
+            f"{failures} of {count(len(rows), 'row')} failed"
+            if rows
+            else "it only carried a report"
+        )
         return Drop(reason, {"candidate": index, **self._report(rows, traces)}, done=True)
+
+    def _send_report(
+        self, ctx: Context, index: int, met: Sequence[int], traces: Sequence[Trace]
+    ) -> None:
+        """Tell the state of some runs, from a stage that is not ending with them."""
+        data = {"candidate": index, "rows": [], **self._report(met, traces)}
+        ctx.send(Work(stage="diagnose", data=data))
 
     def _report(self, met: Sequence[int], traces: Iterable[Trace]) -> Json:
         """Give the scores, the traces of all failures, and of as many successes as may be shown."""
@@ -384,7 +394,10 @@ class EditSearch(SearchConfig):
         index = search.index_of(item.artifact) or 0
         candidate, rows = search.candidates[index], self._unscored_rows(search, item)
         is_seed = not index and not candidate.val
-        traces = await all_runs(ctx, self.task, candidate.artifact, "val", rows)
+        names = [*candidate.artifact] if self.shares_rows else None
+        traces = await all_runs(ctx, self.task, candidate.artifact, "val", rows, records_for=names)
+        if self.shares_rows and rows:
+            self._send_report(ctx, index, rows, traces)
         if is_seed:
             if review := getattr(self.task, "review_seed", None):
                 await review(ctx, traces)
@@ -406,10 +419,10 @@ class EditSearch(SearchConfig):
 
     def _held(self, search: Search, candidate: Candidate, pool: Pool) -> list[Json]:
         """Return the records of the edits that a member holds, since a fork has no others."""
-        inherited = (pool[search.candidates[0].serial or 0].data or {}).get("edits", ())
+        inherited = edits_of(pool[search.candidates[0].serial or 0])
         new = (search.edits[id] for id in candidate.edits if id in search.edits)
         return [
-            *(each for each in inherited if each["id"] in candidate.edits),
+            *(attrs.asdict(each) for each in inherited if each.id in candidate.edits),
             *(search.records.get(edit.id) or _record(edit, "waiting", "") for edit in new),
         ]
 
