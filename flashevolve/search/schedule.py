@@ -160,8 +160,8 @@ class Schedule:
         search, live = self._search, self._live
         if search.is_round_open and live["propose"] and not search.trial and not live["repair"]:
             is_afresh = any(item.data and item.data.get("afresh") for item in self._context.live)
-            has_room = search.round_size < self._width() and not is_afresh and self._failures
-            return self._reflection(search.round) if has_room else None
+            has_room = search.round_size < self._width() and not is_afresh
+            return self._reflection(search.round) if has_room and self._failures else None
         if search.trial or live["repair"] or not self._affords_trial():
             return None
         is_idle = not (live["propose"] or live["trial"] or live["diagnose"])

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -90,7 +90,8 @@ class EditSearch(SearchConfig):
         return False  # an admitted artifact is made of edits that were proposed before
 
     def amend(self, search: Search, newest: Artifact, change: Json) -> Artifact:
-        return search.candidates[change["candidate"]].artifact
+        index: int = change["candidate"]
+        return search.candidates[index].artifact
 
     def _mode(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
         usual = attrs.fields(SearchConfig).max_live.default
@@ -217,7 +218,7 @@ class EditSearch(SearchConfig):
             else _record(edit, "waiting", "")
             for edit in edits
         ]
-        data = {
+        data: Json = {
             "proposed": list(map(attrs.asdict, usable)),
             "later": list(map(attrs.asdict, attempts[1:])),
             "faults": [*reading.faults, *filter(None, faults.values())],
@@ -412,6 +413,7 @@ class EditSearch(SearchConfig):
         if index:
             data |= {"kept": candidate.edits, "edits": self._held(search, candidate, pool)}
         winner = state.winner_of(self, search.changing(index, val=scores))
+        best: int | Literal["this"] | None
         best = "this" if winner == index else search.candidates[winner].serial
         if not search.candidates[0].val and index:
             best = None  # the seed's own commit will judge it

@@ -13,7 +13,18 @@ from flashevolve.adapters.gepa import prepare
 from flashevolve.history.edits import edits_of
 from flashevolve.testing import simulate
 
-SUBJECTS = "birds poetry chess glaciers opera algebra baking sailing pottery volcanoes".split()
+SUBJECTS = [
+    "birds",
+    "poetry",
+    "chess",
+    "glaciers",
+    "opera",
+    "algebra",
+    "baking",
+    "sailing",
+    "pottery",
+    "volcanoes",
+]
 FLOORS = ["basement", "attic", "annex", "gallery"]
 WORDINGS = ["Books on {} go in the {}.", "Shelve anything about {} in the {}.", "For {}, say {}."]
 RULE = re.compile(rf"(?m)^- .*?\b({'|'.join(SUBJECTS)})\b.*?\b({'|'.join(FLOORS)})\b.*$")

@@ -122,7 +122,9 @@ def test_an_edit_that_deletes_the_owners_sentence_is_a_removal():
 @pytest.mark.parametrize("seed", range(30))
 def test_edits_land_in_any_order_and_come_out_again(seed):
     rng = random.Random(seed)
-    lines = [f"- Rule {word} holds." for word in "alpha bravo charlie delta echo golf".split()]
+    lines = [
+        f"- Rule {word} holds." for word in ["alpha", "bravo", "charlie", "delta", "echo", "golf"]
+    ]
     text = "".join(line + rng.choice(["\n", "\n\n", "\r\n", " \n"]) for line in lines)
     chosen = rng.sample(lines, 3)
     news = [
