@@ -23,9 +23,6 @@ from flashevolve.errors import (
     TransientError,
 )
 
-# Decides what a failed chat request means: try again, skip this request, or stop.
-
-
 # Servers agree on neither statuses nor codes, so these match codes and messages alike.
 _NO_CREDIT = re.compile(
     "insufficient_quota|credit.balance|billing_(hard_limit|not_active|error)|insufficient.balance"
@@ -284,9 +281,6 @@ def _date(text: str) -> datetime | None:
     except (ValueError, OverflowError):
         return None
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
-# Describes the adjustments that a reply may list: changes made so that a server would answer.
 
 
 # Three more are not worth a word: `bulk` and `max_tokens` leave out vLLM's priority and a limit

@@ -35,9 +35,6 @@ from flashevolve.backend import Backend, Reply, Request
 from flashevolve.errors import ModelError, ModelUnavailable, RequestRefused, TransientError
 from flashevolve.models.usage import checked_reply
 
-# Finds how many requests an endpoint serves at once.
-
-
 FLOOR, START, CEILING = 2, 32, 1024
 _SLOWDOWN = 3.0
 _NOISE = 0.1  # seconds of delay that say nothing about a queue
@@ -128,9 +125,6 @@ class Capacity:
         self.limit = max(FLOOR, int(self.limit * min(0.9, max(0.5, share))))
         self.epoch += 1
         self._steep = False
-
-
-# Controls each endpoint's requests: how many are in flight, who goes next, and retries.
 
 
 _BULK_DELAY = 30.0  # bulk requests queue as if they came this much later, so none starves

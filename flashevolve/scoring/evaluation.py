@@ -144,8 +144,9 @@ class Evaluation(Workflow):
             else:
                 trace = await task.run(branch, self.seed, "val", rows[place], traced=True)
             own = sum((used for by, used in branch.used.items() if by != judge.ROLE), Usage())
-            spent = {"tokens": int(own.tokens), "cost": own.cost, "seconds": branch.seconds}
-            return {**_outcome(trace), **spent}  # type: ignore[typeddict-item]
+            outcome = _outcome(trace)
+            outcome.update({"tokens": int(own.tokens), "cost": own.cost, "seconds": branch.seconds})
+            return outcome
 
         # The variants take turns, so that a server's bad minute hurts both alike.
         return await ctx.map(run, range(self.variants * len(rows)))

@@ -53,14 +53,14 @@ class Fingerprinted(Protocol):
 
 
 def version_of(job: Job) -> str:
-    """Return the version of a job that scores rows."""
+    """Return the version of the code by which a job scores rows."""
     parts: list[object] = [ev.RELEASE]
     if model := job.models.get(judge.ROLE):
         parts.append(_replier(describe_model(model)))
         parts += _Walk().through(model.source)
-    for field in attrs.fields(type(job.workflow)):
-        if field.name not in ("seed", "first_batch", "baseline_prompt"):
-            parts += _Walk().through(getattr(job.workflow, field.name))
+    names = job.workflow.scored_by or attrs.fields_dict(type(job.workflow))
+    for name in (each for each in names if each not in ("seed", "first_batch", "baseline_prompt")):
+        parts += _Walk().through(getattr(job.workflow, name))
     return digest(parts)
 
 
@@ -96,6 +96,8 @@ class _Walk:
                 yield from self._function(value)
             case types.ModuleType():
                 yield from self._module(value.__name__)
+            case Path() if value.suffix == ".py":
+                yield from self._file(value.absolute())
             case tuple():
                 yield from self._all(value)
             case type():

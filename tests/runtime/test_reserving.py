@@ -8,7 +8,8 @@ from toy import only
 
 import flashevolve as fe
 from flashevolve import events as ev
-from flashevolve.errors import ModelUnavailable, RequestRefused
+from flashevolve.backend import Extras
+from flashevolve.errors import ModelUnavailable, RequestRefused, RunFailed
 from flashevolve.testing import simulate
 
 
@@ -160,6 +161,19 @@ def test_a_forwarded_request_is_priced_as_its_own_model(name, stop, monkeypatch)
     result = trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
     assert result.stop_reason == stop
     assert result.cost > 0 if stop == "finished" else "no price is known for x/y" in result.detail
+
+
+def test_a_reply_that_has_no_whole_price_stops_a_run_with_a_cap_on_cost():
+    class Painting(Server):
+        priced_as = "openai/gpt-6.2-sol"
+
+        async def complete(self, request):
+            reply = await super().complete(request)
+            return attrs.evolve(reply, extras=Extras(other_tool="image_generation_call"))
+
+    with pytest.raises(RunFailed, match=r"cannot hold.*image_generation_call") as failure:
+        fe.run(job(Painting(before=lambda _: trio.sleep(0)), None, cost=5, last=9))
+    assert failure.value.result.model_calls == 1 and failure.value.result.cost > 0
 
 
 def test_estimated_usage_is_announced_once():
