@@ -31,9 +31,6 @@ from flashevolve.events import Delivered
 from flashevolve.pool import Pool
 from flashevolve.values import Json, plain
 
-# The protocol through which a context reaches its run, live or replayed.
-
-
 C = TypeVar("C", bound=ev.Call)
 
 
@@ -82,7 +79,7 @@ class Effects(Protocol):
         return
 
 
-# Builds model requests as the log keeps them, and raises the failures of recorded calls.
+# Requests and their outcomes
 
 
 def model_request(
@@ -128,7 +125,7 @@ def succeeded(call: C) -> C:
             raise StageFailed(failure.message, fatal=True)
 
 
-# Runs concurrent branches, and logs the order in which they deliver.
+# Fan-outs
 
 
 R = TypeVar("R")

@@ -19,9 +19,6 @@ import attrs
 
 from flashevolve.pool import Pool, Scores
 
-# Decides when a stage may hand on its output before all its requests have finished.
-
-
 _SHARE = [attrs.validators.gt(0.0), attrs.validators.le(1.0)]
 
 
@@ -65,9 +62,6 @@ class Reordering:
             for row in pool.best.scores
             if all(member.scores.get(row, -math.inf) >= perfect for member in (*recent, pool.best))
         )
-
-
-# Gives up, by a paired sequential test, on a validation that will not beat the best member.
 
 
 _TIMID, _BOLD = 0.15, 0.45  # stakes under 0.5, so that wealth stays positive

@@ -32,9 +32,8 @@ from flashevolve.history.history import (
     state_of,
     story_of,
 )
-from flashevolve.history.index import Entry, is_listed
 from flashevolve.history.result_format import ResultFormat, is_passing, is_unscored
-from flashevolve.history.stories import Story, stories
+from flashevolve.history.stories import Entry, Story, is_listed, stories
 from flashevolve.ledger.state import begun, result_of
 from flashevolve.log.files import LOG_NAME, File, NotSaved, save
 from flashevolve.pool import Artifact, Member, Pool

@@ -11,16 +11,14 @@ from flashevolve import events as ev
 from flashevolve.budget import Usage
 from flashevolve.errors import ConfigError, LogError
 from flashevolve.history.edits import EditRecord, fold_edits, shown_edits
-from flashevolve.history.index import Entry, Index, Listing, Snapshot, ended_by
-from flashevolve.history.stories import Story, tell
+from flashevolve.history.index import Index, Snapshot
+from flashevolve.history.stories import Entry, Listing, Story, ended_by, tell
 from flashevolve.ledger.state import State, begun, fold, fold_all, result_of
 from flashevolve.log.files import LOG_NAME, Cursor, File, Folder
 from flashevolve.result import Result
 
 HELD_OUT, REPLACED = "held-out", "replaced"
 """The folders in a run's own that hold scorings: of held-out rows, and by earlier code."""
-
-# Keeps the fold up with a run folder's log, from the index on. It imports no code of the run.
 
 
 class Reader:
@@ -56,9 +54,6 @@ class Reader:
                 self._due, self._spared = taken.next_due, False
         if snapshot and not self._log.has_writer():
             self._index.save(snapshot)
-
-
-# Reads a run folder, live or finished. It never imports or runs the run's code.
 
 
 class History:

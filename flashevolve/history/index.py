@@ -21,94 +21,17 @@ from typing import Any, BinaryIO
 import attrs
 
 from flashevolve import backend, bad_replies, budget, events, items, pool
-from flashevolve import events as ev
 from flashevolve._util import packing
 from flashevolve._util.diagnostics import describe_error, logger
 from flashevolve._util.packing import Flattener, Unflattener
 from flashevolve.history import edits, stories
-from flashevolve.history.edits import EditRecord, fold_edits
-from flashevolve.history.stories import Story, tell
+from flashevolve.history.stories import Listing
 from flashevolve.ledger import state
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import State
 from flashevolve.log.codec import Place
 from flashevolve.log.files import File, open_privately
 from flashevolve.workflow import Workflow
-
-# Keeps one line for each proposal, repair and failure, which even a long run can afford.
-
-
-@attrs.frozen
-class Entry:
-    """One item's line. `sources` are the items that it repairs."""
-
-    item: int
-    sources: tuple[int, ...]
-    metric_calls: int
-    tokens: int
-    fate: str
-    reason: str
-
-
-@attrs.define
-class Listing:
-    _ended: list[Entry] = attrs.Factory(list)
-    _open: dict[int, Story] = attrs.Factory(dict)
-    _segments: list[tuple[int, ...]] = attrs.Factory(list)  # the next item, and the place
-    edits: dict[int, EditRecord] = attrs.Factory(dict)
-
-    def __len__(self) -> int:
-        return len(self._ended) + len(self.edits)
-
-    def entries(self) -> list[Entry]:
-        """Return the entries in order of item."""
-        unfinished = map(_entry, filter(is_listed, self._open.values()))
-        return sorted([*self._ended, *unfinished], key=lambda entry: entry.item)
-
-    def segment_of(self, item: int) -> Place | None:
-        """Return where an item's history starts, or None for the start of the log."""
-        earlier = (Place(*place) for first, *place in reversed(self._segments) if first <= item)
-        return next(earlier, None)
-
-    def add(self, event: ev.Event) -> None:
-        if isinstance(event, ev.Delivered | ev.PoolRead):
-            return
-        tell(self._open, event)
-        if isinstance(event, ev.Call):
-            self._open[event.item].calls.clear()
-        else:
-            fold_edits(self.edits, event)
-            self._ended += map(_entry, filter(is_listed, map(self._open.pop, ended_by(event))))
-
-    def add_segment(self, place: Place, next_item: int) -> None:
-        self._segments.append((next_item, *place))
-
-    def copy(self) -> Listing:
-        stories = {item: attrs.evolve(s, steps=[], calls=[]) for item, s in self._open.items()}
-        return Listing(self._ended.copy(), stories, self._segments.copy(), self.edits.copy())
-
-
-def is_listed(story: Story) -> bool:
-    unusable = story.fate == "discarded" and story.tokens and not story.metric_calls
-    return bool(
-        story.proposal or story.sources or story.stale or story.fate == "failed" or unusable
-    )
-
-
-def ended_by(event: ev.Event) -> list[int]:
-    """Return the items of which this event is the last."""
-    if isinstance(event, ev.Queued):
-        return [source.id for source in event.item.sources]
-    return [event.item] if isinstance(event, ev.Dropped | ev.Committed | ev.Amended) else []
-
-
-def _entry(story: Story) -> Entry:
-    sources = tuple(story.sources)
-    return Entry(story.item, sources, story.metric_calls, story.tokens, story.fate, story.reason)
-
-
-# Caches a long run's state at one place in its log, so that a reader can start from there.
-
 
 INDEX_NAME = "index.jsonl"
 

@@ -21,8 +21,6 @@ from flashevolve.pool import Artifact, Member, Pool, fingerprint, packed
 from flashevolve.result import Result
 from flashevolve.values import FrozenMap, Json
 
-# Holds the effects recorded so far for an item's current stage, by key.
-
 
 @attrs.define(eq=False)  # it compares as a mapping
 class Tape(Mapping[str, ev.Effect]):
@@ -103,9 +101,6 @@ def _changed(value: Json, change: Callable[[Any], Any]) -> Json:
     if isinstance(value, list):
         return [_changed(each, change) for each in value]
     return change(value) if isinstance(value, str | Packed) else value
-
-
-# Adds up a run's events into its state. It needs no workflow and no user code.
 
 
 T = TypeVar("T")
@@ -532,9 +527,6 @@ def begun(state: State | None) -> State:
     if state is None:
         raise ConfigError("this run recorded nothing. Start it again with its first command.")
     return state
-
-
-# Sums up a run's state as a `Result`.
 
 
 def result_of(state: State, run_dir: Path | None) -> Result:

@@ -15,7 +15,7 @@ from flashevolve.metrics.base import PureMetric, Scaled, bad_score, is_score, pa
 from flashevolve.metrics.judge import Judge
 from flashevolve.models.model import Model
 from flashevolve.rows.python_rows import as_given
-from flashevolve.usercode.threads import awaited
+from flashevolve.usercode.executor import awaited
 from flashevolve.values import Json
 
 

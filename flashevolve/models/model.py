@@ -17,7 +17,7 @@ from flashevolve.backend import Backend, HttpRequest, Reply, Request, is_backend
 from flashevolve.budget import given, positive, whole
 from flashevolve.errors import ConfigError, ModelError, ModelUnavailable
 from flashevolve.models.failures import Failure, classify
-from flashevolve.usercode.threads import RunCode, in_threads
+from flashevolve.usercode.executor import RunCode, in_threads
 from flashevolve.values import Json
 
 # Checks and merges the extra fields that users and stages put in the bodies of requests.

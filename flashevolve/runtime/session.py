@@ -37,8 +37,7 @@ from flashevolve.runtime.dispatch import (
     unanswered_seed,
 )
 from flashevolve.runtime.job import Job
-from flashevolve.usercode.executor import Reserve, RunCode, in_process
-from flashevolve.usercode.threads import Threads, off_the_loop
+from flashevolve.usercode.executor import Reserve, RunCode, Threads, in_process, off_the_loop
 
 _SYNC_SECONDS = 1.0
 

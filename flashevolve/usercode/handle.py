@@ -26,9 +26,6 @@ from flashevolve.effects import model_request
 from flashevolve.errors import StageFailed
 from flashevolve.values import Json
 
-# Carries model requests from one call of user code back to its run.
-
-
 NESTED = ">"
 """In an effect's key, it follows the key of the call that made the request."""
 
@@ -118,9 +115,6 @@ async def open_channel(
             current_channel.reset(token)
             channel.closed.set()
             nursery.cancel_scope.cancel()
-
-
-# Lets user code ask a run's models.
 
 
 class ModelHandle:

@@ -12,7 +12,7 @@ from loopback import HANG, completion, serve
 import flashevolve as fe
 from flashevolve.policies import Reflective
 from flashevolve.testing import simulate
-from flashevolve.testing.toy import toy_job
+from flashevolve.testing.simulation import toy_job
 
 OPTIMIZE = "optimize quiz.csv --model openai/m --run-dir run --search paper"
 SMALL = f"{OPTIMIZE} --max-metric-calls 70"

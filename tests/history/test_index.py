@@ -15,13 +15,13 @@ from flashevolve._util.packing import Flattener, Unflattener
 from flashevolve.errors import LogDamaged, ResumeMismatch
 from flashevolve.history import index
 from flashevolve.history.history import entries_of, state_of, story_of
-from flashevolve.history.index import Index, Listing, is_listed
-from flashevolve.history.stories import stories
+from flashevolve.history.index import Index
+from flashevolve.history.stories import Listing, is_listed, stories
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import fold_all
 from flashevolve.log import codec
 from flashevolve.log.files import Cursor, File, Memory
-from flashevolve.runtime.recording import Recorder
+from flashevolve.runtime.running import Recorder
 from flashevolve.testing import simulate
 from flashevolve.values import FrozenMap
 
