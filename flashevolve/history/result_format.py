@@ -106,11 +106,12 @@ class RunInfo:
             value = notes.get(key) if isinstance(notes, dict) else None
             return value if isinstance(value, kind) else None
 
+        algorithm = noted("algorithm", str)
         return cls(
-            algorithm=noted("algorithm", str),
+            algorithm=algorithm,
             command=noted("command", str),
             metric=noted("metric", str),
-            test=(noted("algorithm", str) and noted("test", list)) or [],
+            test=(noted("test", list) or []) if algorithm else [],
             settings=noted("settings", dict) or {},
             prompt_file=noted("prompt_file", dict) or {},
             format=ResultFormat.in_notes(notes),

@@ -149,13 +149,13 @@ def continued(job: Job, first: ev.Began, last: ev.Began) -> Workflow:
         logger().warning("the run keeps the settings that it was upgraded with", cause=changed)
         changed = serialization.difference(last.workflow, serialization.describe(workflow), inputs)
     _refuse(job, changed, earlier=earlier)
-    workflow = serialization.as_recorded(workflow, last.workflow, lost)
+    as_logged: Workflow = serialization.as_recorded(workflow, last.workflow, lost)
     if lost:
         logger().warning(
             "this run began before a setting existed, and goes on without it",
             cause=f"fork the run to use {', '.join(lost)}",
         )
-    return workflow
+    return as_logged
 
 
 def _with_recorded_numbers(workflow: Workflow, recorded: Json, but: Collection[str]) -> Workflow:
