@@ -33,6 +33,7 @@ from flashevolve.cli.flags import DEFAULT_MODEL, number, price, text
 from flashevolve.cli.running import drive, new_job
 from flashevolve.errors import ConfigError, FlashEvolveError
 from flashevolve.history.history import History
+from flashevolve.history.result_format import RunInfo
 from flashevolve.log.files import save
 from flashevolve.models.model import Model
 from flashevolve.result import Result
@@ -133,7 +134,7 @@ def run(options: argparse.Namespace) -> Answer:
     _write(options, _failure(EVAL.error_status, "the evaluation did not finish").fields)
     try:
         job, dataset = _planned(options)
-        inputs.describe(dataset, job.notes["metric"], f"{len(dataset.val):,}")
+        inputs.describe(dataset, str(RunInfo.of(job.notes).metric), f"{len(dataset.val):,}")
         answer = drive(job, searching=False)
     except FlashEvolveError as error:
         answer = _failure(2 if isinstance(error, ConfigError) else EVAL.error_status, str(error))

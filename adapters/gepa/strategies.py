@@ -19,7 +19,6 @@ import attrs
 
 from flashevolve import events as ev
 from flashevolve.adapters.gepa.arguments import Arguments
-from flashevolve.adapters.gepa.holding import wait_for_turn
 from flashevolve.adapters.gepa.paper import stages as mutation
 from flashevolve.adapters.gepa.paper import stages as validation
 from flashevolve.adapters.gepa.paper import workflow
@@ -309,7 +308,6 @@ class Steered(Gepa):
         return _to_validate(state.chosen[0]) if state.chosen else None
 
     async def choose(self, ctx: Context, item: Item) -> Outcome:
-        await wait_for_turn(item)
         state, pool = ctx.state(), ctx.pool()
         draws = Draws(self, view_of(self, pool), item.data["iteration"], item.data["mark"])
         snapshot = Snapshot(pool, item.data["iteration"])

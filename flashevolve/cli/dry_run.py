@@ -184,7 +184,7 @@ def preview(
         "columns": {"inputs": dataset.inputs, "answer": dataset.answer, "guessed": dataset.guessed},
         "variables": dataset.variables,
         "splits": {"train": len(dataset.train), "val": len(dataset.val), "test": len(dataset.test)},
-        "metric": job.notes["metric"],
+        "metric": RunInfo.of(job.notes).metric,
         "scoring": scoring,
         "models": {role: str(model.source) for role, model in job.models.items()},
         "budget": attrs.asdict(job.budget),
@@ -234,7 +234,7 @@ def _plan_lines(job: Job, dataset: data.Dataset) -> Iterator[summary.Line]:
     yield "Columns", column_flags(dataset) + (" (guessed)" if dataset.guessed else "")
     if dataset.variables:
         yield "Variables", ", ".join(dataset.variables)
-    yield "Metric", job.notes["metric"]
+    yield "Metric", str(RunInfo.of(job.notes).metric)
     task = job.models["task"].source
     others = [
         f", with {model.source} {_OTHER_ROLES.get(role, f'as {role}')}"

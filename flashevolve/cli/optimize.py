@@ -21,7 +21,7 @@ from flashevolve.cli.summary import require_search
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.history.history import History, state_of
-from flashevolve.history.result_format import ResultFormat
+from flashevolve.history.result_format import RunInfo
 from flashevolve.models.model import Model, rebuild_model
 from flashevolve.pool import Artifact
 from flashevolve.result import Result
@@ -44,24 +44,25 @@ class EarlierRun:
 
     folder: str
     winner: Artifact
-    notes: dict[str, Json]
+    info: RunInfo
+    prompt_file: PromptFile | None
     models: Json
     seen: frozenset[str]
 
     @classmethod
     def read(cls, folder: str) -> EarlierRun:
         state = state_of(history := History(folder))
-        notes = state.began.notes if isinstance(state.began.notes, dict) else {}
+        notes, info = state.began.notes, RunInfo.of(state.began.notes)
         require_search(notes, folder)
-        _require_optimize(notes.get("algorithm"), folder)
-        winner = ResultFormat.in_notes(notes).winner(state.pool).artifact
-        seen = frozenset([*notes.get("seen", ()), *keys_of(_searched_rows(state.began.workflow))])
+        _require_optimize(info.algorithm, folder)
+        winner = info.format.winner(state.pool).artifact
+        seen = frozenset([*info.seen, *keys_of(_searched_rows(state.began.workflow))])
         _warn_if_unproven(history.result(), notes, folder)
-        return cls(folder, winner, notes, state.models, seen)
+        return cls(folder, winner, info, PromptFile.in_notes(notes), state.models, seen)
 
     @property
     def settings(self) -> dict[str, Json]:
-        return {"algorithm": self.notes.get("algorithm"), **self.notes.get("settings", {})}
+        return {"algorithm": self.info.algorithm, **self.info.settings}
 
     def fill(self, options: argparse.Namespace, names: Iterable[str]) -> None:
         """Give the flags that were not set their earlier values."""
@@ -73,9 +74,7 @@ class EarlierRun:
         """Return the earlier scoring, unless the flags choose another."""
         if given.metric or given.rubric or given.schema:
             return given
-        earlier = Scoring(
-            **{**self.settings.get("scoring", {}), "metric": self.notes.get("metric")}
-        )
+        earlier = Scoring(**{**self.settings.get("scoring", {}), "metric": self.info.metric})
         scale = given.score_range or earlier.score_range
         return attrs.evolve(earlier, score_range=scale and (scale[0], scale[1]))
 
@@ -93,7 +92,7 @@ class EarlierRun:
 
 
 def _warn_if_unproven(result: Result, notes: Json, folder: str) -> None:
-    form = ResultFormat.in_notes(notes)
+    form = RunInfo.of(notes).format
     decided = decide(result, form, held_out.recorded(notes, result))
     if decided.action != "ship" and form.winner(result.pool) is not result.pool.members[0]:
         note(
@@ -127,7 +126,9 @@ def optimize(options: argparse.Namespace) -> Answer:
         with dry_run.no_bytecode():
             return dry_run.of_search(*_planned(options))
     job, brief = _planned(options)
-    inputs.describe(brief.dataset, job.notes["metric"], dry_run.split_sizes(brief.dataset))
+    inputs.describe(
+        brief.dataset, str(RunInfo.of(job.notes).metric), dry_run.split_sizes(brief.dataset)
+    )
     return drive(job)
 
 
@@ -186,10 +187,10 @@ def _prompt(
     if options.prompt is not None and options.prompt_file:
         raise ConfigError("give either --prompt or --prompt-file, not both")
     is_given = options.prompt is not None or options.prompt_file
-    if earlier and ResultFormat.in_notes(earlier.notes).noun == "prompt":
+    if earlier and earlier.info.format.noun == "prompt":
         if is_given:
             raise ConfigError("--from starts from that run's winner, so give no other prompt")
-        return "\n\n".join(earlier.winner.values()), PromptFile.in_notes(earlier.notes)
+        return "\n\n".join(earlier.winner.values()), earlier.prompt_file
     if options.prompt_file:
         return inputs.read_prompt(options.prompt_file)
     if earlier and not is_given:

@@ -25,7 +25,7 @@ from flashevolve.cli.terminal import Interrupted, indented, note
 from flashevolve.errors import ConfigError, FlashEvolveError, LogWriteFailed, ResumeMismatch
 from flashevolve.events import RELEASE, Began
 from flashevolve.history.history import History, state_of
-from flashevolve.history.result_format import ResultFormat, is_unscored
+from flashevolve.history.result_format import ResultFormat, RunInfo, is_unscored
 from flashevolve.models.model import Model
 from flashevolve.report import exports
 from flashevolve.result import Result
@@ -218,8 +218,8 @@ def _refuse_other_metric(job: Job) -> None:
         notes = state_of(History(job.run_dir or "")).began.notes
     except ConfigError:
         return  # a new run
-    now = job.notes.get("metric")
-    if isinstance(notes, dict) and (was := notes.get("metric", now)) != now:
+    was, now = RunInfo.of(notes).metric, RunInfo.of(job.notes).metric
+    if was is not None and was != now:
         raise ResumeMismatch(
             f"{job.run_dir} holds a different run: the metric was {was} and is now {now}. "
             "Restore that setting, or choose a new run folder."

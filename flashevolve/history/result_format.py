@@ -89,13 +89,15 @@ class RunInfo:
     """What a run's notes say of it.
 
     `command` names one that is no search, such as `eval`. `metric` is a name that a resume may not
-    change, `test` has the held-out rows, and `settings` the flags that `optimize --from` inherits.
+    change, and `test` has the held-out rows. For `optimize --from`, `seen` has the keys of the rows
+    that earlier runs searched on, and `settings` the flags to inherit.
     """
 
     algorithm: str | None
     command: str | None
     metric: str | None
     test: list[Json]
+    seen: list[str]
     settings: dict[str, Json]
     prompt_file: dict[str, str]
     format: ResultFormat
@@ -112,6 +114,7 @@ class RunInfo:
             command=noted("command", str),
             metric=noted("metric", str),
             test=(noted("test", list) or []) if algorithm else [],
+            seen=noted("seen", list) or [],
             settings=noted("settings", dict) or {},
             prompt_file=noted("prompt_file", dict) or {},
             format=ResultFormat.in_notes(notes),

@@ -38,7 +38,7 @@ class Tape(Mapping[str, ev.Effect]):
         return _with_texts(effect, text_of) if key in self._packed else effect
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self._effects else default  # a miss is usual, and need not raise
+        return self[key] if key in self._effects else default  # it is usually absent
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._effects)

@@ -60,7 +60,7 @@ CLASSES: Mapping[str, str] = {
     "flashevolve:evaluation": "scoring.evaluation:Evaluation",
     "flashevolve.adapters.gepa.tasks:AdapterTask": "tasks.task:AdapterTask",
     "flashevolve.adapters.gepa.tasks:PromptTask": "tasks.task:PromptTask",
-    "flashevolve.testing.simulation:Toy": "testing.simulation:Toy",
+    "flashevolve.testing.toy:Toy": "testing.simulation:Toy",
 }
 """Each id, and its class's place inside the package. Of several ids, new logs get the last."""
 

@@ -15,6 +15,7 @@ from flashevolve._util.diagnostics import logger
 from flashevolve.budget import Outside, Usage
 from flashevolve.errors import ConfigError, LogTooNew, ResumeMismatch
 from flashevolve.history.history import billed, scorings_in
+from flashevolve.history.result_format import RunInfo
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.log import serialization
 from flashevolve.models.model import connect, describe_model
@@ -83,9 +84,8 @@ def resumption(job: Job, state: State) -> ev.Resumed:
 def _outside(job: Job) -> Outside:
     if not job.budget.caps_usage:
         return Outside()
-    rows = job.notes.get("test") if isinstance(job.notes, dict) else None
     spent = sum(map(billed, scorings_in(job.run_dir)), Usage())
-    return Outside(len(rows) if isinstance(rows, list) else 0, spent)
+    return Outside(len(RunInfo.of(job.notes).test), spent)
 
 
 def _has_failed(state: State) -> bool:
@@ -193,8 +193,8 @@ def on_recorded_rows(job: Job, began: ev.Began, *, with_metric: bool) -> Job:
     if not (recorded and isinstance(began.notes, dict) and attrs.has(type(task))):
         return job
     splits = {name: serialization.rebuild(recorded.get(name, ())) for name in ("train", "val")}
-    then = (*splits["train"], *splits["val"], *(began.notes.get("test") or ()))
-    now = (*task.train, *task.val, *(job.notes.get("test") or ()))
+    then = (*splits["train"], *splits["val"], *RunInfo.of(began.notes).test)
+    now = (*task.train, *task.val, *RunInfo.of(job.notes).test)
     if set(map(_identity, then)) != set(map(_identity, now)):
         return job
     if with_metric and recorded.get("metric") and task.metric:

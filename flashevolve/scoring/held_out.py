@@ -107,7 +107,7 @@ def hold_out(job: Job, rows: Sequence[Json], *, group: str | None = None) -> Job
     such as the questions on one document, count together as one observation.
     """
     notes = dict(job.notes) if isinstance(job.notes, dict) else {}
-    notes["algorithm"] = notes.get("algorithm") or name_of_algorithm(job.workflow)
+    notes["algorithm"] = RunInfo.of(notes).algorithm or name_of_algorithm(job.workflow)
     if not (rows := list(rows)):
         raise ConfigError("held-out scoring needs rows")
     if group is not None:
@@ -190,14 +190,14 @@ def run_scorings(
     budget: Budget | None = None,
 ) -> list[Result]:
     """Run the scorings of a search's seed, its winner and any others, within what is left."""
-    caps, rows = budget or job.budget, job.notes["test"]
+    caps, rows = budget or job.budget, RunInfo.of(job.notes).test
     jobs = [
         Job(workflow, job.models, max_threads=job.max_threads, executor=job.executor)
         for workflow in workflows
     ]
     version = rescoring.digest([rescoring.version_of(jobs[0]), caps.caps_usage])
     if result.run_dir:
-        latest = {"algorithm": job.notes.get("algorithm"), "test": rows, "version": version}
+        latest = {"algorithm": RunInfo.of(job.notes).algorithm, "test": rows, "version": version}
         save(result.run_dir / HELD_OUT / _LATEST, json.dumps(latest).encode(), lambda _: True)
     jobs = [_prepared(each, result.run_dir, rows, version, caps.caps_usage) for each in jobs]
     if not caps.caps_usage:

@@ -400,8 +400,7 @@ class EditSearch(SearchConfig):
         if self.shares_rows and rows:
             self._send_report(ctx, index, rows, traces)
         if is_seed:
-            if review := getattr(self.task, "review_seed", None):
-                await review(ctx, traces)
+            await self.task.review_seed(ctx, traces)
             warn_of_range([trace["score"] for trace in traces], self.perfect_score)
         scores = {**(candidate.val or (candidate.train if self.shares_rows else {}))}
         scores |= {trace["row"]: trace["score"] for trace in traces}

@@ -111,6 +111,9 @@ class PromptTask:
             trace["refused"] = _refusal(reply)
         return trace
 
+    async def review_seed(self, ctx: Context, traces: Sequence[Trace]) -> None:
+        pass
+
     async def ask(
         self,
         ctx: Context,
@@ -233,6 +236,9 @@ class Task(Protocol):
     ) -> Trace | Unscored:
         """Make one metric call. A traced run has records for `components`, or else for all."""
 
+    async def review_seed(self, ctx: Context, traces: Sequence[Trace]) -> None:
+        """Look over the seed's validation, to warn of a fault in the task or to stop on one."""
+
 
 class Program(Protocol):
     """Calls a user's gepa adapter, outside the event loop, and returns plain data."""
@@ -278,6 +284,9 @@ class AdapterTask:
     program: Program = attrs.field(metadata=USER_CODE)
     whole_batches: bool = False
     score_range: tuple[float, float] | None = None
+
+    async def review_seed(self, ctx: Context, traces: Sequence[Trace]) -> None:
+        pass
 
     async def run(
         self,

@@ -7,7 +7,11 @@ import inspect
 import io
 from unittest import mock
 
+import attrs
+
+from flashevolve import Job
 from flashevolve.cli import main
+from flashevolve.tasks.preparing import RunOptions
 
 COMMANDS = [
     *("resume", "fork", "show", "watch", "replay", "report", "export", "optimize"),
@@ -30,10 +34,12 @@ def parameters(function):
         signature = inspect.signature(function)
     except (TypeError, ValueError):
         return None
-    return [
-        f"{each.name} {each.kind.name} {_default(each.default)}"
-        for each in signature.parameters.values()
-    ]
+    listed = list(signature.parameters.values())
+    described = [f"{each.name} {each.kind.name} {_default(each.default)}" for each in listed]
+    if listed and listed[-1].annotation == "Unpack[RunOptions]":
+        usual = {"max_threads": attrs.fields(Job).max_threads.default}
+        described += [f"{x} KEYWORD_ONLY {usual.get(x)}" for x in RunOptions.__optional_keys__]
+    return described
 
 
 def _default(value):

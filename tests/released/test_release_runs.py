@@ -14,7 +14,7 @@ import flashevolve as fe
 from flashevolve import events as ev
 from flashevolve.adapters import gepa
 from flashevolve.cli import main
-from flashevolve.log import serialization
+from flashevolve.log import serialization, upgrade
 from flashevolve.log.codec import HEADER, Encoder
 from flashevolve.log.files import Cursor, File
 
@@ -214,7 +214,7 @@ def test_replay_says_which_records_need_which_release(kept, capsys):
 def test_gepas_callbacks_and_stoppers_begin_at_the_upgrade(name, kept):
     class Counting:
         def on_iteration_end(self, event):
-            ended.append(len(event["state"].program_candidates))
+            ended.append((event["iteration"], len(event["state"].program_candidates)))
 
     kept(name)
     ended, before, task = [], fe.History("run").result(), fe.Job.load("run").workflow.task
@@ -225,4 +225,15 @@ def test_gepas_callbacks_and_stoppers_begin_at_the_upgrade(name, kept):
         arguments |= {**scenarios.MODELS, "evaluator": task.metric, "max_metric_calls": 500}
         seed = before.pool.members[0].artifact
         gepa.optimize(seed, task.train, task.val, run_dir="run", **arguments)
-    assert len(ended) == 1 and ended[0] >= len(before.pool.confirmed)
+    iteration, candidates = ended[0]
+    assert iteration == 1 and candidates >= len(before.pool.confirmed)
+    assert len(ended) <= 2  # the stop closes an iteration that had begun meanwhile
+
+
+def test_the_table_knows_every_class_of_ours_that_a_kept_search_names():
+    logs = (log for log in KEPT.parents[1].rglob("events.jsonl") if "held-out" not in log.parts)
+    workflows = (next(fe.History(log.parent).events()).workflow for log in logs)
+    named = {id for workflow in workflows for id in serialization.types_in(workflow)}
+    assert {id for id in named if upgrade.is_ours(id)} - upgrade.CLASSES.keys() <= {
+        "flashevolve.workflow:Stage"
+    }

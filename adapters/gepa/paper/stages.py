@@ -21,7 +21,6 @@ import attrs
 
 from flashevolve._util.diagnostics import announce_unused
 from flashevolve.adapters.gepa import prompts
-from flashevolve.adapters.gepa.holding import wait_for_turn
 from flashevolve.adapters.gepa.paper.config import TRIM_PARTS, TRIM_ROWS, Config
 from flashevolve.adapters.gepa.paper.edits import Change, Edit, passages, patch
 from flashevolve.adapters.gepa.paper.state import (
@@ -120,7 +119,6 @@ def _cover(fixes: Mapping[int, set[int]]) -> list[int]:
 
 async def rollout(config: Config, ctx: Context, item: Item) -> Outcome:
     """Run the parent on the minibatch. Under speculation, late traces serve later ones."""
-    await wait_for_turn(item)
     data: ToRollout = item.data
     parent, rows, traces = data["parent"], data["rows"], data["traces"]
     total, sent = len(traces) + len(rows), False
@@ -253,7 +251,6 @@ async def _scores(
 
 
 async def _screen_merge(config: Config, ctx: Context, item: Item) -> Outcome:
-    await wait_for_turn(item)
     assert item.artifact is not None
     data: ToScreenMerge = item.data
     traces = await all_runs(ctx, config.task, item.artifact, "val", data["rows"])
