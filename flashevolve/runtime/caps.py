@@ -45,6 +45,7 @@ class Forecast:
         self._writes_cache = False
         self._prompts: dict[int, tuple[int, int]] = {}  # estimated and billed, by order of size
         self._replies = defaultdict[str, deque[int]](lambda: deque(maxlen=_RECENT_REPLIES))
+        self.last: dict[str, Usage] = {}  # what the latest request took, by stage
         self.refused_bound = math.inf  # the model cannot write this much, so it need not be told
 
     @property
@@ -53,7 +54,7 @@ class Forecast:
 
     @property
     def has_replied(self) -> bool:
-        return bool(self._prompts)
+        return bool(self.last)
 
     def learn(self, stage: str, estimate: int, reply: Reply) -> None:
         self._prompts[estimate.bit_length()] = estimate, reply.prompt_tokens
@@ -180,6 +181,7 @@ class Caps:
             submit,
             state.budget.usage,
         )
+        self._is_capped = state.budget.caps_usage
         self._most_at_risk = self._cap * _MOST_AT_RISK
         self.limits_cost = state.budget.cost is not None
         self._lost = self._logged = state.unrecorded
@@ -191,38 +193,44 @@ class Caps:
 
     async def reserve(self, asked: Asked, cut_at: int) -> Reservation:
         """Wait for room, or raise `OverCap`. `cut_at` is the bound that cut its last reply off."""
-        estimate = estimated_tokens(asked.request)
-        if not self._state.budget.caps_usage:
+        if not self._is_capped:
             await trio.lowlevel.checkpoint()
-            forecast, stage = asked.forecast, asked.live.item.stage
-            likely = forecast.usage(forecast.prompt(estimate)[0], (forecast.reply(stage) or [0])[0])
-            return self._hold(Reservation(forecast, stage, estimate, None, likely, likely))
+            return self._unbounded(asked)
+        estimate = estimated_tokens(asked.request)
         async with self._turn:
             while not (found := self._fit(asked, estimate, cut_at)):
                 self._freed = trio.Event()
                 await self._freed.wait()
             if getattr(asked.backend, "ignores_max_tokens", False):
                 found.bound, found.can_bound = None, False
-            return self._hold(found)
+            self._held += 1
+            self._most, self._likely = self._most + found.most, self._likely + found.likely
+            return found
 
-    def _hold(self, reservation: Reservation) -> Reservation:
+    def _unbounded(self, asked: Asked) -> Reservation:
+        """Put a request at the size of its stage's last, which is enough to report a loss."""
+        forecast, stage = asked.forecast, asked.live.item.stage
+        likely = forecast.last.get(stage) or forecast.usage(estimated_tokens(asked.request), 0)
         self._held += 1
-        self._most, self._likely = self._most + reservation.most, self._likely + reservation.likely
-        return reservation
+        return Reservation(forecast, stage, 0, None, likely, likely)
 
     def release(self, reservation: Reservation, reply: Reply | None) -> None:
         """Give a reservation back, once its reply has been recorded."""
+        forecast = reservation.forecast
         if reply is not None:
-            reservation.forecast.learn(reservation.stage, reservation.estimate, reply)
-            # A function has no server to bill it, and the margin serves only to hold a cap.
-            if reply.estimated and reservation.can_bound and self._state.budget.caps_usage:
-                usage = reservation.forecast.usage(reply.prompt_tokens, reply.completion_tokens)
-                self._lost += usage * _ESTIMATE_MARGIN
+            usage = forecast.usage(reply.prompt_tokens, reply.completion_tokens)
+            forecast.last[reservation.stage] = usage
+            if self._is_capped:
+                forecast.learn(reservation.stage, reservation.estimate, reply)
+                if reply.estimated and reservation.can_bound:  # a function has no server to bill it
+                    self._lost += usage * _ESTIMATE_MARGIN
         self._arrived(reservation)
         self._held -= 1
-        self._most, self._likely = self._most - reservation.most, self._likely - reservation.likely
         if not self._held:  # so that rounding errors do not add up
             self._most = self._likely = self._in_flight = Usage()
+        elif self._is_capped:
+            self._most -= reservation.most
+            self._likely -= reservation.likely
         self._keep_log_ahead()
         self._freed.set()
 
@@ -261,11 +269,7 @@ class Caps:
 
     def _log(self, in_flight: Usage) -> None:
         self._logged = self._lost + in_flight
-        scale = (
-            self._cap
-            if self._state.budget.caps_usage
-            else Usage(self._state.spend.tokens, math.inf)
-        )
+        scale = self._cap if self._is_capped else Usage(self._state.spend.tokens, math.inf)
         self._floor = self._lost + in_flight * (1 / _HEADROOM**2) - scale * _TOLERANCE
         if not self._state.stopped:
             in_flight = Usage(math.ceil(in_flight.tokens), in_flight.cost)
