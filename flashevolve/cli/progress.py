@@ -25,7 +25,7 @@ from rich.text import Text
 from flashevolve import events as ev
 from flashevolve._util.text import count, one_line
 from flashevolve.cli.terminal import discard, duration, indented, note, printable, score
-from flashevolve.history.edits import EditRecord, shown_edits
+from flashevolve.history.edits import EditRecord
 from flashevolve.history.history import Reader
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.ledger.state import State, result_of
@@ -118,7 +118,7 @@ class Monitor:
         return RunStatus(
             result=form.settled(result) if form.online else result,
             form=form,
-            edits=shown_edits(self._reader.listing.edits, state),
+            edits=self._reader.listing.edits.shown(state),
             seconds=seconds,
             caps=tuple(_caps(state, seconds)),
             tokens_per_second=recent / min(_RATE_SECONDS, seconds) if seconds else 0.0,
@@ -280,7 +280,8 @@ def _stages(status: RunStatus) -> Table:
 class Progress:
     def __init__(self, show: Callable[[RunStatus | str], None], best: float | None) -> None:
         self._show, self._best = show, best
-        self._outcomes: dict[int, str] | None = None
+        # A run that already has a score may have edits too, which are no news.
+        self._outcomes: dict[int, str] | None = {} if best is None else None
 
     def searching(self, status: RunStatus) -> None:
         result = status.result
@@ -292,7 +293,7 @@ class Progress:
         self._show(status)
 
     def _announce_edits(self, status: RunStatus) -> None:
-        """Name each edit that has been kept or dropped since the first status."""
+        """Name each edit that has been kept or dropped since the last status."""
         settled = [edit for edit in status.edits if edit.status != "waiting"]
         if self._outcomes is None:
             self._outcomes = {edit.id: edit.status for edit in settled}

@@ -8,7 +8,7 @@ passed its trial, so readers are shown an edit as kept only if the run's winner 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
 import attrs
@@ -57,27 +57,57 @@ class EditRecord:
     trial: TrialRecord | None = None
 
 
-def fold_edits(records: dict[int, EditRecord], event: ev.Event) -> None:
-    """Add the edits that an event reports to `records`, which has the latest of each by id."""
-    for data in _data_in(event):
-        for reported in _listed(data, "edits"):
-            if record := _record(reported):
-                records[record.id] = record
+@attrs.define
+class EditLog:
+    """The latest record of each edit, by id.
 
+    The ledger drops an item that is stale or repeats another, and no stage sees that happen. So
+    this remembers the waiting edits that each live item carries, and drops them with it.
+    """
 
-def shown_edits(records: Mapping[int, EditRecord], state: State) -> list[EditRecord]:
-    """Return the edits in order of id, each with the status that it has in view of the winner."""
-    winner = ResultFormat.in_notes(state.began.notes).winner(state.pool)
-    held = {each for each in _listed(winner.data, "kept") if isinstance(each, int)}
-    has_ended = state.stopped is not None and state.stopped.reason not in _INTERRUPTIONS
-    shown = [_settled(records[id], id in held, has_ended) for id in sorted(records)]
-    return [*shown, *_from_lessons(winner, first_id=max(records, default=-1) + 1)]
+    _records: dict[int, EditRecord] = attrs.Factory(dict)
+    _carried: dict[int, tuple[int, ...]] = attrs.Factory(dict)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def copy(self) -> EditLog:
+        return EditLog(self._records.copy(), self._carried.copy())
+
+    def add(self, event: ev.Event) -> None:
+        for data in _data_in(event):
+            self._records.update((edit.id, edit) for edit in _edits_in(data))
+        match event:
+            case ev.Queued(item=item):
+                for source in item.sources:
+                    self._carry(item.id, self._carried.pop(source.id, ()))
+                self._carry(item.id, (edit.id for edit in _edits_in(item.data)))
+            case ev.Finished(work=[work]):  # if it repeats a candidate, it is never queued
+                self._carry(event.item, (edit.id for edit in _edits_in(work.data)))
+            case ev.Finished():  # the stage itself has ended the item, or split it
+                self._carried.pop(event.item, None)
+            case ev.Dropped():
+                reason = f"Its proposal was discarded ({event.reason})."
+                for id in self._carried.pop(event.item, ()):
+                    if (edit := self._records[id]).status == "waiting":
+                        self._records[id] = attrs.evolve(edit, status="dropped", reason=reason)
+
+    def _carry(self, item: int, ids: Iterable[int]) -> None:
+        if known := tuple(id for id in ids if id in self._records):
+            self._carried[item] = tuple({*self._carried.get(item, ()), *known})
+
+    def shown(self, state: State) -> list[EditRecord]:
+        """Return the edits in order of id, each with its status in view of the run's winner."""
+        records, winner = self._records, ResultFormat.in_notes(state.began.notes).winner(state.pool)
+        held = {each for each in _listed(winner.data, "kept") if isinstance(each, int)}
+        has_ended = state.stopped is not None and state.stopped.reason not in _INTERRUPTIONS
+        shown = [_settled(records[id], id in held, has_ended) for id in sorted(records)]
+        return [*shown, *_from_lessons(winner, first_id=max(records, default=-1) + 1)]
 
 
 def edits_of(member: Member) -> list[EditRecord]:
     """Return the edits that a member holds, from its own data."""
-    records = filter(None, map(_record, _listed(member.data, "edits")))
-    return [*records, *_from_lessons(member, first_id=0)]
+    return [*_edits_in(member.data), *_from_lessons(member, first_id=0)]
 
 
 def _settled(edit: EditRecord, is_held: bool, has_ended: bool) -> EditRecord:
@@ -103,6 +133,10 @@ def _data_in(event: ev.Event) -> Iterator[Json]:
             yield event.data
             yield event.commit and event.commit.data
             yield event.amend and event.amend.change
+
+
+def _edits_in(data: Json) -> Iterator[EditRecord]:
+    return filter(None, map(_record, _listed(data, "edits")))
 
 
 def _listed(data: Json, key: str) -> list[Json]:

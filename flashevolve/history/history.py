@@ -10,7 +10,7 @@ from pathlib import Path
 from flashevolve import events as ev
 from flashevolve.budget import Usage
 from flashevolve.errors import ConfigError, LogError
-from flashevolve.history.edits import EditRecord, fold_edits, shown_edits
+from flashevolve.history.edits import EditLog, EditRecord
 from flashevolve.history.index import Index, Snapshot
 from flashevolve.history.stories import Entry, Listing, Story, ended_by, tell
 from flashevolve.ledger.state import State, begun, fold, fold_all, result_of
@@ -74,11 +74,11 @@ class History:
         """Return the edits that the run has reported, or had by the pool's version `at`."""
         if at is None:
             reader = self._caught_up()
-            return shown_edits(reader.listing.edits, begun(reader.state))
-        records: dict[int, EditRecord] = {}
+            return reader.listing.edits.shown(begun(reader.state))
+        edits = EditLog()
         for event in events_until(self.events(), at):
-            fold_edits(records, event)
-        return shown_edits(records, self._state_at(at))
+            edits.add(event)
+        return edits.shown(self._state_at(at))
 
     def is_live(self) -> bool:
         """Say whether a process is writing to the run now."""

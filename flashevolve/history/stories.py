@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import attrs
 
 from flashevolve import events as ev
-from flashevolve.history.edits import EditRecord, fold_edits
+from flashevolve.history.edits import EditLog
 from flashevolve.log.codec import Place
 from flashevolve.pool import Artifact
 
@@ -146,7 +146,7 @@ class Listing:
     _ended: list[Entry] = attrs.Factory(list)
     _open: dict[int, Story] = attrs.Factory(dict)
     _segments: list[tuple[int, ...]] = attrs.Factory(list)  # the next item, and the place
-    edits: dict[int, EditRecord] = attrs.Factory(dict)
+    edits: EditLog = attrs.Factory(EditLog)
 
     def __len__(self) -> int:
         return len(self._ended) + len(self.edits)
@@ -168,7 +168,7 @@ class Listing:
         if isinstance(event, ev.Call):
             self._open[event.item].calls.clear()
         else:
-            fold_edits(self.edits, event)
+            self.edits.add(event)
             self._ended += map(_entry, filter(is_listed, map(self._open.pop, ended_by(event))))
 
     def add_segment(self, place: Place, next_item: int) -> None:

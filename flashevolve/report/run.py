@@ -12,7 +12,7 @@ from pathlib import Path
 import attrs
 
 from flashevolve import events as ev
-from flashevolve.history.edits import EditRecord, fold_edits, shown_edits
+from flashevolve.history.edits import EditLog, EditRecord
 from flashevolve.history.history import History
 from flashevolve.history.result_format import ResultFormat, is_passing
 from flashevolve.history.stories import Story, stories
@@ -304,7 +304,7 @@ def read(folder: Folder) -> RunRecord:
         models=state.models,
         form=form,
         result=form.settled(result_of(state, history.run_dir)),
-        edits=shown_edits(reader.edits, state),
+        edits=reader.edits.shown(state),
         stories=by_item,
         activity=reader.activity,
         points=reader.points,
@@ -325,7 +325,7 @@ class _Reader:
     def __init__(self) -> None:
         self.state: State | None = None
         self.activity = Activity()
-        self.edits: dict[int, EditRecord] = {}
+        self.edits = EditLog()
         self.points: list[Point] = []
         self.verdicts: dict[int, ev.Judged] = {}
         self.items: dict[int, int] = {}
@@ -336,7 +336,7 @@ class _Reader:
         for event in events:
             self.state = fold(self.state, event)
             self.activity.see(event, self.state)
-            fold_edits(self.edits, event)
+            self.edits.add(event)
             self._see(event, self.state)
             yield event
 

@@ -32,6 +32,14 @@ def test_an_edit_that_passed_waits_while_the_run_goes_on(tmp_path):
     assert [edit.status for edit in fe.History(tmp_path).edits(at=0)] == ["waiting"]
 
 
+def test_an_edit_goes_with_a_proposal_that_the_ledger_discards(tmp_path):
+    simulate(editing_job((("Be brief.", 0.5), ("Be brief.", 0.5)))).save(tmp_path)
+    assert outcomes(fe.History(tmp_path).edits()) == [
+        ("kept", "It helped."),
+        ("dropped", "Its proposal was discarded (repeats an earlier artifact)."),
+    ]
+
+
 def test_the_index_holds_the_edits(tmp_path, monkeypatch):
     monkeypatch.setattr(codec, "SEGMENT_RECORDS", 12)
     simulate(editing_job(tuple((f"Rule {n}.", n / 30) for n in range(30)))).save(tmp_path)
