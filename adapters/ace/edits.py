@@ -84,7 +84,7 @@ Tag: TypeAlias = tuple[str, Literal["helpful", "harmful"]]
 PRUNED_AT = 3  # more harmful counts than helpful ones
 
 
-class Edit(TypedDict):
+class BulletEdit(TypedDict):
     """An order to replace the bullets in `seen` with one that has this `text`.
 
     With none it adds, with one it updates, with several it merges, and with no text it deletes.
@@ -96,11 +96,11 @@ class Edit(TypedDict):
     text: str
 
 
-def kind_of(edit: Edit) -> str:
+def kind_of(edit: BulletEdit) -> str:
     return ("ADD", "UPDATE", "MERGE")[min(2, len(edit["seen"]))] if edit["text"] else "DELETE"
 
 
-def described(edit: Edit) -> str:
+def described(edit: BulletEdit) -> str:
     target = " ".join(edit["seen"]) or f"to {edit['section']}"
     return f"{kind_of(edit)} {target}{edit['text'] and ': '}{edit['text']}"
 
@@ -112,7 +112,7 @@ class Head:
     playbook: Playbook
     merged: Mapping[str, str] = attrs.field(factory=dict, hash=False)
 
-    def amended(self, edits: Iterable[Edit], tags: Iterable[Tag], max_tokens: int) -> Head:
+    def amended(self, edits: Iterable[BulletEdit], tags: Iterable[Tag], max_tokens: int) -> Head:
         draft = _Draft(self)
         for tag in tags:
             draft.count(*tag)
@@ -138,7 +138,7 @@ class _Draft:
             )
             self._marked_harmful.update([] if helpful else [bullet.id])
 
-    def apply(self, edit: Edit) -> None:
+    def apply(self, edit: BulletEdit) -> None:
         targets = list(dict.fromkeys(filter(None, map(self._successor, edit["seen"]))))
         # What another edit has written meanwhile was not the curator's to replace.
         unseen = [bullet for bullet in targets if not _was_seen(bullet, edit)]
@@ -199,7 +199,7 @@ class _Draft:
             self.merged[other.id] = first.id
 
 
-def _was_seen(bullet: Bullet, edit: Edit) -> bool:
+def _was_seen(bullet: Bullet, edit: BulletEdit) -> bool:
     """Say whether a bullet holds nothing that the curator did not read."""
     return any(fuller(text, bullet.text) == text for text in edit["seen"].values())
 

@@ -8,8 +8,7 @@ import attrs
 
 from flashevolve.adapters.ace.edits import closest
 from flashevolve.adapters.ace.playbook import Playbook
-from flashevolve.adapters.ace.prompts import Prompts
-from flashevolve.adapters.ace.replies import ANSWER, Reader
+from flashevolve.adapters.ace.roles import Prompts, answer_schema, bullet_named, read_answer
 from flashevolve.backend import Reply
 from flashevolve.context import Context
 from flashevolve.metrics.structured import JsonFields
@@ -19,7 +18,7 @@ from flashevolve.values import Json
 COMPACT_TOKENS = 192
 
 
-class Attempt(TypedDict):
+class RowAttempt(TypedDict):
     """One answer to a row. `right` is None where it was not scored, or got no verdict."""
 
     row: int
@@ -40,8 +39,6 @@ class Generator:
     perfect_score: float = 1.0
     compact: bool = False
 
-    reader = Reader()
-
     async def attempt(
         self,
         ctx: Context,
@@ -51,13 +48,13 @@ class Generator:
         *,
         advice: str = "",
         scored: bool = True,
-    ) -> Attempt:
+    ) -> RowAttempt:
         split, index = place
         row = getattr(task, split)[index]
         reply = await self._ask(ctx, task, playbook, place, advice)
         as_json = isinstance(task.metric, JsonFields) or bool(_own_schema(task))
-        reasoning, answer, ids = self.reader.answer(reply, as_json=as_json)
-        cited = [self.reader.bullet(id, playbook) for id in ids]
+        reasoning, answer, ids = read_answer(reply, as_json=as_json)
+        cited = [bullet_named(id, playbook) for id in ids]
         if self.compact and split == "train":
             cited = [closest(f"{row['input']} {answer}", playbook.bullets)]
         refused = reply.finish == "refusal"
@@ -68,7 +65,7 @@ class Generator:
         right = score >= self.perfect_score if scored and score is not None else None
         if reply.finish == "length" and right is False:
             feedback = f"The reply ran out of tokens. {feedback}"
-        attempt = Attempt(
+        attempt = RowAttempt(
             row=index,
             reasoning=reasoning,
             answer=answer,
@@ -98,12 +95,12 @@ class Generator:
     def _schema(self, task: PromptTask) -> Json:
         """Return the reply's schema, with any that the user gave as that of the final answer."""
         if not (own := dict(_own_schema(task) or {})):
-            return self.reader.schema(ANSWER)
+            return answer_schema()
         # References start from the root, so what they name must stay there.
         root = {
             key: own.pop(key) for key in ("$schema", "$id", "$defs", "definitions") if key in own
         }
-        return {**root, **self.reader.schema({**ANSWER, "final_answer": own})}
+        return {**root, **answer_schema(own)}
 
 
 def _own_schema(task: PromptTask) -> Json:

@@ -14,11 +14,10 @@ from typing import TypedDict
 import attrs
 
 from flashevolve import events as ev
-from flashevolve.adapters.ace.edits import Edit, Embed, Head, Tag
-from flashevolve.adapters.ace.generator import Attempt, Generator
+from flashevolve.adapters.ace.edits import BulletEdit, Embed, Head, Tag
+from flashevolve.adapters.ace.generator import Generator, RowAttempt
 from flashevolve.adapters.ace.playbook import Playbook
-from flashevolve.adapters.ace.prompts import Prompts
-from flashevolve.adapters.ace.replies import Reader
+from flashevolve.adapters.ace.roles import Prompts
 from flashevolve.budget import given, whole
 from flashevolve.pool import Pool
 from flashevolve.rows.row import shown_input
@@ -57,13 +56,11 @@ class AceConfig(Workflow):
     learners: int = attrs.field(default=1, validator=_WHOLE)
     hint: str = ""
 
-    reader = Reader()
-
     @property
     def prompts(self) -> Prompts:
         return Prompts(self.generator.instruction, self.hint)
 
-    def objection(self, edit: Edit) -> str | None:
+    def objection(self, edit: BulletEdit) -> str | None:
         """Say why an edit may not enter the playbook, if it may not."""
         if len(edit["text"]) > _MAX_BULLET:
             return f"it has {len(edit['text']):,} characters, and the limit is {_MAX_BULLET:,}"
@@ -103,7 +100,7 @@ class GenerateData(TypedDict):
 
 
 class ReflectData(GenerateData):
-    attempts: list[Attempt]
+    attempts: list[RowAttempt]
 
 
 class CurateData(GenerateData):
@@ -111,7 +108,7 @@ class CurateData(GenerateData):
 
 
 class ApplyData(GenerateData):
-    edits: list[Edit]
+    edits: list[BulletEdit]
 
 
 class ValidateData(TypedDict, total=False):
@@ -120,7 +117,7 @@ class ValidateData(TypedDict, total=False):
 
 
 @attrs.frozen(kw_only=True)
-class Progress:
+class AceState:
     """The newest playbook, and how far learning and validation have come.
 
     `step` is the next to admit, and `checked` is how many had ended at the last checkpoint. `sent`
@@ -137,18 +134,18 @@ class Progress:
     scored: frozenset[int] = frozenset()
 
 
-def initial(config: AceConfig, pool: Pool) -> Progress:
+def initial(config: AceConfig, pool: Pool) -> AceState:
     """Return the first state. A fork repeats the training rows, but continues a stream."""
     head = Head(Playbook.parse(pool.newest.artifact[COMPONENT]))
     if not config.online:
-        return Progress(head=head, sent=frozenset(member.serial for member in pool.members))
+        return AceState(head=head, sent=frozenset(member.serial for member in pool.members))
     scored = frozenset(row // config.window for member in pool.confirmed for row in member.scores)
     unlearned = max(0, first_missing(scored) - 1 - config.lag)
     step = sum(rows[0] // config.window < unlearned for rows in config.steps)
-    return Progress(head=head, step=step, opened=scored | {0}, scored=scored)
+    return AceState(head=head, step=step, opened=scored | {0}, scored=scored)
 
 
-def reduce(config: AceConfig, state: Progress, event: ev.Event) -> Progress:
+def reduce(config: AceConfig, state: AceState, event: ev.Event) -> AceState:
     match event:
         case ev.Queued(item=item) if item.stage == "generate":
             return attrs.evolve(state, step=item.data["step"] + 1)

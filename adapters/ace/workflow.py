@@ -1,4 +1,9 @@
-"""Defines ACE as a workflow: its stages, and which work starts next."""
+"""Defines ACE as a workflow: its stages, and which work starts next.
+
+A step answers a few training rows, reviews the answers, and turns the reviews into edits. Many
+steps run at once, and each one's edits apply to the newest playbook. Validation runs beside them,
+on a copy of the playbook as it was at a checkpoint.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +15,19 @@ from typing import Any, Unpack
 import attrs
 
 from flashevolve._util.text import one_line
-from flashevolve.adapters.ace import edits as embeddings
-from flashevolve.adapters.ace import replies
-from flashevolve.adapters.ace.edits import Edit, Head, Tag, described
-from flashevolve.adapters.ace.generator import Attempt, Generator
+from flashevolve.adapters.ace import roles
+from flashevolve.adapters.ace.edits import BulletEdit, Head, Tag, described, neighbours
+from flashevolve.adapters.ace.generator import Generator, RowAttempt
 from flashevolve.adapters.ace.playbook import Bullet, Playbook, as_bullet_text, section_called
-from flashevolve.adapters.ace.prompts import MAX_TEXT, correction
+from flashevolve.adapters.ace.roles import MAX_TEXT, correction
 from flashevolve.adapters.ace.state import (
     COMPONENT,
     AceConfig,
+    AceState,
     ApplyData,
     CurateData,
     GenerateData,
     Lesson,
-    Progress,
     ReflectData,
     ValidateData,
     first_missing,
@@ -52,10 +56,10 @@ from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Stage
 
-# Decides what to start next: a step of learning, a checkpoint, or the scoring of a window.
+# What starts next: a step of learning, a checkpoint, or the scoring of a window
 
 
-def next_work(config: AceConfig, state: Progress, admission: AdmissionContext) -> Work | None:
+def next_work(config: AceConfig, state: AceState, admission: AdmissionContext) -> Work | None:
     if any(item.stage == "count" for item in admission.live):
         return None
     scoring = (_window if config.online else _checkpoint)(config, state, admission)
@@ -64,7 +68,7 @@ def next_work(config: AceConfig, state: Progress, admission: AdmissionContext) -
     return scoring or _step(config, state, admission)
 
 
-def last_work(config: AceConfig, state: Progress, admission: AdmissionContext) -> Work | None:
+def last_work(config: AceConfig, state: AceState, admission: AdmissionContext) -> Work | None:
     newest = admission.pool.newest
     if state.tags and not any(item.stage == "count" for item in admission.live):
         return Work(stage="count", parents=(newest.serial,))
@@ -73,7 +77,7 @@ def last_work(config: AceConfig, state: Progress, admission: AdmissionContext) -
     return _validation(admission, steps=state.step - len(_under_way(admission.live)))
 
 
-def _step(config: AceConfig, state: Progress, admission: AdmissionContext) -> Work | None:
+def _step(config: AceConfig, state: AceState, admission: AdmissionContext) -> Work | None:
     # Steps that wait to be applied cost nothing, and a repair does better with more of them.
     learning = sum(item.stage in ("generate", "reflect", "curate") for item in admission.live)
     if state.step == len(config.steps) or learning >= config.learners:
@@ -84,7 +88,7 @@ def _step(config: AceConfig, state: Progress, admission: AdmissionContext) -> Wo
     return Work(parents=(admission.pool.newest.serial,), data=GenerateData(step=state.step))
 
 
-def _checkpoint(config: AceConfig, state: Progress, admission: AdmissionContext) -> Work | None:
+def _checkpoint(config: AceConfig, state: AceState, admission: AdmissionContext) -> Work | None:
     ended = state.step - len(_under_way(admission.live))
     if ended < state.checked + config.validate_every:
         return None
@@ -93,15 +97,14 @@ def _checkpoint(config: AceConfig, state: Progress, admission: AdmissionContext)
     if any(item.stage == "validate" and item.parents for item in admission.live):
         return None
     # Whatever is learned meanwhile needs a validation of its own.
-    needed = 2 * len(config.task.val) + (len(admission.live) + 1) * config.batch * (
-        1 + config.rounds
-    )
+    for_a_step = config.batch * (1 + config.rounds)
+    needed = 2 * len(config.task.val) + (len(admission.live) + 1) * for_a_step
     if admission.calls_left is not None and admission.calls_left < needed:
         return None
     return _validation(admission, steps=ended)
 
 
-def _window(config: AceConfig, state: Progress, admission: AdmissionContext) -> Work | None:
+def _window(config: AceConfig, state: AceState, admission: AdmissionContext) -> Work | None:
     window = first_missing(state.opened)
     if not state.scored or window * config.window >= len(config.task.val):
         return None
@@ -126,67 +129,7 @@ def _under_way(live: Iterable[Item]) -> list[int]:
     return [item.data["step"] for item in items if item.data and "step" in item.data]
 
 
-# Changes the playbook, by edits or by counts alone.
-
-
-async def count(ctx: Context, item: Item) -> Amend:
-    """Apply the tags that wait in the reducer. Any amendment does, so this one is empty."""
-    return Amend([])
-
-
-@attrs.frozen
-class Apply:
-    """Commits edits. With embeddings, each first merges with whatever means the same."""
-
-    config: AceConfig
-
-    async def __call__(self, ctx: Context, item: Item) -> Amend:
-        edits: list[Edit] = item.data["edits"]
-        written = [edit for edit in edits if edit["text"]]
-        if self.config.embeddings is None or not written:
-            return Amend(edits)
-        groups = await self._groups(ctx, ctx.state().head.playbook, written)
-        deletions = [edit for edit in edits if not edit["text"]]
-        return Amend([*deletions, *await ctx.map(self._merge, groups)])
-
-    async def _groups(
-        self, ctx: Context, playbook: Playbook, edits: Sequence[Edit]
-    ) -> list[list[Edit]]:
-        """Group each edit with those like it. A bullet counts as an edit that changes nothing."""
-        assert self.config.embeddings is not None
-        replaced = {id for edit in edits for id in edit["seen"]}
-        kept = [bullet for bullet in playbook.bullets if bullet.id not in replaced]
-        # The playbook is bound, not passed, or each call would copy it into the log.
-        find = functools.partial(
-            embeddings.neighbours, self.config.embeddings, [b.text for b in kept]
-        )
-        try:
-            found = await ctx.call(in_process(find), [edit["text"] for edit in edits])
-        except CallFailed as error:
-            raise StageFailed(f"the embeddings failed: {error}", fatal=True) from None
-        groups: list[set[int]] = []
-        for place, near in enumerate(found, len(kept)):
-            joined = {place, *near}.union(*(group for group in groups if group & set(near)))
-            groups = [*(group for group in groups if not group & joined), joined]
-        texts = [*(Edit(seen={b.id: b.text}, section=b.section, text=b.text) for b in kept), *edits]
-        return [[texts[place] for place in sorted(group)] for group in groups]
-
-    async def _merge(self, ctx: Context, group: Sequence[Edit]) -> Edit:
-        """Merge a group into one edit. If the model cannot, the first text stands for all."""
-        texts = list(dict.fromkeys(edit["text"] for edit in group))
-        text = texts[0]
-        if len(texts) > 1 and not self.config.compact:
-            try:
-                prompt = self.config.prompts.merger(texts)
-                reply = await ctx.complete(self.config.curator, prompt, schema=replies.MERGE_SCHEMA)
-                text = self.config.reader.merged(reply)
-            except (replies.Unusable, RequestRefused) as error:
-                ctx.report_bad_reply("malformed", f"a merge of bullets: {error}")
-        seen = {id: was for edit in group for id, was in edit["seen"].items()}
-        return Edit(seen=seen, section=group[0]["section"], text=text)
-
-
-# Turns training rows into edits, in three stages: generate, reflect and curate.
+# Learning: generate, reflect and curate
 
 
 _COMPACT_LIMIT = 500  # characters, of each text in a prompt
@@ -223,14 +166,14 @@ class Reflect:
             raise StageFailed(f"the reflector's reply is unusable: {lessons[0]['failure']}")
         return Work(data=CurateData(step=data["step"], lessons=lessons))
 
-    async def _refine(self, playbook: Playbook, ctx: Context, attempt: Attempt) -> Lesson:
+    async def _refine(self, playbook: Playbook, ctx: Context, attempt: RowAttempt) -> Lesson:
         config = self.config
         outcome = "The attempt was right." if attempt["right"] else ""
         lesson = Lesson(row=attempt["row"], text="", outcome=outcome, tags=[], failure="")
         for left in reversed(range(config.rounds)):
             try:
                 lesson["text"], tags = await self._review(ctx, playbook, attempt)
-            except (replies.Unusable, RequestRefused) as error:
+            except (roles.Unusable, RequestRefused) as error:
                 ctx.report_bad_reply(
                     "malformed", f"the review of training row {lesson['row']}: {error}"
                 )
@@ -250,24 +193,24 @@ class Reflect:
         return lesson
 
     async def _review(
-        self, ctx: Context, playbook: Playbook, attempt: Attempt
+        self, ctx: Context, playbook: Playbook, attempt: RowAttempt
     ) -> tuple[str, list[Tag]]:
         config, row = self.config, self.config.task.train[attempt["row"]]
         cited = list(filter(None, map(playbook.get, attempt["cited"])))
         if not config.compact:
             prompt_within = partial(config.prompts.reflector, row, attempt, cited)
-            schema = config.reader.schema(replies.REFLECTION)
+            schema = roles.REFLECTION_SCHEMA
             served = await ask_within(
                 ctx, "reflection", prompt_within, MAX_TEXT, images=images_of(row), schema=schema
             )
-            return config.reader.reflection(served.reply, cited)
+            return roles.read_reflection(served.reply, cited)
         judged = [] if attempt["right"] is None else cited
         tags: list[Tag] = [(b.id, "helpful" if attempt["right"] else "harmful") for b in judged]
         if attempt["right"]:
             return "", tags
         prompt = config.prompts.compact_reflector(row, attempt, _COMPACT_LIMIT)
         reply = await ctx.complete("reflection", prompt, max_tokens=_COMPACT_TOKENS)
-        return config.reader.sentence(reply), tags
+        return roles.read_sentence(reply), tags
 
 
 @attrs.frozen
@@ -283,7 +226,7 @@ class Curate:
         if self.config.compact:
             section = section_called("strategies", playbook.sections)
             texts = filter(None, (as_bullet_text(lesson["text"]) for lesson in lessons))
-            edits = [Edit(seen={}, section=section, text=text) for text in texts]
+            edits = [BulletEdit(seen={}, section=section, text=text) for text in texts]
         else:
             edits = await self._curate(ctx, playbook, step, lessons)
         edits, objections = screened(self.config, edits)
@@ -293,8 +236,8 @@ class Curate:
 
     async def _curate(
         self, ctx: Context, playbook: Playbook, step: int, lessons: Sequence[Lesson]
-    ) -> list[Edit]:
-        config, schema = self.config, self.config.reader.schema(replies.CURATION)
+    ) -> list[BulletEdit]:
+        config, schema = self.config, roles.CURATION_SCHEMA
         status = (
             f"This is step {step + 1} of {len(config.steps)}. "
             f"The playbook takes about {playbook.tokens} of its {config.playbook_tokens} tokens."
@@ -305,28 +248,28 @@ class Curate:
             ctx, config.curator, prompt_within, MAX_TEXT, schema=schema
         )
         try:
-            edits = config.reader.curation(reply, playbook)
-        except replies.Unusable as error:
+            edits = roles.read_curation(reply, playbook)
+        except roles.Unusable as error:
             ctx.report_bad_reply("malformed", f"the curation of step {step}: {error}")
             raise StageFailed(f"the curator's reply is unusable: {error}") from None
         if objections := screened(config, edits)[1]:
             prompt += correction(reply.text, objections)
             try:
                 reply = await ctx.complete(config.curator, prompt, schema=schema)
-                edits = config.reader.curation(reply, playbook)
-            except (replies.Unusable, RequestRefused) as error:
+                edits = roles.read_curation(reply, playbook)
+            except (roles.Unusable, RequestRefused) as error:
                 ctx.report_bad_reply("malformed", f"the second curation of step {step}: {error}")
         return edits
 
 
-def screened(config: AceConfig, edits: Sequence[Edit]) -> tuple[list[Edit], list[str]]:
+def screened(config: AceConfig, edits: Sequence[BulletEdit]) -> tuple[list[BulletEdit], list[str]]:
     """Return the edits that may enter the playbook, and why each of the others may not."""
     judged = [(edit, config.objection(edit)) for edit in edits]
     objections = [f"Refused {one_line(x['text'], 80)!r}: {why}." for x, why in judged if why]
     return [edit for edit, why in judged if not why], objections
 
 
-def delta(step: int, edits: Sequence[Edit], parent: int, remark: str = "") -> Work:
+def delta(step: int, edits: Sequence[BulletEdit], parent: int, remark: str = "") -> Work:
     """Return the work of applying edits, whose gap counts from the playbook `parent`."""
     reason = "\n".join(filter(None, [remark, *map(described, edits)]))
     return Work(data=ApplyData(step=step, edits=list(edits)), parents=(parent,), reason=reason)
@@ -334,17 +277,75 @@ def delta(step: int, edits: Sequence[Edit], parent: int, remark: str = "") -> Wo
 
 async def _attempt(
     config: AceConfig, playbook: Playbook, ctx: Context, row: int, advice: str = ""
-) -> Attempt:
+) -> RowAttempt:
     return await config.generator.attempt(
         ctx, config.task, playbook, ("train", row), advice=advice, scored=config.labels
     )
 
 
-# Rewrites stale edits against the playbook as it is now.
+# Changing the playbook
+
+
+async def count(ctx: Context, item: Item) -> Amend:
+    """Apply the tags that wait in the reducer. Any amendment does, so this one is empty."""
+    return Amend([])
 
 
 @attrs.frozen
-class Repair:
+class Apply:
+    """Commits edits. With embeddings, each first merges with whatever means the same."""
+
+    config: AceConfig
+
+    async def __call__(self, ctx: Context, item: Item) -> Amend:
+        edits: list[BulletEdit] = item.data["edits"]
+        written = [edit for edit in edits if edit["text"]]
+        if self.config.embeddings is None or not written:
+            return Amend(edits)
+        groups = await self._groups(ctx, ctx.state().head.playbook, written)
+        deletions = [edit for edit in edits if not edit["text"]]
+        return Amend([*deletions, *await ctx.map(self._merge, groups)])
+
+    async def _groups(
+        self, ctx: Context, playbook: Playbook, edits: Sequence[BulletEdit]
+    ) -> list[list[BulletEdit]]:
+        """Group each edit with those like it. A bullet counts as an edit that changes nothing."""
+        assert self.config.embeddings is not None
+        replaced = {id for edit in edits for id in edit["seen"]}
+        kept = [bullet for bullet in playbook.bullets if bullet.id not in replaced]
+        # The playbook is bound, not passed, or each call would copy it into the log.
+        find = partial(neighbours, self.config.embeddings, [b.text for b in kept])
+        try:
+            found = await ctx.call(in_process(find), [edit["text"] for edit in edits])
+        except CallFailed as error:
+            raise StageFailed(f"the embeddings failed: {error}", fatal=True) from None
+        groups: list[set[int]] = []
+        for place, near in enumerate(found, len(kept)):
+            joined = {place, *near}.union(*(group for group in groups if group & set(near)))
+            groups = [*(group for group in groups if not group & joined), joined]
+        texts = [
+            *(BulletEdit(seen={b.id: b.text}, section=b.section, text=b.text) for b in kept),
+            *edits,
+        ]
+        return [[texts[place] for place in sorted(group)] for group in groups]
+
+    async def _merge(self, ctx: Context, group: Sequence[BulletEdit]) -> BulletEdit:
+        """Merge a group into one edit. If the model cannot, the first text stands for all."""
+        texts = list(dict.fromkeys(edit["text"] for edit in group))
+        text = texts[0]
+        if len(texts) > 1 and not self.config.compact:
+            try:
+                prompt = self.config.prompts.merger(texts)
+                reply = await ctx.complete(self.config.curator, prompt, schema=roles.MERGE_SCHEMA)
+                text = roles.read_merged(reply)
+            except (roles.Unusable, RequestRefused) as error:
+                ctx.report_bad_reply("malformed", f"a merge of bullets: {error}")
+        seen = {id: was for edit in group for id, was in edit["seen"].items()}
+        return BulletEdit(seen=seen, section=group[0]["section"], text=text)
+
+
+@attrs.frozen
+class RepairEdits:
     """Asks the curator to revise stale edits. If it cannot, they go on unchanged."""
 
     config: AceConfig
@@ -355,12 +356,12 @@ class Repair:
         step = min(source.data["step"] for source in item.sources)
         if self.config.compact:
             return delta(step, stale, newest.serial, "A tiny model cannot repair edits.")
-        config, schema = self.config, self.config.reader.schema(replies.REPAIR)
+        config, schema = self.config, roles.REPAIR_SCHEMA
         try:
             prompt = config.prompts.repairer(playbook, stale)
             reply = await ctx.complete(config.curator, prompt, schema=schema)
-            edits, objections = screened(config, config.reader.repair(reply, playbook, stale))
-        except (replies.Unusable, RequestRefused) as error:
+            edits, objections = screened(config, roles.read_repair(reply, playbook, stale))
+        except (roles.Unusable, RequestRefused) as error:
             ctx.report_bad_reply("malformed", f"the repair of step {step}: {error}")
             return delta(step, stale, newest.serial, f"The repair is unusable: {error}.")
         if objections:
@@ -368,11 +369,11 @@ class Repair:
         return delta(step, edits, newest.serial) if edits else Drop("every edit was withdrawn")
 
 
-# Scores a playbook on the validation rows or, online, on one window of the stream.
+# Scoring
 
 
 @attrs.frozen
-class Validate:
+class ValidatePlaybook:
     """Scores the item's own playbook, and so nothing that was learned after its admission."""
 
     config: AceConfig
@@ -382,11 +383,10 @@ class Validate:
         config, task = self.config, self.config.task
         playbook, rows = Playbook.parse(item.artifact[COMPONENT]), range(len(task.val))
         if config.online:
-            rows = rows[config.window * (item.data["window"] if item.data else 0) :][
-                : config.window
-            ]
+            start = config.window * (item.data["window"] if item.data else 0)
+            rows = rows[start : start + config.window]
 
-        async def attempt(branch: Context, row: int) -> Attempt:
+        async def attempt(branch: Context, row: int) -> RowAttempt:
             return await config.generator.attempt(branch, task, playbook, ("val", row))
 
         try:
@@ -439,7 +439,7 @@ class PlaybookTask:
 _parsed = functools.lru_cache(2)(Playbook.parse)
 
 
-# Joins ACE's stages, state and schedule into a workflow.
+# The workflow
 
 
 _LEARNERS, _COMPACT_LEARNERS = 32, 8
@@ -450,7 +450,7 @@ class Ace(AceConfig):
     """Grows a playbook. With `max_live=1` and a `batch` of 1 it takes ACE's published steps."""
 
     scored_by = ("task", "generator", "online", "window")
-    state_classes = (Progress, Head, Playbook, Bullet)
+    state_classes = (AceState, Head, Playbook, Bullet)
 
     def stages(self) -> Sequence[Stage]:
         rows = min(self.window, len(self.task.val)) if self.online else len(self.task.val)
@@ -461,26 +461,26 @@ class Ace(AceConfig):
             Stage(Curate(self), name="curate", workers=self.max_live),
             Stage(Apply(self), name="apply", judged=True),
             Stage(count, name="count"),
-            Stage(Validate(self), name="validate", workers=2 + self.lag, cost=rows),
+            Stage(ValidatePlaybook(self), name="validate", workers=2 + self.lag, cost=rows),
         ]
 
     def repair_stage(self) -> Stage:
-        return Stage(Repair(self), name="repair")
+        return Stage(RepairEdits(self), name="repair")
 
-    def initial_state(self, pool: Pool) -> Progress:
+    def initial_state(self, pool: Pool) -> AceState:
         return initial(self, pool)
 
-    def reduce(self, state: Progress, event: Event, pool: Pool) -> Progress:
+    def reduce(self, state: AceState, event: Event, pool: Pool) -> AceState:
         return reduce(self, state, event)
 
-    def amend(self, state: Progress, newest: Artifact, change: Json) -> Artifact:
+    def amend(self, state: AceState, newest: Artifact, change: Json) -> Artifact:
         """Return the playbook to which the reducer, which owns the ids, has applied the change."""
         return {COMPONENT: state.head.playbook.text}
 
-    def admit(self, state: Progress, admission: AdmissionContext) -> Work | None:
+    def admit(self, state: AceState, admission: AdmissionContext) -> Work | None:
         return next_work(self, state, admission)
 
-    def conclude(self, state: Progress, admission: AdmissionContext) -> Work | None:
+    def conclude(self, state: AceState, admission: AdmissionContext) -> Work | None:
         return last_work(self, state, admission)
 
     def _mode(

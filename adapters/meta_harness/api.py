@@ -14,13 +14,18 @@ import attrs
 
 from flashevolve._util.fences import unfence
 from flashevolve.adapters.meta_harness import export
-from flashevolve.adapters.meta_harness.agent import Agent
-from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of, read_source, slug
+from flashevolve.adapters.meta_harness.candidates import (
+    FRAME,
+    SOURCE,
+    Agent,
+    name_of,
+    read_source,
+    slug,
+    standard_seeds,
+)
 from flashevolve.adapters.meta_harness.sandbox import Limits, Sandbox, open_harness
-from flashevolve.adapters.meta_harness.seeds import FRAME, standard_seeds
-from flashevolve.adapters.meta_harness.sessions import Training
 from flashevolve.adapters.meta_harness.state import frontier
-from flashevolve.adapters.meta_harness.task import Task
+from flashevolve.adapters.meta_harness.task import HarnessRows, Training
 from flashevolve.adapters.meta_harness.workflow import MetaHarness
 from flashevolve.adapters.sandbox import GuestFailed, NoSandbox
 from flashevolve.budget import Budget
@@ -51,7 +56,9 @@ from flashevolve.values import Json
 # Checking the arguments
 
 
-def make_task(sets: Mapping[str, Any], metric: Any, instruction: str, **settings: Any) -> Task:
+def make_task(
+    sets: Mapping[str, Any], metric: Any, instruction: str, **settings: Any
+) -> HarnessRows:
     """Check the rows and the metric. `sets` names the training rows, and then those to score."""
     if not isinstance(instruction, str):
         raise ConfigError(f"instruction must be text, got a {type(instruction).__name__}")
@@ -60,7 +67,7 @@ def make_task(sets: Mapping[str, Any], metric: Any, instruction: str, **settings
         train, [] if val is None else val, metric, seed=instruction, names=(first, second)
     )
     offered = variable_values(made.train[0])
-    task = Task(
+    task = HarnessRows(
         train=made.train,
         val=made.val,
         metric=made.metric,
@@ -73,7 +80,7 @@ def make_task(sets: Mapping[str, Any], metric: Any, instruction: str, **settings
     return task
 
 
-def _check_rows(name: str, rows: Sequence[Json], task: Task) -> None:
+def _check_rows(name: str, rows: Sequence[Json], task: HarnessRows) -> None:
     key = task.dataset_key
     trained = {str(row.get(key)) for row in task.train}
     for index, row in enumerate(rows):
@@ -88,7 +95,7 @@ def _check_rows(name: str, rows: Sequence[Json], task: Task) -> None:
             raise ConfigError(f"{name}[{index}] is of a data set with no rows in trainset")
 
 
-def completed(instruction: str, task: Task) -> str:
+def completed(instruction: str, task: HarnessRows) -> str:
     """Add the schema or the labels of an answer. Only the training rows' may enter the sandbox."""
     if schema := getattr(task.metric, "schema", None):
         instruction += f"\nReply with JSON that fits this schema: {json.dumps(schema)}"
@@ -251,7 +258,7 @@ def prepare(
         "max_prompt_tokens": max_prompt_tokens,
     }
 
-    def task_for(name: str, rows: Any) -> Task:
+    def task_for(name: str, rows: Any) -> HarnessRows:
         return make_task({"trainset": trainset, name: rows}, metric, instruction, **settings)
 
     trainset = listed("trainset", trainset)

@@ -11,8 +11,8 @@ import attrs
 from flashevolve.adapters.meta_harness import export, state
 from flashevolve.adapters.meta_harness.api import RESULT_FORMAT, prepare, seeds_in_files
 from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of
+from flashevolve.adapters.meta_harness.evaluation import START_AGAIN
 from flashevolve.adapters.meta_harness.sandbox import Limits
-from flashevolve.adapters.meta_harness.sessions import START_AGAIN
 from flashevolve.adapters.meta_harness.workflow import MetaHarness, scoring_on
 from flashevolve.algorithm import Algorithm, Brief, Effort, FlagGroup, unified_diff
 from flashevolve.budget import Budget

@@ -11,13 +11,17 @@ from functools import partial
 
 import attrs
 
+from flashevolve._util.reasoning import without_reasoning
 from flashevolve._util.text import clip, one_line
-from flashevolve.adapters.meta_harness import prompts
-from flashevolve.adapters.meta_harness.agent import Agent
-from flashevolve.adapters.meta_harness.archive import Archive
-from flashevolve.adapters.meta_harness.candidates import candidate
+from flashevolve.adapters.meta_harness.archive import (
+    Archive,
+    agent_prompt,
+    proposer_brief,
+    proposer_rules,
+)
+from flashevolve.adapters.meta_harness.candidates import Agent, candidate
 from flashevolve.adapters.meta_harness.state import HarnessConfig
-from flashevolve.adapters.meta_harness.tools import Call, Tools
+from flashevolve.adapters.meta_harness.tools import Call, Tools, tool_calls
 from flashevolve.backend import Message, Reply
 from flashevolve.context import Context
 from flashevolve.errors import StageFailed
@@ -75,21 +79,20 @@ _MAX_RESULT, _MAX_NEWS = 12_000, 3_000
 
 
 @attrs.frozen
-class Propose:
+class ProposeWithTools:
     """Holds one conversation with the model, which hears of new scores between turns."""
 
     config: HarnessConfig
-    tools: type[Tools]
 
     async def __call__(self, ctx: Context, item: Item) -> Outcome:
         config = self.config
-        tools = self.tools(config, ctx, Archive.now(ctx, config.task))
-        brief = prompts.brief(config, tools.archive, item.data["iteration"])
-        conversation = Conversation(prompts.rules(config), f"{brief} {_left(config.max_turns)}")
+        tools = Tools(config, ctx, Archive.now(ctx, config.task))
+        brief = proposer_brief(config, tools.archive, item.data["iteration"])
+        conversation = Conversation(proposer_rules(config), f"{brief} {_left(config.max_turns)}")
         idle = 0
         for left in reversed(range(config.max_turns)):
             reply = await conversation.ask(ctx)
-            calls = config.reader.tool_calls(reply)
+            calls = tool_calls(reply)
             results = await _results(tools, calls, conversation.limit)
             if not calls:
                 ctx.report_bad_reply("malformed", f"the proposer's turn: {_problem(reply, calls)}")
@@ -97,7 +100,9 @@ class Propose:
             if tools.done or not left or idle == _MAX_IDLE_TURNS:
                 break
             notes = [*results, _problem(reply, calls), self._news(ctx, tools), _left(left)]
-            conversation.add(config.reader.spoken(reply).strip(), "\n\n".join(filter(None, notes)))
+            conversation.add(
+                without_reasoning(reply.text).strip(), "\n\n".join(filter(None, notes))
+            )
         if not tools.submitted:
             ending = _problem(reply, calls) or one_line(results[-1], 200)
             raise StageFailed(f"the proposer submitted no harness. Its last turn: {ending}")
@@ -144,7 +149,7 @@ class ProposeByAgent:
 
     async def __call__(self, ctx: Context, item: Item) -> Outcome:
         archive = Archive.now(ctx, self.config.task)
-        prompt = prompts.agent_prompt(self.config, archive, item.data["iteration"])
+        prompt = agent_prompt(self.config, archive, item.data["iteration"])
         run = in_process(self.agent.run, archive.files)
         listed = await ctx.call(run, prompt, self.config.candidates)
         return [candidate(x["source"], x, archive.member(x.get("base"))) for x in listed]
@@ -281,7 +286,7 @@ class ProposeCompactly:
 
     async def _ask(self, ctx: Context, prompt: str, most: int) -> str:
         reply = await ctx.complete("reflection", prompt, max_tokens=most, temperature=_TEMPERATURE)
-        return self.config.reader.plain(reply)
+        return without_reasoning(reply.text).strip()
 
 
 def changed(

@@ -12,7 +12,6 @@ import attrs
 from flashevolve._util.reasoning import without_reasoning
 from flashevolve._util.text import clip
 from flashevolve.adapters.sandbox import Guest, GuestFailed, Process, ProcessLimits
-from flashevolve.backend import Reply
 from flashevolve.budget import given, whole
 from flashevolve.effects import model_request
 from flashevolve.errors import RequestRefused
@@ -72,14 +71,7 @@ class Relayed(TypedDict, total=False):
 Relay = Callable[[Sequence[str]], list[Relayed]]
 
 
-def answer_in(reply: Reply) -> str:
-    """Return a reply without its reasoning, or nothing if it is a refusal."""
-    return "" if reply.finish == "refusal" else without_reasoning(reply.text)
-
-
-def ask_task_model(
-    prompts: Sequence[str], read: Callable[[Reply], str] = answer_in
-) -> list[Relayed]:
+def ask_task_model(prompts: Sequence[str]) -> list[Relayed]:
     """Send prompts at once. A filtered one gets an empty reply, as if the model had refused."""
     channel = current_channel.get()
     assert channel is not None, "a sandbox runs within ctx.call"
@@ -92,7 +84,8 @@ def ask_task_model(
             got = Relayed(text="") if error.cause == "filtered" else Relayed(refused=str(error))
             replies.append(got | {"fault": f"the request was refused: {error}"})
             continue
-        replies.append(Relayed(text=(text := read(reply)), adjustments=reply.adjustments))
+        text = "" if reply.finish == "refusal" else without_reasoning(reply.text)
+        replies.append(Relayed(text=text, adjustments=reply.adjustments))
         if reply.finish != "stop" or not text.strip():
             replies[-1]["fault"] = reply.note or f"the reply was {'cut off' if text else 'empty'}"
         elif len(text) > _MAX_ANSWER:

@@ -11,12 +11,10 @@ from typing import TypedDict, cast
 import attrs
 
 from flashevolve import events as ev
-from flashevolve.adapters.meta_harness.agent import Agent
-from flashevolve.adapters.meta_harness.candidates import Copying, Notes
-from flashevolve.adapters.meta_harness.evaluation import Evaluation
-from flashevolve.adapters.meta_harness.replies import Reader
+from flashevolve.adapters.meta_harness.candidates import Agent, Copying, Notes
+from flashevolve.adapters.meta_harness.evaluation import HarnessTrial
 from flashevolve.adapters.meta_harness.sandbox import Sandbox
-from flashevolve.adapters.meta_harness.task import Task
+from flashevolve.adapters.meta_harness.task import HarnessRows
 from flashevolve.adapters.sandbox import GuestFailed
 from flashevolve.context import Context
 from flashevolve.history.result_format import ResultFormat
@@ -25,14 +23,12 @@ from flashevolve.pool import Member, Pool
 from flashevolve.values import at_least
 from flashevolve.workflow import Workflow
 
-# Holds the data and settings of a Meta-Harness run.
-
 
 @attrs.frozen(kw_only=True)
 class HarnessConfig(Workflow):
     """The fields of the workflow. `seeds` has the first harnesses by name, `seed` among them."""
 
-    task: Task
+    task: HarnessRows
     instruction: str
     seeds: Mapping[str, str]
     sandbox: Sandbox = attrs.Factory(Sandbox)
@@ -44,8 +40,6 @@ class HarnessConfig(Workflow):
     max_tries: int = attrs.field(default=3, validator=at_least(0))
     hint: str = ""
 
-    reader = Reader()
-
     def unconfined(self) -> list[str]:
         """Name what a resume would run outside a sandbox."""
         agent = [f"the command `{shlex.join(self.agent.command)}`"] if self.agent else []
@@ -55,28 +49,28 @@ class HarnessConfig(Workflow):
         """Raise `GuestFailed` if a harness quotes validation rows, or breaks the interface."""
         if complaint := self._copying.complaint(source):
             raise GuestFailed(complaint)
-        await Evaluation(self.task, self.sandbox, source).check(ctx, self.instruction)
+        await HarnessTrial(self.task, self.sandbox, source).check(ctx, self.instruction)
 
     @functools.cached_property
     def _copying(self) -> Copying:
         return Copying(self.task, [self.instruction, *self.seeds.values()])
 
 
-# Folds the events into what the search knows beyond its pool.
+# The search's state
 
 
 class ProposeData(TypedDict):
     iteration: int
 
 
-class Failure(Notes):
+class FailedHarness(Notes):
     source: str
     error: str
     item: int
 
 
 @attrs.frozen
-class Search:
+class HarnessState:
     """The seeds still to score, the failed harnesses, and those under way, by item.
 
     `streak` counts the failures since the last harness that worked.
@@ -84,17 +78,17 @@ class Search:
 
     seeds_left: tuple[str, ...] = ()
     iterations: int = 0
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[FailedHarness, ...] = ()
     streak: int = 0
     under_way: Mapping[int, Item] = attrs.Factory(dict)
 
 
-def reduce(search: Search, event: ev.Event) -> Search:
+def reduce(search: HarnessState, event: ev.Event) -> HarnessState:
     match event:
         case ev.Queued(item=item):
             return _queued(_without(search, *(source.id for source in item.sources)), item)
         case ev.Finished(item=number, data={"error": _}):
-            failure = cast(Failure, {**event.data, "item": number})
+            failure = cast(FailedHarness, {**event.data, "item": number})
             return attrs.evolve(
                 search, failures=(*search.failures, failure), streak=search.streak + 1
             )
@@ -105,7 +99,7 @@ def reduce(search: Search, event: ev.Event) -> Search:
     return search
 
 
-def _queued(search: Search, item: Item) -> Search:
+def _queued(search: HarnessState, item: Item) -> HarnessState:
     if item.data is None:
         return search
     if item.artifact is None:
@@ -118,12 +112,12 @@ def _queued(search: Search, item: Item) -> Search:
     )
 
 
-def _without(search: Search, *items: int) -> Search:
+def _without(search: HarnessState, *items: int) -> HarnessState:
     under_way = {number: x for number, x in search.under_way.items() if number not in items}
     return attrs.evolve(search, under_way=under_way)
 
 
-# Picks the harnesses that trade score against context cost.
+# The frontier of score against context cost
 
 
 def format_of(member: Member) -> ResultFormat:

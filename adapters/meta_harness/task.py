@@ -7,19 +7,25 @@ from typing import Any
 
 import attrs
 
-from flashevolve.adapters.meta_harness.sandbox import Relayed, ask_task_model
-from flashevolve.adapters.meta_harness.sessions import Training
 from flashevolve.context import Context
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.metrics import scoring
 from flashevolve.metrics.judge import Grade
 from flashevolve.rows.row import labelled_lines, shown_input, variable_values
-from flashevolve.tasks.guards import KEPT_PASSAGE
 from flashevolve.values import Json, at_least
 
 
+@attrs.frozen
+class Training:
+    """How a harness is trained. Online, it predicts each batch before it learns from it."""
+
+    online: bool = False
+    batch_size: int = attrs.field(default=1, validator=at_least(1))
+    epochs: int = attrs.field(default=1, validator=at_least(1))
+
+
 @attrs.frozen(kw_only=True)
-class Task:
+class HarnessRows:
     """The rows and their scoring, by one of `flashevolve.data`'s metrics or by an `evaluator`.
 
     Rows with different values under `dataset_key` go to separately trained instances. `variables`
@@ -71,14 +77,6 @@ class Task:
         values = {name: offered.get(name, "") for name in self.variables}
         text = labelled_lines(values) if self.is_template else shown["input"]
         return {**shown, "input": text, "variables": values}
-
-    def required_passages(self, instruction: str) -> list[str]:
-        """List the parts of the instruction that every harness must send as they are."""
-        return KEPT_PASSAGE.findall(instruction)
-
-    @staticmethod
-    def relay(prompts: Sequence[str]) -> list[Relayed]:
-        return ask_task_model(prompts)
 
     async def judged(self, ctx: Context, answers: Mapping[int, str]) -> dict[int, Grade]:
         """Return the score and the feedback for answers to validation rows, by number."""

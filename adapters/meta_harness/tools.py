@@ -1,25 +1,75 @@
-"""Runs the proposer's tools, for one iteration."""
+"""Reads the proposer's tool calls from its replies, and runs them."""
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 
 import attrs
 
+from flashevolve._util.fences import fenced_blocks
+from flashevolve._util.reasoning import without_reasoning
 from flashevolve._util.text import clip, one_line
 from flashevolve.adapters.meta_harness.archive import Archive
 from flashevolve.adapters.meta_harness.candidates import MAX_SOURCE, SOURCE, candidate, slug
-from flashevolve.adapters.meta_harness.evaluation import Evaluation
+from flashevolve.adapters.meta_harness.evaluation import HarnessTrial
 from flashevolve.adapters.meta_harness.state import HarnessConfig
-from flashevolve.adapters.meta_harness.task import Task
+from flashevolve.adapters.meta_harness.task import HarnessRows
 from flashevolve.adapters.sandbox import GuestFailed
+from flashevolve.backend import Reply
 from flashevolve.context import Context
 from flashevolve.items import Work
+from flashevolve.metrics.json_replies import objects_in
 from flashevolve.pool import Member
 from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
+
+# Calls: JSON objects, each perhaps followed by a fence of Python
+
+
+_DEFINES_A_HARNESS = re.compile(r"^class \w+\(.*Harness\b", re.MULTILINE)
+
+
+def tool_calls(reply: Reply) -> list[dict[str, Json]]:
+    """List the calls, with any code as `source`. A harness with no call counts as submitted."""
+    calls: list[dict[str, Json]] = []
+    pieces = list(_pieces(without_reasoning(reply.text)))
+    for is_code, text in pieces[:-1] if reply.finish == "length" else pieces:
+        if not is_code:
+            calls += [_flattened(each) for each in objects_in(text) if "tool" in each]
+        elif calls and calls[-1]["tool"] in ("try", "submit") and "source" not in calls[-1]:
+            calls[-1]["source"] = text
+        elif _DEFINES_A_HARNESS.search(text):
+            calls.append({"tool": "submit", "source": text, "implied": True})
+    # Beside real calls, such code is more likely a quotation or a sketch.
+    return [call for call in calls if "implied" not in call] or calls
+
+
+def harness_in(reply: Reply) -> str | None:
+    """Return the reply's last whole harness."""
+    blocks = [text for is_code, text in _pieces(without_reasoning(reply.text)) if is_code]
+    return next(filter(_DEFINES_A_HARNESS.search, reversed(blocks)), None)
+
+
+def _flattened(call: dict[str, Json]) -> dict[str, Json]:
+    nested = call.get("arguments") or call.get("args")
+    return {**(nested if isinstance(nested, dict) else {}), **call}
+
+
+def _pieces(text: str) -> Iterator[tuple[bool, str]]:
+    """Split a text into prose and code, ending in prose. An unclosed fence is left out."""
+    text, position = text.replace("\r\n", "\n"), 0
+    for block in fenced_blocks(text):
+        if block.inline:
+            continue
+        yield False, text[position : block.start]
+        if block.closed:
+            yield not block.text.lstrip().startswith(("{", "[")), f"{block.text}\n"
+        position = block.end
+    yield False, text[position:]
+
 
 # The archive as files, in answers of bounded size
 
@@ -89,7 +139,7 @@ class _Misuse(Exception):
     """A tool was used wrongly. The message goes back to the proposer."""
 
 
-def trial_calls(task: Task) -> int:
+def trial_calls(task: HarnessRows) -> int:
     """Return the most metric calls that one try makes."""
     rows = min(_TRIAL_ROWS, len(task.train))
     return rows * (1 + task.training.online)
@@ -154,12 +204,14 @@ class Tools:
         self._tries_left -= 1
         try:
             await self._config.check(self._ctx, source)
-            trial = await Evaluation(self._few_rows(), self._config.sandbox, source).run(self._ctx)
+            trial = await HarnessTrial(self._few_rows(), self._config.sandbox, source).run(
+                self._ctx
+            )
         except GuestFailed as failure:
             return f"It failed: {failure}"
         return f"It works, at a context cost of {trial.data['cost']:g}.\n{trial.data['traces']}"
 
-    def _few_rows(self) -> Task:
+    def _few_rows(self) -> HarnessRows:
         task = self._config.task
         numbers = self._ctx.random.choice(list(task.by_dataset(task.train).values()))
         drawn = self._ctx.random.sample(numbers, min(len(numbers), 2 * _TRIAL_ROWS))

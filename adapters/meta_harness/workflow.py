@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -10,22 +9,27 @@ from typing import Any
 
 import attrs
 
+from flashevolve._util.reasoning import without_reasoning
 from flashevolve._util.text import one_line
-from flashevolve.adapters.meta_harness import prompts
-from flashevolve.adapters.meta_harness.archive import Archive, scored_line
+from flashevolve.adapters.meta_harness.archive import (
+    Archive,
+    repair_brief,
+    repair_rules,
+    scored_line,
+)
 from flashevolve.adapters.meta_harness.candidates import MAX_SOURCE, SOURCE, candidate, seed_notes
-from flashevolve.adapters.meta_harness.evaluation import Evaluation
+from flashevolve.adapters.meta_harness.evaluation import HarnessTrial
 from flashevolve.adapters.meta_harness.proposers import (
     Conversation,
-    Propose,
     ProposeByAgent,
     ProposeCompactly,
+    ProposeWithTools,
     changed,
 )
 from flashevolve.adapters.meta_harness.sandbox import Sandbox
-from flashevolve.adapters.meta_harness.state import HarnessConfig, ProposeData, Search, reduce
-from flashevolve.adapters.meta_harness.task import Task
-from flashevolve.adapters.meta_harness.tools import Tools, trial_calls
+from flashevolve.adapters.meta_harness.state import HarnessConfig, HarnessState, ProposeData, reduce
+from flashevolve.adapters.meta_harness.task import HarnessRows
+from flashevolve.adapters.meta_harness.tools import harness_in, trial_calls
 from flashevolve.adapters.sandbox import GuestFailed
 from flashevolve.context import Context
 from flashevolve.errors import RequestRefused, StageFailed
@@ -39,11 +43,9 @@ from flashevolve.scoring import evaluation
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Stage, Workflow
 
-# Keeps a stale harness, discards it, or carries its idea over to the best.
-
 
 @attrs.frozen
-class Repair:
+class RepairHarness:
     """Repairs stale harnesses one by one, since each tests its own hypothesis."""
 
     config: HarnessConfig
@@ -64,25 +66,22 @@ class Repair:
             rebased = changed(self.config, archive, notes["hypothesis"], notes["change"])
             return kept if rebased and rebased.artifact == stale.artifact else rebased
         lines = "\n".join(map(scored_line, news))
-        brief = prompts.repair_brief(archive, lines, notes["hypothesis"], stale.artifact[SOURCE])
+        brief = repair_brief(archive, lines, notes["hypothesis"], stale.artifact[SOURCE])
         try:
-            reply = await Conversation(prompts.repair_rules(self.config), brief).ask(ctx)
+            reply = await Conversation(repair_rules(self.config), brief).ask(ctx)
         except RequestRefused:
             return kept
-        if (source := self.config.reader.harness(reply)) and len(source) <= MAX_SOURCE:
+        if (source := harness_in(reply)) and len(source) <= MAX_SOURCE:
             return candidate(source, notes, pool.best)
-        decisions = re.findall(r"\b(?:KEEP|DISCARD)\b", self.config.reader.spoken(reply))
+        decisions = re.findall(r"\b(?:KEEP|DISCARD)\b", without_reasoning(reply.text))
         return None if decisions[-1:] == ["DISCARD"] else kept
-
-
-# Checks a harness's interface cheaply, then trains and scores it.
 
 
 MAX_STREAK = 20  # failed harnesses in a row, after which they count towards stopping the run
 
 
 @attrs.frozen
-class Check:
+class CheckHarness:
     config: HarnessConfig
 
     async def __call__(self, ctx: Context, item: Item) -> Outcome:
@@ -94,7 +93,7 @@ class Check:
 
 
 @attrs.frozen
-class Validate:
+class ValidateHarness:
     """Trains and scores a harness. Any that works joins the pool, however poor its score."""
 
     config: HarnessConfig
@@ -102,9 +101,9 @@ class Validate:
     async def __call__(self, ctx: Context, item: Item) -> Outcome:
         config, source = self.config, _source(item)
         first = item.id == SEED_ITEM
-        evaluation = Evaluation(config.task, config.sandbox, source, first=first)
+        trial = HarnessTrial(config.task, config.sandbox, source, first=first)
         try:
-            scored = await evaluation.run(ctx)
+            scored = await trial.run(ctx)
         except GuestFailed as failure:
             return _failed(ctx, item, f"in training or validation, {failure}")
         if first:
@@ -127,7 +126,7 @@ def _failed(ctx: Context, item: Item, error: str) -> Drop:
     return Drop(f"{item.data['name']} failed {one_line(error, 300)}", failure)
 
 
-# Joins Meta-Harness's stages and state into a workflow.
+# The workflow
 
 
 _PROPOSERS, _AGENTS, _COMPACT_PROPOSERS = 8, 4, 2
@@ -141,28 +140,29 @@ class MetaHarness(HarnessConfig):
     """
 
     scored_by = ("task",)
-    state_classes = (Search,)
-    tools = Tools
+    state_classes = (HarnessState,)
 
     def stages(self) -> Sequence[Stage]:
         workers = max(self.max_live, self.candidates)
         return [
             self._proposing(),
-            Stage(Check(self), name="check", workers=workers, judged=True),
-            Stage(Validate(self), name="validate", workers=workers, cost=self.task.metric_calls),
+            Stage(CheckHarness(self), name="check", workers=workers, judged=True),
+            Stage(
+                ValidateHarness(self), name="validate", workers=workers, cost=self.task.metric_calls
+            ),
         ]
 
     def repair_stage(self) -> Stage:
-        return Stage(Repair(self), name="repair", workers=self.max_live)
+        return Stage(RepairHarness(self), name="repair", workers=self.max_live)
 
-    def initial_state(self, pool: Pool) -> Search:
+    def initial_state(self, pool: Pool) -> HarnessState:
         known = {member.artifact[SOURCE] for member in pool.members}
-        return Search(tuple(name for name, x in self.seeds.items() if x not in known))
+        return HarnessState(tuple(name for name, x in self.seeds.items() if x not in known))
 
-    def reduce(self, state: Search, event: Event, pool: Pool) -> Search:
+    def reduce(self, state: HarnessState, event: Event, pool: Pool) -> HarnessState:
         return reduce(state, event)
 
-    def admit(self, state: Search, admission: AdmissionContext) -> Work | None:
+    def admit(self, state: HarnessState, admission: AdmissionContext) -> Work | None:
         if state.seeds_left:
             return self._next_seed(state)
         seeding = any(item.data["kind"] == "seed" for item in state.under_way.values())
@@ -173,21 +173,21 @@ class MetaHarness(HarnessConfig):
     def is_proposal(self, work: Work) -> bool:
         return bool(work.data.get("kind") != "seed")
 
-    def conclude(self, state: Search, admission: AdmissionContext) -> Work | None:
+    def conclude(self, state: HarnessState, admission: AdmissionContext) -> Work | None:
         """Start the next seed, which a budget too small for an iteration may still pay for."""
         return self._next_seed(state) if state.seeds_left and not admission.live else None
 
-    def _next_seed(self, state: Search) -> Work:
+    def _next_seed(self, state: HarnessState) -> Work:
         name = state.seeds_left[0]
         return Work(artifact={SOURCE: self.seeds[name]}, data=seed_notes(name), stage="check")
 
     def _proposing(self) -> Stage:
-        stage = functools.partial(Stage, workers=self.proposers, name="propose")
+        stage = partial(Stage, workers=self.proposers, name="propose")
         if self.agent:
             return stage(ProposeByAgent(self, self.agent))
         if self.compact:
             return stage(ProposeCompactly(self))
-        return stage(Propose(self, self.tools), cost=self.max_tries * trial_calls(self.task))
+        return stage(ProposeWithTools(self), cost=self.max_tries * trial_calls(self.task))
 
     def _affords_more(self, admission: AdmissionContext) -> bool:
         """Say whether a new iteration's first harness could be validated. Proposing is costly."""
@@ -208,14 +208,14 @@ class MetaHarness(HarnessConfig):
         return {"staleness": staleness, "proposers": proposers, "max_live": max_live}
 
 
-# Scores one harness on held-out rows, in a run of its own that no proposer reads.
+# Held-out rows, which no proposer reads
 
 
 @attrs.frozen(kw_only=True)
 class HarnessTask:
     """Runs a harness on held-out rows. Without `states`, it is trained first."""
 
-    task: Task
+    task: HarnessRows
     sandbox: Sandbox
     states: Mapping[str, str] | None = None
 
@@ -234,7 +234,7 @@ class HarnessTask:
         self, ctx: Context, artifact: Artifact, rows: Sequence[int]
     ) -> list[evaluation.Outcome]:
         task = attrs.evolve(self.task, val=[self.task.val[row] for row in rows])
-        trial = Evaluation(task, self.sandbox, artifact[SOURCE], held_out=True)
+        trial = HarnessTrial(task, self.sandbox, artifact[SOURCE], held_out=True)
         scored = await (trial.run(ctx) if self.states is None else trial.score(ctx, self.states))
         return [
             {

@@ -35,7 +35,6 @@ from flashevolve.workflow import Plan, Workflow
 # Estimates what a job will take. docs/reference/commands.md states the same assumptions.
 
 
-_CHARACTERS_PER_TOKEN = 4
 _PROMPT_GROWTH, _REPLY, _RUBRIC = 200, 100, 400
 _REFLECTION = (1500, 400)  # tokens in and out
 
@@ -131,20 +130,20 @@ def _affordable(
 
 def _metric_call(job: Job, rows: Sequence[Row]) -> tuple[int, float]:
     """Estimate the tokens and the cost of one metric call, its judge's included."""
-    seed = sum(map(len, job.workflow.seed.values()))
-    characters = seed + statistics.fmean(_characters(row) for row in rows)
+    seed = sum(map(count_tokens, job.workflow.seed.values()))
+    asked = math.ceil(statistics.fmean(map(_tokens_of, rows)))
     reply = min(_REPLY, job.models["task"].max_tokens or _REPLY)
-    sent = math.ceil(characters / _CHARACTERS_PER_TOKEN) + _PROMPT_GROWTH
+    sent = seed + asked + _PROMPT_GROWTH
     tokens, cost = sent + reply, _cost(job, "task", (sent, reply))
     if "judge" in job.models:
-        judging = math.ceil((characters - seed) / _CHARACTERS_PER_TOKEN) + reply + _RUBRIC, _REPLY
+        judging = asked + reply + _RUBRIC, _REPLY
         return tokens + sum(judging), cost + _cost(job, "judge", judging)
     return tokens, cost
 
 
-def _characters(row: Row) -> int:
-    earlier = (len(str(turn.get("content"))) for turn in row.get("turns", ()))
-    return len(str(row["input"])) + sum(earlier)
+def _tokens_of(row: Row) -> int:
+    earlier = (str(turn.get("content")) for turn in row.get("turns", ()))
+    return count_tokens("".join([*earlier, str(row["input"])]))
 
 
 def _cost(job: Job, role: str, tokens: tuple[int, int]) -> float:

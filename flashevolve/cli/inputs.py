@@ -15,6 +15,7 @@ import attrs
 
 from flashevolve import data
 from flashevolve._util.diagnostics import describe_error
+from flashevolve._util.text import count_tokens
 from flashevolve.algorithm import PromptFile
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
@@ -125,8 +126,8 @@ def warn_of(dataset: data.Dataset) -> None:
 def suited(task: Model, metric: object) -> Model:
     """Keep a small model's replies short if a label is all that counts, since it would ramble."""
     if isinstance(metric, data.Label) and is_small(task):
-        longest = max(map(len, metric.labels))
-        return attrs.evolve(task, max_tokens=_TOKENS_AROUND_A_LABEL + longest // 4)
+        longest = max(map(count_tokens, metric.labels))
+        return attrs.evolve(task, max_tokens=_TOKENS_AROUND_A_LABEL + longest)
     return task
 
 

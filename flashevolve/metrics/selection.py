@@ -25,15 +25,15 @@ from flashevolve.rows.answers import (
     distinct_labels,
     expected_number,
     has_decimal_comma,
+    letter_of,
     look_like_labels,
+    options_in,
     reads_either_way,
 )
 from flashevolve.rows.dataset import Dataset
-from flashevolve.rows.options import letter_of, options_in
+from flashevolve.rows.examples import MetricName
 from flashevolve.rows.row import Row, accepted_answers
 from flashevolve.rows.table import excerpt, listing
-
-# Import the function that a user names as `module:function` or `file.py:function`.
 
 
 def import_metric(reference: str) -> Callable[..., Any]:
@@ -76,9 +76,6 @@ def _check_signature(reference: str, function: Callable[..., Any]) -> None:
         ) from None
 
 
-# Resolves a metric's name, or picks the metric that suits the answers.
-
-
 METRIC_NAMES = (
     "label", "exact", "contains", "number", "choice", "list", "set", "json", "assertions", "judge",
 )  # fmt: skip
@@ -109,8 +106,8 @@ def choose_metric(
     """
     if name is None and (rubric is not None or schema is not None):
         name = "json" if rubric is None else "judge"
-    own = name is not None and ":" in name
-    name = default_name(dataset.used) if name is None else name if own else name.strip().lower()
+    named = MetricName.parse(default_name(dataset.used) if name is None else name)
+    name, own = named.text, named.own
     if not own and name not in METRIC_NAMES:
         raise ConfigError(
             f"There is no metric {name!r}. Use {', '.join(METRIC_NAMES)}, "
@@ -204,10 +201,12 @@ def check_rows(metric: object, rows: Sequence[Row], place_of: Callable[[Row], st
 
 def metric_warnings(metric: Metric, dataset: Dataset) -> list[str]:
     """Say, before anything is spent, why a metric may score these rows badly."""
-    return list(doubts(metric, dataset.used, dataset.place_of))
+    return list(warnings_for(metric, dataset.used, dataset.place_of))
 
 
-def doubts(metric: Metric, rows: Sequence[Row], place_of: Callable[[Row], str]) -> Iterator[str]:
+def warnings_for(
+    metric: Metric, rows: Sequence[Row], place_of: Callable[[Row], str]
+) -> Iterator[str]:
     """Yield the warnings of `metric_warnings`, for any rows."""
     if isinstance(metric, Contains | Exact):
         shortest = [min(accepted_answers(row), key=len) for row in rows]

@@ -12,14 +12,17 @@ from flashevolve.errors import ConfigError
 from flashevolve.metrics.base import PureMetric
 from flashevolve.rows.answers import (
     LETTER,
+    Options,
     Quantity,
     expected_number,
     final_labels,
     final_number,
     label_key,
     label_mentions,
+    letter_of,
+    named_option,
+    options_in,
 )
-from flashevolve.rows.options import Options, letter_of, named_option, options_in
 from flashevolve.rows.row import accepted_answers
 from flashevolve.rows.table import excerpt, listing
 

@@ -11,9 +11,9 @@ from typing import Any
 import attrs
 
 from flashevolve.errors import ConfigError
+from flashevolve.rows.answers import read_options, written
 from flashevolve.rows.cells import ImageReader, as_plain, as_structure, as_text
 from flashevolve.rows.layout import Layout
-from flashevolve.rows.options import read_options, written
 from flashevolve.rows.row import Row, images_of, is_chat, labelled_lines, read_turns, turns_of
 from flashevolve.rows.table import Record, Table, excerpt, find_column, listing, name_key
 from flashevolve.rows.variables import variables_in

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from flashevolve.errors import ConfigError
+from flashevolve.rows.answers import Reading, choose_reading, option_columns, read_options
 from flashevolve.rows.cells import ImageReader, as_structure, as_text, is_image_name
-from flashevolve.rows.options import Reading, choose_reading, option_columns, read_options
 from flashevolve.rows.row import is_chat, role_of
 from flashevolve.rows.table import (
     Table,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flashevolve.errors import ConfigError
+from flashevolve.rows.answers import option_columns
 from flashevolve.rows.cells import ImageReader, is_image_name
 from flashevolve.rows.examples import (
     MetricName,
@@ -17,7 +18,6 @@ from flashevolve.rows.examples import (
     with_columns,
 )
 from flashevolve.rows.layout import Wanted, choose_layout, rubric_columns
-from flashevolve.rows.options import option_columns
 from flashevolve.rows.row import Row, is_chat, own_images, texts_under
 from flashevolve.rows.table import Record, Table
 from flashevolve.rows.variables import variables_in

@@ -14,11 +14,11 @@ from flashevolve.errors import ConfigError
 from flashevolve.metrics.assertions import Assertions
 from flashevolve.metrics.base import PureMetric, Scaled
 from flashevolve.metrics.judge import Judge, rubric_values
-from flashevolve.metrics.selection import built_in, check_rows, default_name, doubts
+from flashevolve.metrics.selection import built_in, check_rows, default_name, warnings_for
 from flashevolve.metrics.structured import Items, JsonFields
 from flashevolve.metrics.text import Choice, Contains
+from flashevolve.rows.answers import option_columns
 from flashevolve.rows.examples import MetricName
-from flashevolve.rows.options import option_columns
 from flashevolve.rows.python_rows import as_given, converted, in_a_file_form, listed, text_rows
 from flashevolve.rows.row import Row, variable_values
 from flashevolve.rows.table import is_answer_name, name_key, named_like_inputs
@@ -70,8 +70,8 @@ def checked(
         metric = (
             built_in(default_name(answered), answered, place_of) if in_file_forms else Contains()
         )
-        for doubt in doubts(metric, answered, place_of):
-            warnings.warn(doubt, stacklevel=2)
+        for warning in warnings_for(metric, answered, place_of):
+            warnings.warn(warning, stacklevel=2)
     check_rows(metric, answered, place_of)
     if isinstance(metric, Judge):
         _check_rubric(metric.rubric, every, places)

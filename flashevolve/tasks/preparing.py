@@ -109,9 +109,9 @@ def set_variables(argument: str, names: str | Sequence[str]) -> tuple[str, ...]:
 
 def read_text(name: str) -> str:
     """Return a user's text file, and warn if its encoding is a guess."""
-    text, doubts = readers.read_text(name)
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=3)
+    text, cautions = readers.read_text(name)
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=3)
     return text
 
 

@@ -24,9 +24,6 @@ from flashevolve.rows.row import images_of, messages, shown_input
 from flashevolve.tasks import inputs
 from flashevolve.values import Json
 
-# Runs a candidate prompt on a row, and scores the reply.
-
-
 Split: TypeAlias = Literal["train", "val"]
 
 ANY_COMPONENT = "*"
@@ -210,9 +207,6 @@ def records_of(traces: Sequence[Trace], component: str) -> list[Json]:
         for trace in sorted(traces, key=lambda trace: trace["score"])
         for record in trace["records"].get(component) or trace["records"].get(ANY_COMPONENT, [])
     ]
-
-
-# Runs a candidate on rows, as a system prompt or through a gepa adapter.
 
 
 class Task(Protocol):

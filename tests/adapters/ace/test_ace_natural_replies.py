@@ -6,11 +6,8 @@ import pytest
 from natural_replies import exchange
 
 from flashevolve import Reply
-from flashevolve.adapters.ace import Playbook
-from flashevolve.adapters.ace.edits import Edit, Head, kind_of
-from flashevolve.adapters.ace.replies import Reader
-
-READ = Reader()
+from flashevolve.adapters.ace import Playbook, roles
+from flashevolve.adapters.ace.edits import BulletEdit, Head, kind_of
 
 
 def playbook_in(messages):
@@ -28,7 +25,7 @@ def playbook_in(messages):
     ],
 )
 def test_answers(number, answer, cited):
-    explanation, *read = READ.answer(Reply(exchange(number)["reply"]))
+    explanation, *read = roles.read_answer(Reply(exchange(number)["reply"]))
     assert explanation and read == [answer, cited]
 
 
@@ -42,7 +39,7 @@ def test_answers(number, answer, cited):
     ],
 )
 def test_reviews(number, lesson):
-    text, tags = READ.reflection(Reply(exchange(number)["reply"]), [])
+    text, tags = roles.read_reflection(Reply(exchange(number)["reply"]), [])
     assert lesson in text and tags == []
 
 
@@ -57,7 +54,7 @@ def test_reviews(number, lesson):
 )
 def test_curations(number, changed):
     before = playbook_in(exchange(number)["messages"])
-    edits = READ.curation(Reply(exchange(number)["reply"]), before)
+    edits = roles.read_curation(Reply(exchange(number)["reply"]), before)
     after = Head(before).amended(edits, [], 80_000).playbook
     new = {bullet.id: bullet.text for bullet in after.bullets if bullet not in before.bullets}
     assert new.keys() == changed.keys()
@@ -68,8 +65,8 @@ def test_curations(number, changed):
 def test_the_repair():
     messages = exchange(30)["messages"]
     listed = re.findall(r"^\d\. ADD to (.*?): (.*)", messages[1]["content"], re.M)
-    stale = [Edit(seen={}, section=section, text=text) for section, text in listed]
-    kept, folded = READ.repair(Reply(exchange(30)["reply"]), playbook_in(messages), stale)
+    stale = [BulletEdit(seen={}, section=section, text=text) for section, text in listed]
+    kept, folded = roles.read_repair(Reply(exchange(30)["reply"]), playbook_in(messages), stale)
     assert kept == stale[1]
     assert (kind_of(folded), list(folded["seen"])) == ("UPDATE", ["err-00002"])
     assert folded["text"].endswith("varicose veins.")

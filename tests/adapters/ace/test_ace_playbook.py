@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flashevolve.adapters.ace import Bullet, Playbook
-from flashevolve.adapters.ace.edits import Edit, Head, fuller
+from flashevolve.adapters.ace.edits import BulletEdit, Head, fuller
 from flashevolve.adapters.ace.playbook import STANDARD, as_bullet_text, section_called
 from flashevolve.errors import ConfigError
 
@@ -24,7 +24,9 @@ TEXT = """\
 
 
 def edit(head, text, *ids):
-    return Edit(seen={id: head.playbook.get(id).text for id in ids}, section="OTHERS", text=text)
+    return BulletEdit(
+        seen={id: head.playbook.get(id).text for id in ids}, section="OTHERS", text=text
+    )
 
 
 def after(head, *edits, tags=(), tokens=80_000):

@@ -5,10 +5,9 @@ import json
 import pytest
 
 from flashevolve import Reply
-from flashevolve.adapters.ace import Playbook, replies
+from flashevolve.adapters.ace import Playbook, roles
 from flashevolve.metrics.json_replies import objects_in, read_object
 
-READ = replies.Reader()
 BOOK = Playbook.parse("[err-00001] helpful=0 harmful=0 :: Mind the sign.")
 
 
@@ -44,39 +43,43 @@ def test_every_top_level_object_is_read_in_order():
     ],
 )
 def test_an_answer_and_its_citations(text, answer):
-    _, found, cited = READ.answer(Reply(text))
+    _, found, cited = roles.read_answer(Reply(text))
     assert (found, "err-00001" in cited) == (answer, True)
 
 
 def test_only_cited_bullets_are_counted_and_neutral_is_not():
     tags = '{"bullet_tags": {"err-00001": "%s", "err-00002": "harmful"}}'
-    read = [READ.reflection(Reply(tags % t), BOOK.bullets)[1] for t in ("Helpful", "neutral")]
+    read = [roles.read_reflection(Reply(tags % t), BOOK.bullets)[1] for t in ("Helpful", "neutral")]
     assert read == [[("err-00001", "helpful")], []]
 
 
 def test_a_curator_s_bad_operation_does_not_spoil_its_good_ones():
     text = """{"operations": [7, {"type": "DELETE", "ids": ["no-1"]}, {"type": "UPDATE",
     "bullet_id": "err-00001", "content": "[err-00001] helpful=4 harmful=0 :: Mind signs."}]}"""
-    assert READ.curation(Reply(text), BOOK) == [
+    assert roles.read_curation(Reply(text), BOOK) == [
         {"seen": {"err-00001": "Mind the sign."}, "section": "OTHERS", "text": "Mind signs."}
     ]
 
 
 def test_an_update_without_content_is_not_a_delete():
     text = '{"operations": [{"type": "UPDATE", "ids": ["err-00001"], "content": ""}]}'
-    with pytest.raises(replies.Unusable):
-        READ.curation(Reply(text), BOOK)
+    with pytest.raises(roles.Unusable):
+        roles.read_curation(Reply(text), BOOK)
 
 
 def test_a_cut_off_curation_adds_no_half_sentence():
-    with pytest.raises(replies.Unusable, match="cut off"):
-        READ.curation(Reply('{"operations": [{"type": "ADD", "content": "Nev', "length"), BOOK)
+    with pytest.raises(roles.Unusable, match="cut off"):
+        roles.read_curation(
+            Reply('{"operations": [{"type": "ADD", "content": "Nev', "length"), BOOK
+        )
 
 
 def test_a_bullet_that_the_explanation_rules_out_is_not_cited():
     said = {"explanation": "err-00001 does not apply.", "final_answer": "7"}
-    assert READ.answer(Reply(json.dumps({**said, "bullet_ids": ["sai-00002"]})))[2] == ["sai-00002"]
-    assert READ.answer(Reply(json.dumps({**said, "bullet_ids": []})))[2] == []
+    assert roles.read_answer(Reply(json.dumps({**said, "bullet_ids": ["sai-00002"]})))[2] == [
+        "sai-00002"
+    ]
+    assert roles.read_answer(Reply(json.dumps({**said, "bullet_ids": []})))[2] == []
 
 
 @pytest.mark.parametrize(
@@ -89,19 +92,19 @@ def test_a_bullet_that_the_explanation_rules_out_is_not_cited():
 )
 def test_a_draft_in_any_form_of_reasoning_is_not_the_reply(form):
     draft = '{"final_answer": "1", "operations": [{"type": "ADD", "content": "A draft."}]}'
-    assert READ.answer(Reply(form % (draft, "2")))[1] == "2"
-    assert READ.reflection(Reply(form % (draft, "Fine.")), [])[0] == "Fine."
-    with pytest.raises(replies.Unusable, match="no JSON"):
-        READ.curation(Reply(form % (draft, "Nothing to add.")), BOOK)
+    assert roles.read_answer(Reply(form % (draft, "2")))[1] == "2"
+    assert roles.read_reflection(Reply(form % (draft, "Fine.")), [])[0] == "Fine."
+    with pytest.raises(roles.Unusable, match="no JSON"):
+        roles.read_curation(Reply(form % (draft, "Nothing to add.")), BOOK)
 
 
 def test_a_tag_inside_a_fenced_answer_stays():
     text = '```json\n{"final_answer": "use <think> tags"}\n```'
-    assert READ.answer(Reply(text))[1] == "use <think> tags"
+    assert roles.read_answer(Reply(text))[1] == "use <think> tags"
 
 
 def curated(*operations):
-    return READ.curation(Reply(json.dumps({"operations": operations})), BOOK)
+    return roles.read_curation(Reply(json.dumps({"operations": operations})), BOOK)
 
 
 def test_invented_ids_lose_no_advice_and_touch_no_bullet():
@@ -118,9 +121,9 @@ def test_invented_ids_lose_no_advice_and_touch_no_bullet():
 def test_a_loosely_written_id_names_its_bullet(id):
     assert list(curated({"type": "DELETE", "ids": [id]})[0]["seen"]) == ["err-00001"]
     tags = json.dumps({"bullet_tags": [{"id": id, "tag": "harmful"}]})
-    assert READ.reflection(Reply(tags), BOOK.bullets)[1] == [("err-00001", "harmful")]
+    assert roles.read_reflection(Reply(tags), BOOK.bullets)[1] == [("err-00001", "harmful")]
 
 
 def test_a_refusal_is_no_review():
-    with pytest.raises(replies.Unusable, match="policy"):
-        READ.reflection(Reply("I cannot help.", "refusal", note="against policy"), [])
+    with pytest.raises(roles.Unusable, match="policy"):
+        roles.read_reflection(Reply("I cannot help.", "refusal", note="against policy"), [])

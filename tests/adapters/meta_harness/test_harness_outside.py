@@ -25,7 +25,7 @@ from sandboxing import needs_sandbox
 
 import flashevolve as fe
 from flashevolve.adapters.meta_harness import optimize
-from flashevolve.adapters.meta_harness.agent import Agent
+from flashevolve.adapters.meta_harness.candidates import Agent
 from flashevolve.cli import main
 from flashevolve.data import Exact
 from flashevolve.errors import ConfigError, StageFailed

@@ -9,14 +9,13 @@ from flashevolve import Reply
 from flashevolve.adapters.meta_harness import export, tools
 from flashevolve.adapters.meta_harness.api import completed, seeds_in_files
 from flashevolve.adapters.meta_harness.candidates import Copying
-from flashevolve.adapters.meta_harness.replies import Reader
+from flashevolve.adapters.meta_harness.evaluation import Tracer
 from flashevolve.adapters.meta_harness.sandbox import Prediction
-from flashevolve.adapters.meta_harness.sessions import Tracer
-from flashevolve.adapters.meta_harness.task import Task
+from flashevolve.adapters.meta_harness.task import HarnessRows
+from flashevolve.adapters.meta_harness.tools import tool_calls
 from flashevolve.data import Label
 from flashevolve.errors import ConfigError
 
-tool_calls = Reader().tool_calls
 FENCED = f'{LEARNER}EXAMPLE = """\n```\n{{"tool": "finish"}}\n```\n"""\n'
 STRIPPER = f"{LEARNER}TAGS = '<think>', '</think>'\n"
 
@@ -71,7 +70,7 @@ def test_traces_write_a_shared_opening_once():
 
 
 ITCH = "I have a rash on both arms, and it itches at night."
-TASK = Task(
+TASK = HarnessRows(
     train=[{"input": "It hurts when I pass water.", "answer": "urinary tract infection"}],
     val=[
         {"input": ITCH, "answer": "contact dermatitis"},

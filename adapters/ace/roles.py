@@ -1,21 +1,26 @@
-"""Writes each role's prompt.
+"""Writes each role's prompt, gives the shape of its reply, and reads that reply.
 
-What changes least comes first, so that servers can cache it: the task, then the playbook, and last
-the row. The generator, curator and repairer share the first two.
+In a prompt, what changes least comes first, so that servers can cache it: the task, then the
+playbook, and last the row. The generator, curator and repairer share the first two.
 """
 
 from __future__ import annotations
 
 import functools
+import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import attrs
 
+from flashevolve._util.reasoning import without_reasoning
 from flashevolve._util.text import clip
-from flashevolve.adapters.ace.edits import Edit, described
-from flashevolve.adapters.ace.playbook import Bullet, Playbook
-from flashevolve.backend import Message
+from flashevolve.adapters.ace.edits import BulletEdit, Tag, described
+from flashevolve.adapters.ace.playbook import Bullet, Playbook, as_bullet_text, section_called
+from flashevolve.backend import Message, Reply
+from flashevolve.metrics.json_replies import object_schema, read_object
 from flashevolve.rows.row import (
     chat,
     filled,
@@ -25,6 +30,9 @@ from flashevolve.rows.row import (
 )
 from flashevolve.rows.variables import variables_in
 from flashevolve.values import Json
+
+# Prompts
+
 
 MAX_TEXT = 24_000  # characters, of each text in a prompt
 
@@ -129,7 +137,7 @@ class Prompts:
         texts = [f"{status}\n{_statistics(playbook)}", *(self._labelled(x, limit) for x in reviews)]
         return self._editing(playbook, _CURATOR, '"operations": [...]', "\n\n---\n".join(texts))
 
-    def repairer(self, playbook: Playbook, stale: Sequence[Edit]) -> list[Message]:
+    def repairer(self, playbook: Playbook, stale: Sequence[BulletEdit]) -> list[Message]:
         lines = []
         for number, edit in enumerate(stale, 1):
             lines.append(f"{number}. {described(edit)}")
@@ -228,3 +236,183 @@ def _statistics(playbook: Playbook) -> str:
         f"Bullets: {len(bullets)}, of which {strong} strong, {troublesome} troublesome and "
         f"{unused} unused.\nBy section: {', '.join(f'{s}: {sizes[s]}' for s in playbook.sections)}"
     )
+
+
+# Replies
+
+
+_ID = re.compile(r"\b[A-Za-z]+-\d+\b")
+
+_TEXT = {"type": "string"}
+_LOOSE_ID = re.compile(r"([a-z]+)[-_ ]?(\d{1,9})")
+_KINDS = ["ADD", "UPDATE", "MERGE", "DELETE"]
+_SENTENCE = re.compile(r"[^\W\d].{15,}?[^\d\s][.!](?=\s|$)|[^\W\d].{15,}?\d[.!](?=\s+[A-Z]|$)")
+_CUT_OFF = "it was cut off; raise the model's max_tokens (--reflection-reply-tokens)"
+
+
+def _list_of(item: Json) -> Json:
+    return {"type": "array", "items": item}
+
+
+_OPERATIONS_SCHEMA = _list_of(
+    object_schema(type={**_TEXT, "enum": _KINDS}, ids=_list_of(_TEXT), section=_TEXT, content=_TEXT)
+)
+_VERDICTS = object_schema(id=_TEXT, tag={**_TEXT, "enum": ["helpful", "harmful", "neutral"]})
+
+
+def _reply_schema(**fields: Json) -> Json:
+    # Some models refuse a request for their "reasoning", as an attempt to extract it.
+    return object_schema(explanation=_TEXT, **fields)
+
+
+def answer_schema(final_answer: Json = _TEXT) -> Json:
+    return _reply_schema(bullet_ids=_list_of(_TEXT), final_answer=final_answer)
+
+
+REFLECTION_SCHEMA = _reply_schema(
+    mistake=_TEXT, cause=_TEXT, method=_TEXT, lesson=_TEXT, bullet_tags=_list_of(_VERDICTS)
+)
+CURATION_SCHEMA = _reply_schema(operations=_OPERATIONS_SCHEMA)
+REPAIR_SCHEMA = _reply_schema(withdraw=_list_of({"type": "integer"}), operations=_OPERATIONS_SCHEMA)
+MERGE_SCHEMA = object_schema(content=_TEXT)
+
+
+class Unusable(Exception):
+    """A reply cannot be used. The message says what is wrong with it."""
+
+
+def read_answer(reply: Reply, *, as_json: bool = False) -> tuple[str, str, list[str]]:
+    """Return the explanation, the answer and the ids cited. Plain text is all answer."""
+    found = read_object(reply.text, "final_answer")
+    if found is None:
+        text = _spoken(reply).strip()
+        return "", text, _ID.findall(text)
+    explanation = _as_text(found.get("explanation") or found.get("reasoning"))
+    # An explanation may name a bullet only to say that it does not apply.
+    listed = _as_list(found.get("bullet_ids", _ID.findall(explanation)))
+    ids = [*map(_bare_id, listed), *_ID.findall(_as_text(listed))]
+    answer = found["final_answer"]
+    if isinstance(answer, dict) or (as_json and isinstance(answer, list)):
+        answer = json.dumps(answer, ensure_ascii=False)
+    return explanation, _as_text(answer), [*dict.fromkeys(ids)]
+
+
+def read_reflection(reply: Reply, cited: Sequence[Bullet]) -> tuple[str, list[Tag]]:
+    """Return a review's whole text, and its verdicts on the cited bullets."""
+    text = _said(reply)
+    given = (read_object(text, "bullet_tags") or {}).get("bullet_tags")
+    if isinstance(given, dict) and "tag" not in given:
+        given = [{"id": id, "tag": tag} for id, tag in given.items()]
+    verdicts = {
+        _standard_id(x.get("id") or x.get("bullet")): _as_text(x.get("tag")).lower()
+        for x in _as_list(given)
+        if isinstance(x, dict)
+    }
+    found = ((bullet.id, verdicts.get(_standard_id(bullet.id))) for bullet in cited)
+    return text, [
+        (id, "helpful" if tag == "helpful" else "harmful")
+        for id, tag in found
+        if tag in ("helpful", "harmful")
+    ]
+
+
+def read_sentence(reply: Reply) -> str:
+    """Return a tiny model's first whole sentence, or nothing if it never finished one."""
+    text = _said(reply)
+    if found := _SENTENCE.search(text):
+        return found[0]
+    return text if reply.finish == "stop" else ""
+
+
+def read_curation(reply: Reply, playbook: Playbook) -> list[BulletEdit]:
+    """Return the operations that make sense. It is unusable if it has some, and none does."""
+    edits = _edits(_whole(reply, "operations"), playbook)
+    if edits and not any(edits):
+        raise Unusable("none of its operations names a type with the content or ids that it needs")
+    return [edit for edit in edits if edit]
+
+
+def read_repair(reply: Reply, playbook: Playbook, stale: Sequence[BulletEdit]) -> list[BulletEdit]:
+    """Return the edits that a wholly sound reply does not withdraw, and its new ones."""
+    found = _whole(reply, "withdraw")
+    withdrawn = {_as_text(number) for number in _as_list(found["withdraw"])}
+    numbered = {str(number): edit for number, edit in enumerate(stale, 1)}
+    edits = _edits(found, playbook)
+    if not withdrawn <= set(numbered) or not all(edits):
+        raise Unusable("it names an edit or a bullet that does not exist")
+    return [*(edit for n, edit in numbered.items() if n not in withdrawn), *filter(None, edits)]
+
+
+def read_merged(reply: Reply) -> str:
+    if text := as_bullet_text(_as_text(_whole(reply, "content")["content"])):
+        return text
+    raise Unusable("its content is empty")
+
+
+def _edits(found: Json, playbook: Playbook) -> list[BulletEdit | None]:
+    """Read the operations, less any that deletes only bullets that the model made up."""
+    operations = _as_list(found.get("operations"))
+    edits = ((each, _edit(each, playbook)) for each in operations)
+    return [edit for each, edit in edits if edit or _kind(each) != "DELETE"]
+
+
+def _edit(operation: Any, playbook: Playbook) -> BulletEdit | None:
+    """Read one operation. New text for a bullet that does not exist is an addition."""
+    if (kind := _kind(operation)) not in _KINDS:
+        return None
+    names = ("ids", "id", "bullet_id", "bullet_ids", "source_ids")
+    ids = [id for name in names for id in _as_list(operation.get(name)) if kind != "ADD"]
+    named = list(filter(None, (bullet_named(id, playbook) for id in ids)))
+    text = "" if kind == "DELETE" else as_bullet_text(_as_text(operation.get("content")))
+    if not (named if kind == "DELETE" else text):
+        return None
+    section = section_called(_as_text(operation.get("section")), playbook.sections)
+    seen = {bullet.id: bullet.text for bullet in named}
+    return BulletEdit(seen=seen, section=named[0].section if named else section, text=text)
+
+
+def bullet_named(id: object, playbook: Playbook) -> Bullet | None:
+    """Find the bullet that a model means, though it wrote `ERR-2` for `err-00002`."""
+    return playbook.get(_bare_id(id)) or playbook.get(_standard_id(id))
+
+
+def _standard_id(id: object) -> str:
+    found = _LOOSE_ID.fullmatch(_bare_id(id).lower())
+    return f"{found[1]}-{int(found[2]):05}" if found else _bare_id(id)
+
+
+def _said(reply: Reply) -> str:
+    if text := _spoken(reply).strip():
+        return text
+    raise Unusable(_CUT_OFF if reply.finish == "length" else reply.note or "it is empty")
+
+
+def _whole(reply: Reply, key: str) -> dict[str, Any]:
+    if reply.finish == "length":
+        raise Unusable(_CUT_OFF)
+    if (found := read_object(_said(reply), key)) is None:
+        raise Unusable(f"it has no JSON object with {key!r}; for a tiny model, set compact")
+    return found
+
+
+def _spoken(reply: Reply) -> str:
+    return "" if reply.finish == "refusal" else without_reasoning(reply.text)
+
+
+def _bare_id(id: object) -> str:
+    return _as_text(id).strip("[] ")
+
+
+def _kind(operation: Any) -> str:
+    given = isinstance(operation, dict) and (operation.get("type") or operation.get("op"))
+    return _as_text(given or "").upper().replace("REMOVE", "DELETE")
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_as_text, value))
+    return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)
