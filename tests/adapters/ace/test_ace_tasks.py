@@ -4,14 +4,17 @@ import json
 import re
 from decimal import Decimal
 
+import attrs
 import pytest
 from ace_school import asked, curator, generator, job, learn, role, rows, texts
 
 from flashevolve import Reply
 from flashevolve.adapters import ace
+from flashevolve.adapters.ace.command import AceAlgorithm
 from flashevolve.data import JsonFields, Judge, Scaled
 from flashevolve.errors import ConfigError, RequestRefused
 from flashevolve.tasks.guards import count_tokens
+from flashevolve.testing import simulate
 
 PIXEL = "data:image/png;base64,iVBORw0KGgo="
 
@@ -54,11 +57,14 @@ def test_a_user_s_schema_shapes_the_final_answer():
     schema = {"type": "array", "items": {"$ref": "#/$defs/item"}, "$defs": {"item": item}}
     data = [{"input": "List them.", "answer": '["a", "b"]'}]
     roles = {"generator": lambda *_: {"final_answer": ["a", "b"]}}
-    run, result = learn(job(data, data, roles, metric=JsonFields(schema), epochs=0))
+    given = job(data, data, roles, metric=JsonFields(schema), epochs=0)
+    run, result = learn(given)
     sent = asked(run, "generator")[0].schema
     assert (sent["properties"]["final_answer"]["type"], sent["$defs"]) == ("array", {"item": item})
     assert result.score == 1
-    assert result.run.pool.best.data["rows"] == [{"reply": '["a", "b"]', "feedback": "Correct."}]
+    held_out = AceAlgorithm().scoring(given.workflow, given.workflow.seed, data)
+    [row] = simulate(attrs.evolve(given, workflow=held_out)).result.pool.best.data["rows"]
+    assert (row["reply"], row["feedback"]) == ('["a", "b"]', "Correct.")
 
 
 def from_1_to_5(row, answer):
