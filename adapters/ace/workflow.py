@@ -435,6 +435,9 @@ class PlaybookTask:
             return Unscored(row=index, score=None, records=records)
         return Trace(row=index, score=made["score"], records=records)
 
+    async def review_seed(self, ctx: Context, traces: Sequence[Trace]) -> None:
+        await self.rows.review_seed(ctx, traces)
+
 
 _parsed = functools.lru_cache(2)(Playbook.parse)
 
