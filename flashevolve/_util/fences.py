@@ -126,10 +126,12 @@ def _closing_line(
 
 
 def _last_block(text: str, start: int, fence: Fence, body: str) -> FencedBlock:
-    """Return a block that no line closes. Its closing fence may still end a line of its text."""
+    """Return a block that no line closes. Its one other fence may be indented, or follow text."""
     inside, marker, after = f"{fence.info}\n{body}".partition(fence.marker)
-    if marker and marker not in after and inside[-1:].strip() and after[:1] in ("", "\n"):
+    before = inside.rpartition("\n")[2]
+    may_open = before.strip() and before[-1].isspace()  # as in "Like this: ```"
+    if marker and marker not in after and not may_open and after[:1] in ("", "\n"):
         end = text.rindex(marker) + len(marker)
-        info, _, body = inside.partition("\n")
+        info, _, body = inside.rstrip().partition("\n")
         return FencedBlock(info, body, start, end)
     return FencedBlock(fence.info, body, start, len(text), closed=False)

@@ -18,6 +18,7 @@ DOCSTRING = 'HELP = """\n```json\n{}\n```\n"""'
         ("Here it is: ```text\na\n```", ["a"]),
         ("</think>```\na\n```", ["a"]),
         ("```\na\nb```\nDone.", ["a\nb"]),
+        ("```\na\n    ```\nDone.", ["a"]),
         ("Use ```a``` here.", ["a"]),
         ("Put it in ``` fences.", []),
     ],
