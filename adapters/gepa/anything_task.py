@@ -21,10 +21,12 @@ from flashevolve.adapters.gepa.arguments import accepted
 from flashevolve.adapters.gepa.plan import recorded_start
 from flashevolve.adapters.gepa.types import EvaluationBatch
 from flashevolve.adapters.gepa.user_adapter import readable
+from flashevolve.budget import Budget, Usage
 from flashevolve.context import Context
-from flashevolve.errors import StageFailed
+from flashevolve.errors import ConfigError, StageFailed
+from flashevolve.history.history import SEED
 from flashevolve.items import Commit, Item
-from flashevolve.pool import Artifact
+from flashevolve.pool import Artifact, fingerprint
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
 from flashevolve.search.prompts import as_text
@@ -221,17 +223,25 @@ def aims_of(objective: str | None, background: str | None) -> str:
 
 def first_candidate(
     job: Job, objective: str, background: str | None, rows: Sequence[Any]
-) -> Artifact:
-    """Return the seed that the job's folder was begun with, or have its model write one."""
+) -> tuple[Artifact, Usage]:
+    """Return the seed that the job's folder was begun with, or have its model write one.
+
+    The writing shares the job's caps. What it took is returned if no folder keeps count of it.
+    """
     if began := recorded_start(job.run_dir):
-        return began.members[0].artifact
+        return began.members[0].artifact, Usage()
     shown = "".join(
         f"- {as_text(readable(row, []))}\n" for row in rows[:_EXAMPLES] if row is not None
     )
     examples = shown and f"It will be tried on inputs such as these:\n{shown}\n"
     prompt = _BEGIN.format(aims=aims_of(objective, background), examples=examples)
-    written = run(Job(_Writing(seed={"request": prompt}), job.models))
-    return {TEXT_KEY: written.pool.members[0].data}
+    folder = job.run_dir and job.run_dir / SEED / fingerprint({"request": prompt})
+    caps = Budget(tokens=job.budget.tokens, cost=job.budget.cost)
+    written = run(Job(_Writing(seed={"request": prompt}), job.models, budget=caps, run_dir=folder))
+    spent = Usage() if folder else Usage(written.tokens, written.cost)
+    if written.best_score is None or caps.usage.times(spent) <= 1:
+        raise ConfigError("the budget does not pay for writing a seed. Raise it, or give one.")
+    return {TEXT_KEY: written.pool.members[0].data}, spent
 
 
 @attrs.frozen(kw_only=True)

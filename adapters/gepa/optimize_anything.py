@@ -118,8 +118,13 @@ def optimize_anything(
         if "reflection" not in planned.job.models:
             raise ConfigError("without a seed_candidate, give a reflection_lm to write one")
         examples = planned.user_data.train.items
-        first = first_candidate(planned.job, objective or "", background, examples)
-        given = attrs.evolve(given, seed_candidate=first)
+        first, spent = first_candidate(planned.job, objective or "", background, examples)
+        given = attrs.evolve(
+            given,
+            seed_candidate=first,
+            max_tokens=given.max_tokens and int(given.max_tokens - spent.tokens),
+            max_cost=given.max_cost and given.max_cost - spent.cost,
+        )
         planned = plan(_for_its_search(given, *aims, seedless=True))
     planned = reserving(planned, test_rows) if test_rows else planned
     with capturing_stdio() if captures else contextlib.nullcontext():

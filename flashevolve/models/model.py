@@ -20,9 +20,6 @@ from flashevolve.models.failures import Failure, classify
 from flashevolve.usercode.executor import RunCode, in_threads
 from flashevolve.values import Json
 
-# Checks and merges the extra fields that users and stages put in the bodies of requests.
-
-
 _NOT_EXTRA = ("model", "messages", "stream")
 _LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "num_predict")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
@@ -100,9 +97,6 @@ def merged(*layers: Mapping[str, Json]) -> dict[str, Json]:
     return fields
 
 
-# Serves requests with the user's own function, and reads its exceptions as model errors.
-
-
 _MAX_THREADS = 256
 
 
@@ -146,9 +140,6 @@ def _as_reply(returned: object) -> Reply:
             f"it returned a {type(text).__name__}; it must return text, or a dict with `text`"
         )
     return Reply(text or "", note="" if text else f"the model function returned {text!r}")
-
-
-# Holds a model as the user names it, and finds the backend behind it.
 
 
 def _check_source(_: object, __: object, source: Any) -> None:

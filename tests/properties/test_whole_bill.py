@@ -118,6 +118,14 @@ def test_optimize_anything_pays_for_its_test_set_once(tmp_path):
     assert (call()["test_scores"], len(scored)) == (first["test_scores"], calls)
 
 
+@pytest.mark.parametrize("folder", [None, "run"])
+def test_the_writing_of_a_seed_is_under_the_cap(provider, folder):
+    provider.hidden = 3000
+    settings = {"reflection_lm": "openai/program", "max_tokens": 20_000, "run_dir": folder}
+    result = optimize_anything(objective="Count.", evaluator=lambda text: len(text), **settings)
+    assert result.run.tokens < provider.tokens <= 20_000
+
+
 def test_requests_lost_in_a_kill_are_reported_without_a_cap(provider, capsys):
     provider.hidden = 300
     command(capsys, f"{SEARCHES['paper']} --max-metric-calls 40 --run-dir run")
