@@ -1,4 +1,4 @@
-"""Compare the two searches, and the paper's modes, on the race's world and server model.
+"""Compare the staleness policies and the paper's modes, on the race's world and server model.
 
 It runs the real runtime on a virtual clock with no HTTP, so a run takes seconds and the client's
 CPU time does not count. Each line has the medians over the seeds, and their spread.
@@ -28,9 +28,16 @@ from flashevolve.testing import simulate
 
 PAPER = {**PUBLISHED, "proposers": 24, "max_live": 25, "validators": 8, "staleness": Full()}
 
-# `default` is the lesson search. The others are the paper's, with these changes to its defaults.
-VARIANTS: dict[str, dict[str, Any]] = {
+# The default search under each staleness policy. `default` is `Reflective`.
+POLICIES: dict[str, dict[str, Any]] = {
     "default": {},
+    "full": {"staleness": Full()},
+    "guarded": {"staleness": Guarded(max_gap=0)},
+    "serial": {"staleness": None, "max_live": 1},
+}
+# The others are the paper's search, with these changes to its defaults.
+VARIANTS: dict[str, dict[str, Any]] = {
+    **POLICIES,
     "paper": {},
     "sync": PUBLISHED,
     "paper-full": PAPER,
@@ -125,7 +132,7 @@ def run(variant: str, seed: int, options: argparse.Namespace) -> race.Figures:
         {"prompt": world.SEED_PROMPT},
         *rows,
         task_lm=backend,
-        search="lessons" if variant == "default" else "paper",
+        search="lessons" if variant in POLICIES else "paper",
         max_minutes=options.minutes,
         seed=seed,
     )

@@ -21,7 +21,7 @@ from flashevolve.adapters.gepa import prepare
 from flashevolve.testing import simulate
 
 TICK_SECONDS = 0.2
-# Arguments of `prepare`. `whole` also has each rewrite judged whole, with no lessons.
+# Arguments of `prepare`. `whole` also has each rewrite judged whole, never split.
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "whole": {},

@@ -212,8 +212,8 @@ class _Rewrite:
         self._is_abridged = self._has_placeholder or (is_excerpt and not is_named)
 
     def _differences(self, old: list[_Sentence], new: list[_Sentence]) -> Iterator[_Hunk]:
-        texts = ([each.text for each in side] for side in (old, new))
-        for kind, i, j, k, end in difflib.SequenceMatcher(None, *texts, False).get_opcodes():
+        was, now = ([each.text for each in side] for side in (old, new))
+        for kind, i, j, k, end in difflib.SequenceMatcher(None, was, now, False).get_opcodes():
             if kind == "equal":
                 continue
             written = new[k:end]

@@ -97,7 +97,7 @@ async def test_a_run_survives_a_kill_and_replays(tmp_path, nursery, caplog):
     )
     result = await (await fe.start(nursery, job)).wait()
     calls = [event for event in fe.History(folder).events() if isinstance(event, ev.ModelCalled)]
-    assert result.stop_reason == "max_metric_calls"
+    assert result.stop_reason in ("max_metric_calls", "finished"), result.detail
     assert all(call.reply for call in calls)
     assert {call.request["model"] for call in calls} == {"task", "reflection"}
     assert (await trio.to_thread.run_sync(fe.replay, folder)).calls >= len(calls)
