@@ -26,7 +26,7 @@ class Stage:
     An item that has handed on early stops counting against `workers`, but not against
     `max_workers`, which also bounds the control policy. Staleness is judged before the last stage,
     or before the one that is marked `judged`. That stage waits until `gather` items are queued for
-    it, or more than are still on their way.
+    it, or more than the share `quorum` of all that are queued or on their way.
 
     Where items differ in cost, `reserve(state, item, spare)` gives the calls to reserve for one, in
     place of `cost`. `spare` is what the caps are likely to leave once the later stages are paid
@@ -40,6 +40,7 @@ class Stage:
     optional: bool = attrs.field(default=False, kw_only=True)
     judged: bool = attrs.field(default=False, kw_only=True)
     gather: int = attrs.field(default=1, kw_only=True, validator=at_least(1))
+    quorum: float = attrs.field(default=0.5, kw_only=True)
     max_workers: int = attrs.field(kw_only=True, validator=at_least(1))
     name: str = attrs.field(kw_only=True, converter=str)
 

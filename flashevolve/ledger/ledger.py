@@ -446,8 +446,9 @@ class Ledger:
         if not self._affords(2 * judged.cost):
             return True  # the last validation should carry everything that is under way
         waited = self.state.admissions - waiting[0].queued_at
-        wanted = min(judged.gather, 1 + sum(not live.handed_on for live in upstream))
-        return len(waiting) < wanted and waited < GATHER_PATIENCE * judged.gather
+        coming = len(waiting) + sum(not live.handed_on for live in upstream)
+        is_enough = len(waiting) >= judged.gather or len(waiting) > judged.quorum * coming
+        return not is_enough and waited < GATHER_PATIENCE * judged.gather
 
     def _review(self) -> Events:
         control, state = self.workflow.control, self.state

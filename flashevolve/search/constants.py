@@ -52,6 +52,10 @@ unknown. That is the usual step from a provider's small model to its large one."
 AMPLE_VALIDATIONS = 20
 """A budget that pays for this many more validations can afford one for every candidate."""
 
+QUORUM = 0.75
+"""The share of a first run's rows, or of a round's reflections, that the next step waits for. The
+slowest quarter of a model's replies takes as long again as the rest."""
+
 PATIENCE = 3
 """The fewest rounds without a gain after which the search stops. A later step of a real model helps
 about a third of the time."""

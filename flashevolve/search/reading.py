@@ -22,7 +22,7 @@ import attrs
 from flashevolve._util.reasoning import without_reasoning
 from flashevolve.backend import Reply
 from flashevolve.search.constants import SAME_TEXT
-from flashevolve.search.edits import Change, Edit, change_at
+from flashevolve.search.edits import Change, Edit, apply, change_at
 from flashevolve.tasks.guards import words_of
 from flashevolve.tasks.replies import UnusableReply, read_edits, read_instruction
 
@@ -102,10 +102,14 @@ def _replacements(answer: str, current: str, seed: str) -> Reading:
         except UnusableReply as error:
             faults.append(str(error))
             continue
-        if changes:
-            edit = Edit(changes=tuple(changes), summary=summary.strip())
-            is_removal = _loses_owners_text(edit, current, seed)
-            edits.append(attrs.evolve(edit, kind="removal") if is_removal else edit)
+        if not changes:
+            continue
+        parts = [Edit(changes=tuple(changes))]
+        text = apply(current, parts)
+        if text is not None and _loses_owners_text(parts[0], current, seed):
+            # The rest of the edit must not carry the removal through.
+            parts = _Rewrite(current, text, seed, is_named=True).edits() or parts
+        edits += [attrs.evolve(parts[0], summary=summary.strip()), *parts[1:]]
     return Reading(edits, faults)
 
 

@@ -21,6 +21,7 @@ from flashevolve._util.text import count
 from flashevolve.items import Work
 from flashevolve.search import constants
 from flashevolve.search.evidence import Comparison
+from flashevolve.search.prompts import kind_of
 from flashevolve.search.state import Attempt, Search, SearchConfig
 from flashevolve.workflow import AdmissionContext, BudgetSpent
 
@@ -258,8 +259,13 @@ class Schedule:
             calls = 2 * self._round_calls()
         affordable = calls * measuring / context.calls_spent * max(1, search.replies) / reflecting
         # Several reflections need one more call, to merge them.
-        most = min(len(self._failures) * len(self._config.seed) // 2, self._config.max_live // 2)
-        return max(1, min(round(max(affordable - 1, self._needed())), most))
+        affordable -= 1
+        # Reflections on one kind of failure write the same edits.
+        kinds = len({kind_of(self._head.examples[row]) for row in self._failures})
+        components = len(self._config.seed)
+        wanted = max(min(affordable, components * kinds / 2), self._needed())
+        most = min(components * len(self._failures) // 2, self._config.max_live // 2)
+        return max(1, min(int(wanted + 0.5), most))
 
     def _is_stuck(self) -> bool:
         """Say whether the last trial failed, so that more ideas at once would be wasted."""

@@ -35,6 +35,7 @@ from flashevolve.search.constants import (
     FEWEST_ROWS,
     MOST_FAILURES,
     NOISE,
+    QUORUM,
 )
 from flashevolve.search.edits import Change, Edit
 from flashevolve.search.evidence import Comparison
@@ -63,7 +64,14 @@ class EditSearch(SearchConfig):
         live = self.max_live
         return [
             Stage(self.propose, workers=live),
-            Stage(self.trial, judged=True, gather=live, max_workers=1, reserve=_trial_calls),
+            Stage(
+                self.trial,
+                judged=True,
+                gather=live,
+                quorum=QUORUM,
+                max_workers=1,
+                reserve=_trial_calls,
+            ),
             Stage(self.diagnose, workers=2, reserve=lambda _, item, __: len(item.data["rows"])),
             Stage(self.validate, workers=4, cost=len(self.task.val), reserve=self._unscored_count),
         ]
@@ -103,7 +111,7 @@ class EditSearch(SearchConfig):
         """Run a candidate on training rows. Reflections need not wait for the slowest quarter."""
         index, rows = item.data["candidate"], item.data["rows"]
         artifact, traces = ctx.state().candidates[index].artifact, list[Trace]()
-        early = len(rows) * 3 // 4 if len(rows) > FEWEST_ROWS and self.max_live > 1 else 0
+        early = int(QUORUM * len(rows)) if len(rows) > FEWEST_ROWS and self.max_live > 1 else 0
         async with runs(
             ctx, self.task, artifact, "train", rows, records_for=[*artifact]
         ) as results:
@@ -369,13 +377,13 @@ class EditSearch(SearchConfig):
             rows = count(result.rows, "training row")
             reason = f"The prompt did as well without it, on {rows}."
             return [_record(edit, "dropped", reason) for edit in edits if passed]
-        reason = "It did not raise the score on the training rows."
+        reason = "Its trial did not raise the score."
         if passed:
-            reason = "It raised the score on the training rows." if trial.rows else ""
+            reason = (
+                "Its trial raised the score." if trial.rows else "No calls were left for a trial."
+            )
         elif result.total > 0:
             reason = "It takes out your text, and its gain was within noise."
-        if len(edits) > 1:
-            reason = f"With {count(len(edits) - 1, 'other edit')}, {reason[:1].lower()}{reason[1:]}"
         record = TrialRecord(
             rows=result.rows, better=result.better, worse=result.worse, edits=len(edits)
         )

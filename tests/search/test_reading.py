@@ -119,6 +119,14 @@ def test_an_edit_that_deletes_the_owners_sentence_is_a_removal():
     assert apply(PROMPT, [edit]) == PROMPT.replace(line + "\n", "")
 
 
+def test_a_removal_does_not_ride_on_the_rest_of_its_edit():
+    old = "You route tickets.  Answer in English."
+    plain, removal = read(replacing((old, "You route tickets and e-mails."))).edits
+    wanted = PROMPT.replace("tickets.  ", "tickets and e-mails.  ")
+    assert (plain.kind, apply(PROMPT, [plain])) == ("plain", wanted)
+    assert apply(wanted, [removal]) == wanted.replace("  Answer in English.", "")
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_edits_land_in_any_order_and_come_out_again(seed):
     rng = random.Random(seed)
