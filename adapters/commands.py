@@ -4,8 +4,8 @@ from flashevolve.cli.command import Command
 
 _PROGRAM = Command(
     "improve a program, as an evaluator scores it",
-    "flashevolve.adapters.evolve.program.command:add_arguments",
-    "flashevolve.adapters.evolve.program.command:run",
+    "flashevolve.adapters.evolve.command:add_program_arguments",
+    "flashevolve.adapters.evolve.command:run_program",
     "initial_program.py --evaluator evaluator.py --model MODEL",
     (
         "--evaluator", "--model", "--description", "--target-score", "--limit-seconds",
@@ -15,8 +15,8 @@ _PROGRAM = Command(
 
 EVOLVE = Command(
     "improve any agent's files, or a program",
-    "flashevolve.adapters.evolve.command:add_arguments",
-    "flashevolve.adapters.evolve.command:run",
+    "flashevolve.adapters.evolve.command:add_agent_arguments",
+    "flashevolve.adapters.evolve.command:run_agent",
     'SKILL.md --run "python agent.py" --tasks tasks.jsonl --reflection-model MODEL',
     (
         "--run", "--tasks", "--reflection-model", "--score", "--metric", "--project",

@@ -117,8 +117,8 @@ def succeeded(call: C) -> C:
     match call.failure:
         case None:
             return call
-        case ev.Failure("refused", message, cause):
-            raise RequestRefused(message, cause=cause)
+        case ev.Failure("refused", message, cause, status, body):
+            raise RequestRefused(message, cause=cause, status=status, body=body)
         case ev.Failure("raised", message):
             raise CallFailed(message)
         case failure:

@@ -79,11 +79,16 @@ class TransientError(ModelError):
 
 
 class RequestRefused(ModelError):
-    """The server rejected this request, most often for its length. It is not sent again."""
+    """The server rejected this request, most often for its length. It is not sent again.
 
-    def __init__(self, *args: object, cause: RefusalCause = "other") -> None:
+    A backend that forwards requests gives the server's HTTP `status` and `body`, to pass back.
+    """
+
+    def __init__(
+        self, *args: object, cause: RefusalCause = "other", status: int = 0, body: str = ""
+    ) -> None:
         super().__init__(*args)
-        self.cause = cause
+        self.cause, self.status, self.body = cause, status, body
 
 
 class ModelUnavailable(ModelError):

@@ -142,6 +142,8 @@ class Failure:
     kind: Literal["refused", "raised", "fatal"]
     message: str
     cause: RefusalCause = "other"
+    status: int = 0
+    body: str = ""
 
 
 @attrs.frozen

@@ -82,6 +82,10 @@ class BudgetSpent(str):
     """A `stop_detail` which says that the budget, and no lack of work, ended the run."""
 
 
+class Stalled(str):
+    """A `stop_detail` which says that the workflow gave up on work that brought nothing new."""
+
+
 def _has(method: str) -> Callable[[object, attrs.Attribute[Any], object], None]:
     def check(_: object, field: attrs.Attribute[Any], policy: object) -> None:
         if policy is not None and (isinstance(policy, type) or not hasattr(policy, method)):

@@ -1,22 +1,33 @@
-"""Runs a Python script that may use installed packages, scratch files and child processes.
+"""Runs a command, or a Python script, that may use packages, scratch files and child processes.
 
-This is looser than `Process`, which suits code that only computes. It still has no network, and
-sees none of the user's files but those that it is shown.
+This is looser than `Process`, which suits code that only computes. It still sees none of the
+user's files but those that it is shown, and leaves no process behind.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
+import selectors
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from flashevolve._util.diagnostics import SECRET_NAME
 from flashevolve._util.processes import Finished, describe_exit, run_command
 from flashevolve.adapters.sandbox import supervisor
-from flashevolve.adapters.sandbox.bubblewrap import bubblewrap
+from flashevolve.adapters.sandbox.bubblewrap import (
+    PYTHON,
+    Mounts,
+    NoSandbox,
+    bubblewrap,
+    in_order,
+    read_only,
+)
+from flashevolve.adapters.sandbox.private import is_secret, private_within
 from flashevolve.adapters.sandbox.process import call_closed
+from flashevolve.adapters.sandbox.scratch import ScratchFolder
+from flashevolve.errors import ConfigError
+from flashevolve.tasks.preparing import one_or_more
 from flashevolve.usercode.handle import CallCancelled
 
 _SCRATCH = "/sandbox"
@@ -28,6 +39,54 @@ _INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH")
 # Numerical libraries would start a thread for each core, in each of the scripts that run at once.
 _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _KEPT_OUTPUT = 1 << 20
+_ENDING_SECONDS = 10
+
+
+def run_supervised(
+    command: Sequence[str],
+    input: bytes,
+    *,
+    folder: Path,
+    variables: Mapping[str, str],
+    mounts: Mounts | None,
+    seconds: float,
+    network: bool = False,
+    memory_mb: int = 0,
+    keep: int = _KEPT_OUTPUT,
+) -> Finished:
+    """Run a command in `folder` until it and all its children have ended.
+
+    It runs in a sandbox that has `mounts` and the system's programs, or with None in no sandbox.
+    """
+    isolated, script, closed = mounts is not None, Path(supervisor.__file__), call_closed()
+    start = [PYTHON, "-I", "-S", str(script), str(int(isolated)), str(memory_mb << 20)]
+    if mounts is not None:
+        needed = read_only(map(Path, (*_SYSTEM, sys.base_prefix, PYTHON, script)))
+        start[:0] = bubblewrap(in_order({**needed, **mounts}), str(folder), network=network)
+    ours, theirs = os.pipe()
+    with os.fdopen(ours, "rb", buffering=0) as pipe, selectors.DefaultSelector() as selector:
+        with os.fdopen(theirs, "wb"):
+            status, stdout, stderr = run_command(
+                [*start, str(theirs), *command],
+                input=input,
+                seconds=seconds,
+                cancelled=closed,
+                keep=keep,
+                env=variables,
+                cwd="/" if isolated else folder,
+                pass_fds=[theirs],
+            )
+        selector.register(pipe, selectors.EVENT_READ)
+        started = False
+        while selector.select(_ENDING_SECONDS) and pipe.read(1):  # it closes when none is left
+            started = True
+    if closed.is_set():
+        raise CallCancelled
+    if not started and status is not None:
+        cause = stderr.strip().rpartition("\n")[2] or f"it {describe_exit(status)}"
+        raise NoSandbox(f"it could not start ({cause})")
+    is_signal = status is not None and 128 < status < 160
+    return Finished(128 - status if status and is_signal else status, stdout, stderr)
 
 
 def run_script(
@@ -42,29 +101,31 @@ def run_script(
 ) -> Finished:
     """Run a script with this Python, in an empty scratch folder that is also its TMPDIR.
 
-    It can read `readable`, but for the hidden entries directly in them, such as `.env`. It inherits
-    the variables that `env` names. Unless `isolated`, only the limits hold, and keys are withheld.
+    It can read `readable`, less the secrets, runs and hidden entries in them. It inherits the
+    variables that `env` names. Unless `isolated`, only the limits hold, and secrets are withheld.
     """
-    start = [sys.executable, "-I", "-S", supervisor.__file__, str(int(isolated))]
-    command = [*start, str(memory_mb << 20), sys.executable, "-B", "-P", "-X", "utf8", str(script)]
-    with tempfile.TemporaryDirectory(prefix="flashevolve-", ignore_cleanup_errors=True) as folder:
-        variables = _environment(env, isolated) | {"TMPDIR": _SCRATCH if isolated else folder}
-        if isolated:
-            mounts = _mounts(readable, [script, Path(supervisor.__file__)])
-            command = [*bubblewrap(mounts, _SCRATCH), *command]
-        closed = call_closed()
-        finished = run_command(
-            command,
-            input=input,
+    with contextlib.ExitStack() as stack:
+        folder = Path(_SCRATCH)
+        if not isolated:
+            folder = stack.enter_context(contextlib.closing(ScratchFolder())).path
+        return run_supervised(
+            [sys.executable, "-B", "-P", "-X", "utf8", str(script)],
+            input,
+            folder=folder,
+            variables=_environment(env, isolated) | {"TMPDIR": str(folder)},
+            mounts=_mounts(readable, script) if isolated else None,
             seconds=seconds,
-            cancelled=closed,
-            keep=_KEPT_OUTPUT,
-            env=variables,
-            cwd=folder,
+            memory_mb=memory_mb,
         )
-    if closed.is_set():
-        raise CallCancelled
-    return finished
+
+
+def readable_paths(names: Sequence[str | os.PathLike[str]]) -> tuple[Path, ...]:
+    """Return the paths that the user allows to be read, or raise `ConfigError`."""
+    paths = {name: Path(name).expanduser().resolve() for name in one_or_more(names)}
+    for name, path in paths.items():
+        if not path.exists():
+            raise ConfigError(f"allow_read names {name}, which does not exist")
+    return tuple(paths.values())
 
 
 def describe_ending(status: int, memory_mb: int) -> str:
@@ -73,16 +134,16 @@ def describe_ending(status: int, memory_mb: int) -> str:
         return f"needed over {memory_mb:,} MB, the limit"
     if status == supervisor.OVER_PROCESSES:
         return f"started over {supervisor.MAX_PROCESSES} processes, the limit"
-    return describe_exit(128 - status if 128 < status < 160 else status)
+    return describe_exit(status)
 
 
 def _environment(names: Sequence[str], isolated: bool) -> dict[str, str]:
-    def inherits(name: str) -> bool:
-        usual = name in _INHERITED + _THREADS if isolated else not SECRET_NAME.search(name)
+    def inherits(name: str, value: str) -> bool:
+        usual = name in _INHERITED + _THREADS if isolated else not is_secret(name, value)
         return usual or name in names
 
     defaults = {"HOME": _SCRATCH, "PYTHONHASHSEED": "0", **dict.fromkeys(_THREADS, "1")}
-    inherited = {name: value for name, value in os.environ.items() if inherits(name)}
+    inherited = {name: value for name, value in os.environ.items() if inherits(name, value)}
     return defaults | inherited | {"PYTHONPATH": os.pathsep.join(_package_folders())}
 
 
@@ -93,20 +154,12 @@ def _package_folders() -> list[str]:
     return [str(Path(each).absolute()) for each in listed + installed]
 
 
-def _mounts(readable: Sequence[Path], scripts: Sequence[Path]) -> list[str]:
-    """Return the mounts, with outer folders first so that none covers an inner one."""
-    python = (sys.prefix, sys.base_prefix, *_package_folders())
-    shown = {path for path in (*map(Path, (*_SYSTEM, *python)), *scripts, *readable) if path.name}
+def _mounts(readable: Sequence[Path], script: Path) -> Mounts:
+    packages = list(map(Path, _package_folders()))
+    shown = {*map(Path, (*_SYSTEM, sys.prefix, sys.base_prefix)), *packages, script, *readable}
     shown |= {link for link in _python_links() if not shown.intersection(link.parents)}
-    mounts = {path: ["--ro-bind-try", str(path), str(path)] for path in shown}
-    for path in _hidden_in([*readable, *map(Path, _package_folders())]):
-        cover = (
-            ["--tmpfs", str(path), "--remount-ro"] if path.is_dir() else ["--dev-bind", os.devnull]
-        )
-        if not any(each.is_relative_to(path) for each in shown):
-            mounts[path] = [*cover, str(path)]
-    scratch = ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", _SCRATCH]
-    return [*scratch, *(word for path in sorted(mounts) for word in mounts[path])]
+    hidden = [path for folder in (*readable, *packages) for path in private_within(folder)]
+    return {**read_only(shown, hidden), Path(_SCRATCH): ["--tmpfs", _SCRATCH]}
 
 
 def _python_links() -> Iterator[Path]:
@@ -114,9 +167,3 @@ def _python_links() -> Iterator[Path]:
     path = Path(sys.executable)
     while path.is_symlink():
         yield (path := Path(os.path.normpath(path.parent / path.readlink())))
-
-
-def _hidden_in(folders: Sequence[Path]) -> Iterator[Path]:
-    for folder in folders:
-        if not folder.name.endswith("-packages"):
-            yield from (path for path in folder.glob(".*") if not path.is_symlink())

@@ -44,7 +44,15 @@ from flashevolve.ledger.state import SEED_ITEM, Live, State, begun, fold
 from flashevolve.policy import Accept, Discard, Repair, StageLoad, Staleness, Verdict
 from flashevolve.pool import Member
 from flashevolve.values import FrozenMap
-from flashevolve.workflow import AdmissionContext, BudgetSpent, Plan, Stage, Workflow, is_built_in
+from flashevolve.workflow import (
+    AdmissionContext,
+    BudgetSpent,
+    Plan,
+    Stage,
+    Stalled,
+    Workflow,
+    is_built_in,
+)
 
 Events: TypeAlias = Iterator[ev.Event]
 
@@ -484,6 +492,8 @@ class Ledger:
         own = self.workflow.stop_detail(self._algorithm, self._admission_context())
         if isinstance(own, BudgetSpent):
             reason = self.state.tightest_cap or reason
+        elif isinstance(own, Stalled):
+            reason = "stalled"
         return self.final_stop(reason, detail if own is None else str(own))
 
     # Questions about the state

@@ -25,7 +25,7 @@ CLASSES: Mapping[str, str] = {
     "flashevolve:agent-file-check": "adapters.evolve.agent.files:FileCheck",
     "flashevolve:agent-project": "adapters.evolve.agent.project:Project",
     "flashevolve:agent-runner": "adapters.evolve.agent.runner:Runner",
-    "flashevolve:agent-task": "adapters.evolve.agent.task:AgentTask",
+    "flashevolve:agent-task": "adapters.evolve.agent.runner:AgentTask",
     "flashevolve:program-evaluator": "adapters.evolve.program.evaluator:Evaluator",
     "flashevolve:program-search": "adapters.evolve.program.workflow:ProgramSearch",
     "flashevolve:rebase-if-overtaken": "adapters.evolve.program.workflow:RebaseIfOvertaken",

@@ -59,8 +59,6 @@ class Connection:
 
     def priced_as(self, request: Request) -> Model:
         """Return the model whose prices apply to a request."""
-        if name_for := getattr(self.backend, "priced_as_for", None):
-            return attrs.evolve(self.model, source=name_for(request))
         if self._forwarder is None:
             return self.model
         if (billed := self._forwarder.billed_as(request)) is None:
@@ -320,7 +318,8 @@ class LiveAttempt(Attempt):
                     if reservation and reservation.cut_off(reply):
                         key, charge = key + bad_replies.CUT, 0
                 except RequestRefused as error:
-                    outcome = {"failure": ev.Failure("refused", describe_error(error), error.cause)}
+                    details = error.cause, error.status, error.body
+                    outcome = {"failure": ev.Failure("refused", describe_error(error), *details)}
                 except Exception as error:
                     await self._suspend(role, error)
                 outcome.update(charge=charge, seconds=seconds())

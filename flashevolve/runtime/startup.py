@@ -229,9 +229,7 @@ def _models(job: Job) -> Json:
         # Asking now loads the list of prices off the event loop. A forwarder has each request's
         # price checked instead.
         is_unknown = price_of(model) is None and job.budget.cost is not None
-        if is_unknown and not (
-            isinstance(connect(model), Forwarder) or hasattr(connect(model), "priced_as_for")
-        ):
+        if is_unknown and not isinstance(connect(model), Forwarder):
             raise ConfigError(
                 f"a cost budget needs a price for the {role} model, as in "
                 "Model(name, price=(0.15, 0.60))"

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import attrs
 
-from flashevolve._util.diagnostics import redacted
-from flashevolve.adapters.evolve.agent import project as snapshot
+from flashevolve._util.diagnostics import announce, redacted
+from flashevolve._util.text import count
+from flashevolve.adapters.evolve.agent.environment import configured_services, is_withheld
 from flashevolve.adapters.evolve.agent.files import (
     FileCheck,
     as_saved,
@@ -20,10 +22,11 @@ from flashevolve.adapters.evolve.agent.files import (
     patch,
     read_files,
 )
-from flashevolve.adapters.evolve.agent.project import Project
+from flashevolve.adapters.evolve.agent.project import Contents, Project
 from flashevolve.adapters.evolve.agent.routes import SERVICES, role_of
-from flashevolve.adapters.evolve.agent.runner import Runner, Scoring
-from flashevolve.adapters.evolve.agent.task import AgentTask
+from flashevolve.adapters.evolve.agent.runner import AgentTask, Runner, Scoring
+from flashevolve.adapters.sandbox.bubblewrap import missing_sandbox
+from flashevolve.adapters.sandbox.scripts import readable_paths
 from flashevolve.algorithm import Algorithm
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
@@ -36,23 +39,41 @@ from flashevolve.policies import Reflective
 from flashevolve.policy import StalenessPolicy
 from flashevolve.result import Result
 from flashevolve.rows import dataset as splits
-from flashevolve.rows.cells import as_plain
+from flashevolve.rows.cells import as_plain, as_structure, as_text
 from flashevolve.rows.dataset import Dataset
 from flashevolve.rows.examples import Example
+from flashevolve.rows.layout import rubric_columns
 from flashevolve.rows.python_rows import listed
 from flashevolve.rows.readers import read_table
-from flashevolve.rows.table import Table
+from flashevolve.rows.row import is_chat
+from flashevolve.rows.table import Table, is_answer_name, listing, name_key
 from flashevolve.runtime import host
 from flashevolve.runtime.job import Job
 from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.search.workflow import EditSearch
 from flashevolve.tasks.guards import warn_if_too_long
-from flashevolve.tasks.preparing import one_or_more, set_variables, staleness_policy, taking
+from flashevolve.tasks.preparing import one_or_more, staleness_policy, taking
 from flashevolve.tasks.task import PromptTask, prompt_task
 from flashevolve.usercode.executor import Executor
 from flashevolve.values import Json, plain
 
-# Presents the winning files, as a folder and as a patch.
+NAME = "evolve-agent"
+FORMAT = ResultFormat(noun="version")
+RUN_SECONDS, ROLLOUTS = 600, 16
+
+File = str | os.PathLike[str]
+
+_ID_COLUMN = re.compile(r"(.* )?(id|uid|uuid|idx|index)|#|row|unnamed: \d+")
+_ANSWER_COLUMN = re.compile(
+    r"(expected|correct|gold|golden|reference|ideal)( ?\d+| (answer|output|reply|response)s?)?"
+    r"|(answer|solution|label|assertion)s?|assert|ground truth"
+)
+_MODEL_KEY = re.compile(
+    "(OPENAI|ANTHROPIC|CLAUDE|CODEX|AZURE|OPENROUTER|GEMINI|GROQ|MISTRAL|DEEPSEEK|TOGETHER|XAI)_"
+)
+_SAMPLED_ANSWERS = 10  # from each set
+_SETS = 3
+_MODEL_ROLES = ("assistant", "gpt", "model", "ai", "bot")
 
 
 @attrs.frozen(kw_only=True)
@@ -93,9 +114,6 @@ class AgentResult:
             path.write_bytes(text.encode())
 
 
-# Reads an agent's tasks from files. A row's `stdin` is its record, with every column as it is.
-
-
 class Loaded(dict[str, Json]):
     """Marks a row that has been read from a file, and has its `stdin` already."""
 
@@ -107,9 +125,13 @@ class Sets(NamedTuple):
     warnings: list[str]
 
 
-def row_for(record: Json) -> Json:
-    """Return the row for a task that the command scores by itself. `input` is only for show."""
-    return Loaded(input=json.dumps(record, ensure_ascii=False), answer="", stdin=record)
+def row_for(record: Json, ids: Collection[str] = ()) -> Json:
+    """Return the row for a task that the command scores by itself.
+
+    Its `input` is for show, and tells copies of a task apart from others, so it has no `ids`.
+    """
+    shown = _without(record, ids)
+    return Loaded(input=json.dumps(shown, ensure_ascii=False), answer="", stdin=record)
 
 
 def load_tasks(
@@ -119,7 +141,8 @@ def load_tasks(
     main, given_val, given_test = (path and read_table(path) for path in (tasks, val, test))
     assert isinstance(main, Table)
     tables = [table for table in (main, given_val, given_test) if isinstance(table, Table)]
-    sets = [_examples(table) for table in tables]
+    ids = _id_columns(tables)
+    sets = [_examples(table, ids) for table in tables]
     for examples, table in zip(sets, tables, strict=True):
         splits.grouped(examples, table, group)
     warnings = [warning for table in tables for warning in table.warnings]
@@ -131,35 +154,75 @@ def load_tasks(
     return Sets(train_rows, val_rows, test_rows, [*warnings, *more])
 
 
-def with_records(dataset: Dataset, paths: Iterable[str | None]) -> Sets:
-    """Give each row of a data set, which a metric scores, the record that it was made of."""
-    records = {
-        f"{table.source}, {example.position}": example.row["stdin"]
-        for table in map(read_table, filter(None, paths))
-        for example in _examples(table)
-    }
+def with_records(dataset: Dataset, paths: Iterable[str | None], rubric: str = "") -> Sets:
+    """Give each row that a metric scores the record that it was made of, less its answers."""
+    records: dict[str, Json] = {}
+    for table in map(read_table, filter(None, paths)):
+        scoring = {*map(name_key, (dataset.answer, *rubric_columns(table, rubric)))}
+        scoring.update(filter(_ANSWER_COLUMN.fullmatch, map(name_key, table.columns)))
+        scoring.difference_update(map(name_key, dataset.inputs))
+        hidden = [name for name in table.columns if name_key(name) in scoring]
+        for each in _examples(table):
+            records[f"{table.source}, {each.position}"] = _without(each.row["stdin"], hidden)
     train, val, test = (
-        [Loaded(row, stdin=records[dataset.place_of(row)]) for row in rows]
+        [Loaded(row, stdin=_unanswered(records[dataset.place_of(row)], row)) for row in rows]
         for rows in (dataset.train, dataset.val, dataset.test)
     )
     return Sets(train, val, test, [])
 
 
-def _examples(table: Table) -> list[Example]:
-    examples = []
-    for record in table.records:
-        cells = {name: as_plain(cell) for name, cell in record.cells.items()}
-        key = json.dumps(cells, sort_keys=True)
-        examples.append(Example(row_for(cells), record.position, key, usable=True))
-    return examples
+def _without(record: Json, columns: Collection[str]) -> Json:
+    if not isinstance(record, dict):
+        return record
+    return {name: cell for name, cell in record.items() if name not in columns}
 
 
-# Holds the search and the held-out scoring of an agent's files, which both run its command.
+def _unanswered(record: Json, row: Json) -> Json:
+    """Cut each conversation in a record short of the reply that is the row's answer."""
+
+    def cut(cell: Json) -> Json:
+        if not row["answer"] or not is_chat(cell):
+            return cell
+        turns: Json = as_structure(cell)
+        answer = json.dumps(row["answer"])[1:-1]
+        speakers = [str(turn.get("role") or turn.get("from")).lower() for turn in turns]
+        replies = [n for n, speaker in enumerate(speakers) if speaker in _MODEL_ROLES]
+        sent = sum(turn["role"] == "assistant" for turn in row.get("turns", ()))
+        is_answer = len(replies) > sent and answer in json.dumps(turns[replies[-1]])
+        return turns[: replies[-1]] if is_answer else cell
+
+    return {name: cut(x) for name, x in record.items()} if isinstance(record, dict) else record
+
+
+def _id_columns(tables: Sequence[Table]) -> list[str]:
+    """Return the columns that only number the rows. An id that is all of a task is not one."""
+    table = tables[0]
+    ids = [
+        name
+        for name in table.columns
+        if _ID_COLUMN.fullmatch(name_key(name))
+        and len({as_text(each.cells.get(name)) for each in table.records}) == len(table.records)
+    ]
+    answers = [name for name in table.columns if _ANSWER_COLUMN.fullmatch(name_key(name))]
+    tasks = {each.key for each in _examples(table, [*ids, *answers])}
+    return ids if len(tasks) >= _SETS else []
+
+
+def _examples(table: Table, ids: Collection[str] = ()) -> list[Example]:
+    """Make the rows. Those that differ only in their `ids`, spacing or case get one key."""
+    records = [{name: as_plain(x) for name, x in each.cells.items()} for each in table.records]
+    keys = [json.dumps(_without(record, ids), sort_keys=True) for record in records]
+    alike = {key: re.sub(r'\s+(?=")|(?<=["\s])\s+', "", key).casefold() for key in keys}
+    first = {alike[key]: key for key in sorted(keys, reverse=True)}
+    return [
+        Example(row_for(record, ids), each.position, first[alike[key]], usable=True)
+        for record, key, each in zip(records, keys, table.records, strict=True)
+    ]
 
 
 @attrs.frozen(kw_only=True)
 class AgentSearch(EditSearch):
-    """Searches for lessons to write into an agent's files."""
+    """Searches for edits to an agent's files."""
 
     def unconfined(self) -> Sequence[str]:
         return _command_of(self.task)
@@ -179,16 +242,6 @@ def _command_of(task: object) -> list[str]:
     return [f"the command `{runner.command_line}`, in copies of {runner.project.root}"]
 
 
-# Turns an agent's files, command and tasks into a job, or into its result.
-
-
-NAME = "evolve-agent"
-FORMAT = ResultFormat(noun="version")
-RUN_SECONDS, ROLLOUTS = 600, 16
-
-File = str | os.PathLike[str]
-
-
 def prepare_agent(
     files: File | Sequence[File],
     *,
@@ -201,7 +254,10 @@ def prepare_agent(
     score_range: tuple[float, float] | None = None,
     project: File = ".",
     leave_out: Sequence[str] = (),
+    task_files: Sequence[File] = (),
     pass_env: Sequence[str] = (),
+    allow_read: Sequence[File] = (),
+    run_code_without_sandbox: bool = False,
     run_seconds: float = RUN_SECONDS,
     price: tuple[float, ...] | None = None,
     concurrency: int | None = None,
@@ -222,14 +278,22 @@ def prepare_agent(
         raise ConfigError(f"the project {project} is not a folder")
     texts, styles = read_files(root, one_or_more(files))
     scoring = _scoring(score, metric, score_range)
+    scored = _scored_rows(trainset, valset, scoring, metric)
+    tables = (Path(name).expanduser().resolve() for name in one_or_more(task_files))
     runner = Runner(
         command=_command(run, root),
-        project=Project(root=root, leave_out=tuple(map(_pattern, one_or_more(leave_out)))),
+        project=Project(
+            root=root,
+            leave_out=tuple(map(_pattern, one_or_more(leave_out))),
+            task_files=tuple(os.path.relpath(path, root) for path in tables),
+            answers=_some_answers(scored),
+            readable=readable_paths(allow_read),
+        ),
         seconds=run_seconds,
-        pass_env=set_variables("pass_env", pass_env),
+        pass_env=tuple(one_or_more(pass_env)),
+        sandbox=run_code_without_sandbox is not True,
     )
-    snapshot.listing(root, runner.project.leave_out)  # refuses one too large, before any spending
-    scored = _scored_rows(trainset, valset, scoring, metric)
+    _check_project(runner, texts)
     scale = score_range and (score_range[0], score_range[1])
     task = AgentTask(
         **attrs.asdict(scored, recurse=False),
@@ -251,8 +315,10 @@ def prepare_agent(
     )
     search = attrs.evolve(search, **search._mode(staleness_policy(staleness, Reflective())))
     warn_if_too_long(texts, max_prompt_tokens)
+    # The gate gives an attempt half of this, and must not repeat one that the agent still awaits.
+    timeout = max(attrs.fields(Model).timeout.default, 2 * run_seconds)
     forwarders = {
-        role_of(name): Model(f"agent/{name}", price=price, concurrency=concurrency)
+        role_of(name): Model(f"agent/{name}", price=price, concurrency=concurrency, timeout=timeout)
         for name in SERVICES
     }
     budget = Budget(
@@ -278,6 +344,45 @@ def evolve_agent(job: Job) -> AgentResult:
     `RunFailed` if an error stops the run, as when the command fails on every row.
     """
     return AgentResult.of(host.run(job), job.notes)
+
+
+def _check_project(runner: Runner, evolving: Collection[str]) -> None:
+    """Refuse a project that is too large, and say what the agent will not have."""
+    conditions = runner.conditions(configured_services(), evolving)
+    contents = Contents(runner.project, conditions)
+    if any(name not in os.environ and name not in contents.secrets for name in runner.pass_env):
+        raise ConfigError(
+            "pass_env takes the names of environment variables that are set here, or in the "
+            "project's .env"
+        )
+    secrets = {*contents.secrets, *(name for name, x in os.environ.items() if is_withheld(name, x))}
+    if names := sorted(secrets.difference(conditions.passed, conditions.replaced)):
+        announce(
+            f"the agent is not given {count(len(names), 'secret')}: {listing(names, most=8)}. "
+            "If it needs one, add --pass-env NAME"
+        )
+    if keys := [x for x in runner.pass_env if _MODEL_KEY.match(x) and x not in conditions.replaced]:
+        announce(
+            f"calls that the agent makes with {keys[0]} are not counted, so a cap on cost or "
+            "tokens cannot hold for them"
+        )
+    tasks = runner.project.task_files
+    if paths := [path for path in contents.withheld if path not in tasks]:
+        announce(
+            f"the agent is not given {listing(paths, most=8)}, for holding secrets or answers. "
+            "If it needs one, add --allow-read PATH"
+        )
+    if runner.sandbox and (missing := missing_sandbox(network=True)):
+        announce(
+            f"the agent runs with no sandbox, since {missing.cause}. It works in a copy, but can "
+            f"reach your files by their absolute paths. {missing.remedy}"
+        )
+
+
+def _some_answers(task: PromptTask) -> tuple[tuple[str, str], ...]:
+    rows = (*task.train[:_SAMPLED_ANSWERS], *task.val[:_SAMPLED_ANSWERS])
+    pairs = ((as_text(row.get("input")), as_text(row.get("answer"))) for row in rows)
+    return tuple((asked.strip(), answer.strip()) for asked, answer in pairs if answer.strip())
 
 
 def _scoring(score: Scoring | None, metric: Any, score_range: Any) -> Scoring:
@@ -319,15 +424,23 @@ def _scored_rows(trainset: Any, valset: Any, scoring: Scoring, metric: Any) -> P
         return PromptTask(train=train, val=val)
     task = prompt_task(train, val, metric)
     train, val = (
-        [{**row, "stdin": _stdin(given)} for row, given in zip(rows, givens, strict=True)]
+        [{**row, "stdin": _question(given, row)} for row, given in zip(rows, givens, strict=True)]
         for rows, givens in ((task.train, train), (task.val, val))
     )
     return attrs.evolve(task, train=train, val=val)
 
 
 def _own_row(given: Json) -> Json:
-    return dict(row_for(_stdin(given)))
+    return dict(given if isinstance(given, Loaded) else row_for(plain(given)))
 
 
-def _stdin(given: Json) -> Json:
-    return given["stdin"] if isinstance(given, Loaded) else plain(given)
+def _question(given: Json, row: Json) -> Json:
+    """Return what the agent is given of a row that a metric scores."""
+    if isinstance(given, Loaded):
+        return given["stdin"]
+    record = plain(given)
+    names = record if isinstance(record, dict) else ()
+    answers = [name for name in names if _ANSWER_COLUMN.fullmatch(name_key(name))]
+    if "answer" not in names:  # then the column was guessed
+        answers += filter(is_answer_name, names)
+    return _unanswered(_without(record, answers), row)

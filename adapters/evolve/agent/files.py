@@ -15,16 +15,16 @@ from typing import TypedDict
 import attrs
 import yaml
 
+from flashevolve._util.text import one_line
 from flashevolve.algorithm import unified_diff
 from flashevolve.errors import ConfigError
 from flashevolve.pool import Artifact
-
-# Reads the files that evolve, and writes their new texts as the user saved the old ones.
-
+from flashevolve.values import Json
 
 MAX_BYTES = 1 << 20
 
-_BOM = "\ufeff"
+_BOM, _SKILL = "\ufeff", "SKILL.md"
+_SHORTEST_QUOTED = 40  # characters; a shorter text might be in a prompt by chance
 
 
 class Style(TypedDict):
@@ -47,6 +47,12 @@ def read_files(
                 "agent, or name that folder with --project."
             )
         name, text = path.relative_to(root).as_posix(), _text_of(path)
+        if path.name == _SKILL and "skills" in path.parts and not text.strip(f"{_BOM} \r\n"):
+            raise ConfigError(
+                f"{name} is empty, and agents load no skill without front matter. Begin it with "
+                f"these four lines:\n---\nname: {path.parent.name}\n"
+                "description: What it does, and when to use it.\n---"
+            )
         crlf = 0 < text.count("\r\n") == text.count("\n")
         styles[name] = Style(bom=text[:1] == _BOM, crlf=crlf, final_newline=text[-1:] in ("\n", ""))
         texts[name] = text.removeprefix(_BOM).replace("\r\n", "\n" if crlf else "\r\n")
@@ -93,7 +99,7 @@ def as_saved(artifact: Artifact, styles: Mapping[str, Style]) -> dict[str, str]:
             text += "\n"
         if style["crlf"]:
             text = text.replace("\r\n", "\n").replace("\n", "\r\n")
-        return _BOM * style["bom"] + text
+        return _BOM + text if style["bom"] else text
 
     return {name: saved(text, styles[name]) for name, text in artifact.items()}
 
@@ -104,11 +110,52 @@ def patch(old: Artifact, new: Artifact, styles: Mapping[str, Style]) -> str:
     return "".join(unified_diff(name, before[name], after[name]) for name in after)
 
 
-# Says why a candidate's files may not be run: broken syntax, or front matter that has changed.
+def with_names(text: str, files: Mapping[str, str]) -> str:
+    """Return a text in which each of these files, where it is quoted whole, is named instead."""
+    for name, saved in files.items():
+        for form in (saved.strip(), _plain(saved).strip(), _body(saved)):
+            if len(form) >= _SHORTEST_QUOTED:
+                text = text.replace(form, f"[the text of {name}]")
+    return text
+
+
+def original_in(
+    requests: Json, originals: Mapping[str, str], candidates: Mapping[str, str]
+) -> str | None:
+    """Name a file whose original these requests quote whole, with nothing of the candidate's."""
+    changed = [name for name, text in originals.items() if _body(text) != _body(candidates[name])]
+    sent = json.dumps(requests).replace("\\r\\n", "\\n") if changed else ""
+
+    def was_sent(text: str) -> bool:
+        return json.dumps(text)[1:-1] in sent
+
+    for name in changed:
+        old, new = _body(originals[name]), _body(candidates[name])
+        added = {line.strip() for line in _COMMENT.sub("", new).splitlines() if line not in old}
+        others = (_body(text) for other, text in candidates.items() if other != name)
+        is_told_apart = (added or old not in new) and not any(old in text for text in others)
+        is_quoted = len(old) >= _SHORTEST_QUOTED and was_sent(old)
+        if is_told_apart and is_quoted and not any(map(was_sent, added)):
+            return name
+    return None
+
+
+def _plain(saved: str) -> str:
+    return saved.removeprefix(_BOM).replace("\r\n", "\n")
+
+
+def _body(saved: str) -> str:
+    return _FRONT_MATTER.sub("", _plain(saved), count=1).strip()
 
 
 _MAX_DESCRIPTION = 1024
-FRONT_MATTER = re.compile(r"\A[\s\ufeff]*---[ \t\r]*\n(.*?\n)??---[ \t\r]*(\n|\Z)", re.DOTALL)
+_SKILL_NAME = re.compile(r"(?=.{1,64}$)[a-z0-9]+(-[a-z0-9]+)*")
+_COMMENT = re.compile(r"<!--.*?-->", re.DOTALL)  # some agents take these out
+# Claude Code runs these commands as it loads a skill, and fills these variables.
+_SHELL_COMMAND = re.compile(r"!`[^`]+`|(`{3,}|~{3,})!.*?(\1|\Z)", re.DOTALL)
+_SKILL_VARIABLE = re.compile(r"\$ARGUMENTS(\[\d+\])?|\$\{CLAUDE_\w+\}")
+_POSITIONAL = re.compile(r"\$\d\b(?![.,]\d)")
+_FRONT_MATTER = re.compile(r"\A[\s\ufeff]*---[ \t\r]*\n(.*?\n)??---[ \t\r]*(\n|\Z)", re.DOTALL)
 _DESCRIPTION = re.compile(r"^description:.*\n(([ \t].*|\r?)\n)*", re.MULTILINE)
 _PARSERS: dict[str, Callable[[str], object]] = {
     ".json": json.loads,
@@ -130,8 +177,9 @@ class FileCheck:
     def __call__(self, name: str, text: str) -> str | None:
         kind = _kind(name)
         if kind not in _PARSERS:
-            problem = _front_matter_problem(self.seed[name], text)
-            return problem and f"the front matter of {name} {problem}"
+            if problem := _front_matter_problem(PurePosixPath(name), self.seed[name], text):
+                return f"the front matter of {name} {problem}"
+            return None if has_syntax(name) else _expansion_problem(name, self.seed[name], text)
         if _parses(_PARSERS[kind], self.seed[name]) and not _parses(_PARSERS[kind], text):
             return f"{name} is no longer valid {kind[1:].upper()}"
         return None
@@ -154,14 +202,38 @@ def _parses(parse: Callable[[str], object], text: str) -> bool:
     return True
 
 
-def _front_matter_problem(old_text: str, new_text: str) -> str | None:
-    """Allow a new description and nothing else, since other keys grant tools and run hooks."""
-    old, new = (found and found[0] for found in map(FRONT_MATTER.match, (old_text, new_text)))
+def _expansion_problem(name: str, old: str, new: str) -> str | None:
+    """Refuse a new command that an agent would run on loading the file, and a lost variable."""
+
+    def lacking(pattern: re.Pattern[str], one: str, other: str) -> str | None:
+        known = {found[0] for found in pattern.finditer(other)}
+        return next((found[0] for found in pattern.finditer(one) if found[0] not in known), None)
+
+    if command := lacking(_SHELL_COMMAND, new, old):
+        return f"{name} may not gain {one_line(command, 60)}, which would run as the file is loaded"
+    lost = lacking(_SKILL_VARIABLE, old, new)
+    if lost is None and "argument-hint:" in old:  # in other files, $1 is a price
+        lost = lacking(_POSITIONAL, old, new)
+    return lost and f"{name} lost the variable {lost}, which must stay exactly as it is written"
+
+
+def _front_matter_problem(path: PurePosixPath, old_text: str, new_text: str) -> str | None:
+    """Allow a new description and nothing else, since other keys grant tools and run hooks.
+
+    A skill that has no front matter may gain the two keys that the specification requires.
+    """
+    old, new = (found and found[0] for found in map(_FRONT_MATTER.match, (old_text, new_text)))
+    if not old and new and path.name == _SKILL:
+        name = path.parent.name or str((_fields(new) or {}).get("name"))
+        only = f"---\nname: {name}\n---"
+        if not _SKILL_NAME.fullmatch(name) or _DESCRIPTION.sub("", new, count=1).rstrip() != only:
+            return f"may have only `name: {path.parent.name or 'a-name'}` and a description"
+        old = only
     if not old:
         return "may not be added" if new else None
     if not new:
         return "must stay at the top of the file, between two lines of ---"
-    if old.rstrip() == new.rstrip():
+    if old.rstrip() == new.rstrip() and _FRONT_MATTER.match(old_text):
         return None
     if _DESCRIPTION.sub("", old, count=1).rstrip() != _DESCRIPTION.sub("", new, count=1).rstrip():
         return "may change only in its description"
@@ -173,6 +245,10 @@ def _front_matter_problem(old_text: str, new_text: str) -> str | None:
     description = now.pop("description", None)
     if not isinstance(description, str) or not 0 < len(description.strip()) <= _MAX_DESCRIPTION:
         return f"needs a description of 1 to {_MAX_DESCRIPTION:,} characters"
+    if path.name == _SKILL and re.search("[<>]", description):
+        return "may not have < or > in its description"
+    if written.count("#") > description.count("#"):
+        return "needs quotes around a description with a #, at which YAML would end it"
     if was is not None and now != {key: was[key] for key in was if key != "description"}:
         return "may change only in its description"
     return None

@@ -1,17 +1,19 @@
-"""Lists the routes that the endpoint serves, and puts their requests in the form that is logged."""
+"""Lists the routes that the endpoint serves, and translates for each API.
+
+A request is put in the form that is logged, and a whole reply into the server-sent events in which
+its API would have streamed it.
+"""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from flashevolve.backend import Request
 from flashevolve.effects import model_request
 from flashevolve.values import Json
-
-# Turns a whole reply into the server-sent events in which its API would have streamed it.
-
 
 Event = dict[str, Json]
 
@@ -129,8 +131,32 @@ def _named(events: Iterable[Event]) -> str:
     return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
 
 
-# Lists the routes that the endpoint serves, and puts their requests in the form that is logged.
+def _responses_error(body: Json) -> str:
+    """OpenAI's SDK raises on the first of these events, and Codex reads the second."""
+    error = body.get("error", body)
+    failed = {"type": "response.failed", "response": {"status": "failed", "error": error}}
+    return _named([{"type": "error", "error": error}, failed])
 
+
+def _chat_error(body: Json) -> str:
+    return f"data: {json.dumps({'error': body.get('error', body)})}\n\n"
+
+
+def _messages_error(body: Json) -> str:
+    return _named([{**body, "type": "error"}])
+
+
+class Stream(NamedTuple):
+    """Writes an API's events: those of a `reply` to a request, or of an `error` after a `ping`."""
+
+    reply: Callable[[Json, Json], str]
+    error: Callable[[Json], str]
+    ping: str = ": ping\n\n"  # a comment, since OpenAI's first event must have the reply's id
+
+
+_CHAT = Stream(chat_stream, _chat_error)
+_RESPONSES = Stream(responses_stream, _responses_error)
+_MESSAGES = Stream(messages_stream, _messages_error, _named([{"type": "ping"}]))
 
 SERVICES = ("openai", "anthropic")
 
@@ -144,26 +170,53 @@ class Route(NamedTuple):
     turns: str = ""
     limits: tuple[str, ...] = ()
     reply_field: str = ""
-    stream: Callable[[Json, Json], str] | None = None
+    stream: Stream | None = None
     billed: bool = True
 
 
+_ROOM_TO_ANSWER = 1024  # tokens
 _CHAT_LIMITS = ("max_completion_tokens", "max_tokens")
 
 ROUTES = {
-    "POST /openai/chat/completions": Route("messages", _CHAT_LIMITS, "choices", chat_stream),
-    "POST /openai/completions": Route("", ("max_tokens",), "choices", chat_stream),
-    "POST /openai/responses": Route("input", ("max_output_tokens",), "output", responses_stream),
+    "POST /openai/chat/completions": Route("messages", _CHAT_LIMITS, "choices", _CHAT),
+    "POST /openai/completions": Route("", ("max_tokens",), "choices", _CHAT),
+    "POST /openai/responses": Route("input", ("max_output_tokens",), "output", _RESPONSES),
     "POST /openai/responses/compact": Route("input"),
     "POST /openai/responses/input_tokens": Route(billed=False),
     "POST /openai/embeddings": Route(),
     "POST /openai/moderations": Route(billed=False),
     "GET /openai/models": Route(billed=False),
-    "POST /anthropic/v1/messages": Route("messages", ("max_tokens",), "content", messages_stream),
+    "POST /anthropic/v1/messages": Route("messages", ("max_tokens",), "content", _MESSAGES),
     "POST /anthropic/v1/messages/count_tokens": Route(billed=False),
     "GET /anthropic/v1/models": Route(billed=False),
 }
 """By method and path. A path starts with its service, and the rest follows the upstream's URL."""
+
+
+_ONE_MODEL = re.compile(r"(GET .*?/models)/\w[\w.:-]*")
+_STATEFUL = {
+    "background": "its reply could not be fetched or counted",
+    "conversation": "rollouts would share it",
+}
+
+
+def route_of(name: str) -> Route:
+    """Return the route for a method and path that are served, or raise `KeyError`."""
+    return ROUTES[found[1] if (found := _ONE_MODEL.fullmatch(name)) else name]
+
+
+def unserved(name: str, body: Json) -> tuple[int, str] | None:
+    """Return the status and the reason with which to refuse a request, if it must be refused."""
+    try:
+        route = route_of(name)
+    except KeyError:
+        return 404, f"{name} is not forwarded. These are: {', '.join(ROUTES)}"
+    if not isinstance(body, dict):
+        return 400, "the request's body must be a JSON object, without compression"
+    for field, why in _STATEFUL.items() if route.stream is _RESPONSES else ():
+        if body.get(field):
+            return 400, f"a request with `{field}` is not forwarded, since {why}"
+    return None
 
 
 def role_of(service: str) -> str:
@@ -176,7 +229,7 @@ def as_logged(name: str, query: str, headers: Mapping[str, str], body: dict[str,
 
     All but the conversation is one text, so that the log keeps one copy of the agent's tools.
     """
-    route = ROUTES[name]
+    route = route_of(name)
     rest = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
     turns = rest.get(route.turns)
     listed = isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)
@@ -191,17 +244,21 @@ def _is_limit(value: object) -> bool:
     return type(value) is int and value > 0  # to some servers, -1 means none
 
 
-def body_of(request: Request, limit_field: str) -> dict[str, Json]:
-    """Return the body that `as_logged` took apart, with any lower limit that a cap has set.
+def least_limit(body: Json) -> int:
+    """Return the lowest useful limit on the reply, or 0. Anthropic's must exceed its thinking's."""
+    match body:
+        case {"thinking": {"budget_tokens": int(budget)}}:
+            return budget + _ROOM_TO_ANSWER
+    return 0
 
-    `limit_field` is the name that the server prefers, where the route has several.
-    """
+
+def body_of(request: Request) -> dict[str, Json]:
+    """Return the body that `as_logged` took apart, with any lower limit that a cap has set."""
     assert request.extra is not None
-    route = ROUTES[request.extra["route"]]
+    route = route_of(request.extra["route"])
     body: dict[str, Json] = json.loads(request.extra["body"])
     if request.messages:
         body[route.turns] = request.messages
     if request.max_tokens and route.limits:
-        usual = limit_field if limit_field in route.limits else route.limits[0]
-        body[next(filter(body.get, route.limits), usual)] = request.max_tokens
+        body[next(filter(body.get, route.limits), route.limits[0])] = request.max_tokens
     return body

@@ -1,15 +1,19 @@
-"""Turns a program and its evaluator into a job, and runs it."""
+"""Reads a program, its evaluator and OpenEvolve's config.yaml, and makes them a job or a result."""
 
 from __future__ import annotations
 
 import ast
+import difflib
+import json
 import math
 import os
+import re
 import reprlib
 import tokenize
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import yaml
@@ -20,31 +24,33 @@ from flashevolve.adapters.evolve.program.edits import START, BadEdit, split
 from flashevolve.adapters.evolve.program.evaluator import Evaluator
 from flashevolve.adapters.evolve.program.state import Edits, program_in, scored
 from flashevolve.adapters.evolve.program.workflow import ROLE, ProgramSearch, RebaseIfOvertaken
-from flashevolve.adapters.sandbox import NoSandbox
-from flashevolve.adapters.sandbox.bubblewrap import bubblewrap
+from flashevolve.adapters.sandbox.bubblewrap import missing_sandbox
+from flashevolve.adapters.sandbox.scripts import readable_paths
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.log.files import Folder
-from flashevolve.models.model import ModelLike, as_model, is_small
+from flashevolve.models.model import ModelLike, as_model, is_small, secrets_in
 from flashevolve.policy import StalenessPolicy
 from flashevolve.result import Result
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
 from flashevolve.tasks.preparing import (
-    one_or_more,
     read_text,
     set_variables,
     staleness_policy,
     taking,
 )
 from flashevolve.usercode.executor import Executor
-
-# Reads and checks the program, the evaluator and OpenEvolve's config.yaml.
-
+from flashevolve.values import Json
 
 File = str | os.PathLike[str]
 
+NAME = "evolve-program"
+FORMAT = ResultFormat(noun="program")
+DEFAULT_EVALUATIONS = 100
+_LONG = 20_000  # characters, past which a rewrite costs too much to ask for unbidden
+_LANGUAGES = {".py": "python", ".rs": "rust", ".js": "javascript", ".txt": "text"}
 MAX_BYTES = 1_000_000
 _NUMBER = (int, float)
 _SETTINGS: dict[str, tuple[Any, str]] = {
@@ -59,17 +65,10 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "evaluator.cascade_evaluation": (bool, "true or false"),
     "evaluator.cascade_thresholds": (list, "a list"),
     "evaluator.parallel_evaluations": (int, "a whole number"),
+    "evaluator.evaluator_args": (dict, "settings by name"),
     "evaluator.enable_artifacts": (bool, "true or false"),
     "evaluator.use_llm_feedback": (bool, "true or false"),
 }
-
-
-class Source(NamedTuple):
-    """Holds a file's text with plain newlines, and how to write it back as it was saved."""
-
-    text: str
-    newline: str
-    encoding: str
 
 
 def existing(what: str, name: File) -> Path:
@@ -84,13 +83,13 @@ def existing(what: str, name: File) -> Path:
     return path
 
 
-def read_program(path: Path) -> Source:
+def read_program(path: Path) -> str:
     source = _read(path)
     try:
-        marked = split(source.text).marked
+        marked = split(source).marked
     except BadEdit as error:
         raise ConfigError(f"the markers in {path.name} do not pair up: {error}") from None
-    if not marked and START in source.text:
+    if not marked and START in source:
         raise ConfigError(f"in {path.name}, put {START} in a comment on a line of its own")
     return source
 
@@ -102,7 +101,7 @@ def check_evaluator(path: Path) -> None:
             f"the evaluator must be a .py file that defines evaluate, got {path.name}"
         )
     try:
-        ast.parse(_read(path).text)
+        ast.parse(_read(path))
     except (SyntaxError, ValueError) as error:
         raise ConfigError(f"the evaluator {path.name} is not valid Python: {error}") from None
 
@@ -141,31 +140,34 @@ def read_config(path: Path | None) -> dict[str, Any]:
             settings[name] = value
     if not all(isinstance(x, _NUMBER) for x in settings.get("evaluator.cascade_thresholds", ())):
         raise ConfigError(f"in {path}, evaluator.cascade_thresholds must list numbers")
+    if not _can_be_logged(settings.get("evaluator.evaluator_args", {})):
+        raise ConfigError(
+            f"in {path}, evaluator.evaluator_args must hold only JSON values and no key, since it "
+            "is logged. Give the evaluator a key with --allow-env"
+        )
     if settings.get("evaluator.use_llm_feedback"):
         announce_unused("use_llm_feedback has no effect: only the evaluator scores a program")
     return settings
 
 
-def _read(path: Path) -> Source:
+def _can_be_logged(arguments: dict[str, Any]) -> bool:
+    try:
+        return json.loads(json.dumps(arguments)) == arguments and not secrets_in("", arguments)
+    except (TypeError, ValueError):
+        return False
+
+
+def _read(path: Path) -> str:
+    """Return a file's text with plain newlines."""
     try:
         with tokenize.open(path) as file:
             if not (text := file.read()).isascii() and not file.encoding.startswith("utf-8"):
                 raise UnicodeError  # candidates are written as UTF-8, whatever a comment declares
-            return Source(text, "\r\n" if file.newlines == "\r\n" else "\n", file.encoding)
+            return text
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except (SyntaxError, UnicodeError):
         raise ConfigError(f"{path} is not text in UTF-8. Save it as UTF-8") from None
-
-
-# Turns a program and its evaluator into a job, and runs it.
-
-
-NAME = "evolve-program"
-FORMAT = ResultFormat(noun="program")
-DEFAULT_EVALUATIONS = 100
-_LONG = 20_000  # characters, past which a rewrite costs too much to ask for unbidden
-_LANGUAGES = {".py": "python", ".rs": "rust", ".js": "javascript", ".txt": "text"}
 
 
 @attrs.frozen(kw_only=True)
@@ -222,12 +224,14 @@ def prepare(
     if target_score is not None and not math.isfinite(target_score):
         raise ConfigError(f"target_score must be a finite number, got {target_score!r}")
     _check_sandbox(run_code_without_sandbox)
-    usual, size = Evaluator(path=scorer), len(source.text)
+    usual, size = Evaluator(path=scorer), len(source)
     thresholds = tuple(setting(None, "evaluator.cascade_thresholds", usual.thresholds))
     usual_edits: Edits = "diff" if size > _LONG else "mixed"
     longest = settings.get("max_code_length", 0)
+    # OpenEvolve does not enforce this setting, so a low one in the file has never been tried.
+    memory_mb = max(settings.get("evaluator.memory_limit_mb", 0), usual.memory_mb)
     workflow = ProgramSearch(
-        seed={path.name: source.text},
+        seed={path.name: source},
         evaluator=Evaluator(
             path=scorer,
             suffix=path.suffix,
@@ -235,8 +239,9 @@ def prepare(
             features=tuple(map(str, settings.get("database.feature_dimensions", ()))),
             artifacts=settings.get("evaluator.enable_artifacts", True),
             seconds=setting(limit_seconds, "evaluator.timeout", usual.seconds),
-            memory_mb=setting(limit_memory_mb, "evaluator.memory_limit_mb", usual.memory_mb),
-            readable=tuple(map(_readable, one_or_more(allow_read))),
+            memory_mb=memory_mb if limit_memory_mb is None else limit_memory_mb,
+            arguments=settings.get("evaluator.evaluator_args", {}),
+            readable=readable_paths(allow_read),
             env=set_variables("allow_env", allow_env),
             isolated=not run_code_without_sandbox,
         ),
@@ -256,13 +261,13 @@ def prepare(
     )
     if budget == Budget():
         budget = Budget(metric_calls=max(4, settings.get("max_iterations", DEFAULT_EVALUATIONS)))
-    saved_as = {"newline": source.newline, "bom": source.encoding == "utf-8-sig"}
+    saved_as = _layout(path)
     return Job(
         attrs.evolve(workflow, **workflow._mode(policy)),
         {ROLE: writer},
         budget=budget,
         run_dir=run_dir,
-        notes={"algorithm": NAME, "file": _shown_path(path), **saved_as, **FORMAT.as_notes()},
+        notes={"algorithm": NAME, **saved_as, **FORMAT.as_notes()},
         max_threads=max(64, 2 * workflow.evaluators),
         executor=executor,
     )
@@ -290,22 +295,34 @@ def _usual_evaluators() -> int:
     return min(4, os.cpu_count() or 1)
 
 
-def _shown_path(path: Path) -> str:
-    """Return the path by which a diff that is applied from here names the program."""
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
+def _layout(path: Path) -> dict[str, Json]:
+    """Return how the program is saved, and the `folder` in which a diff of that `file` applies."""
+    saved = path.read_bytes().decode()
+    ends = re.findall("\r\n|\r|\n", saved)
+    folder = Path(os.path.commonpath([Path.cwd(), path]))
+    return {
+        "file": path.relative_to(folder).as_posix(),
+        "folder": os.path.relpath(folder),
+        "bom": saved.startswith("\ufeff"),
+        "newline": max(ends or ["\n"], key=Counter(ends).__getitem__),
+        "line_ends": ends if len(set(ends)) > 1 else [],
+    }
+
+
+def as_saved(program: str, seed: str, notes: Json) -> str:
+    """Return a program as the user's file is saved. A line of the seed's keeps its own ending."""
+    lines = program.split("\n")
+    ends = [notes["newline"]] * (len(lines) - 1)
+    if own := notes.get("line_ends"):
+        matcher = difflib.SequenceMatcher(None, seed.split("\n")[:-1], lines[:-1], autojunk=False)
+        for old, new, size in matcher.get_matching_blocks():
+            ends[new : new + size] = own[old : old + size]
+    text = "".join(map(str.__add__, lines, [*ends, ""]))
+    return f"\ufeff{text}" if notes["bom"] else text
 
 
 def _check_sandbox(opted_out: bool) -> None:
     if not isinstance(opted_out, bool):
         raise ConfigError(f"run_code_without_sandbox must be True or False, got {opted_out!r}")
-    try:
-        if not opted_out:
-            bubblewrap([])
-    except NoSandbox as error:
-        raise ConfigError(str(error)) from None
-
-
-def _readable(name: File) -> Path:
-    if not (path := Path(name).expanduser().resolve()).exists():
-        raise ConfigError(f"allow_read names {name}, which does not exist")
-    return path
+    if not opted_out and (missing := missing_sandbox()):
+        raise ConfigError(str(missing))

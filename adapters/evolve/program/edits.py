@@ -1,4 +1,4 @@
-"""Applies a model's reply to a program, whether the reply holds diffs or a rewrite."""
+"""Edits a program within its marked blocks: by a model's diffs or rewrite, or by a merge."""
 
 from __future__ import annotations
 
@@ -11,9 +11,6 @@ from typing import NamedTuple
 
 from flashevolve._util.fences import fenced_blocks
 from flashevolve._util.text import one_line
-
-# Splits a program into the marked blocks that may change and the fixed text around them.
-
 
 START, END = "EVOLVE-BLOCK-START", "EVOLVE-BLOCK-END"
 _MARKER = re.compile(rf"^[^\w\n]*+({START}|{END})\b.*\n?", re.MULTILINE)
@@ -60,9 +57,6 @@ def keeps_fixed_text(parent: str, child: str) -> bool:
         return split(parent).fixed == split(child).fixed
     except BadEdit:
         return False
-
-
-# Applies a model's reply to a program, whether the reply holds diffs or a rewrite.
 
 
 _SEARCH = re.compile(r"^[ \t]*<{5,9} ?SEARCH[ \t]*\n", re.MULTILINE)
@@ -192,9 +186,6 @@ def _indented_like(old: str, new: str) -> str:
     first = [next((x for x in block.split("\n") if x.strip()), "") for block in (old, new)]
     wanted, given = map(_indent, first)
     return new if given else textwrap.indent(new, wanted)
-
-
-# Merges two programs that were edited from the same one, without asking a model.
 
 
 _Change = tuple[int, int, tuple[str, ...]]  # the lines from start to end, and what replaces them

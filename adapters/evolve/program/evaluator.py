@@ -6,8 +6,9 @@ import contextlib
 import hashlib
 import json
 import math
+import secrets
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypedDict
 
@@ -33,7 +34,7 @@ _LARGEST = 1e299  # the pool takes nothing larger
 class Evaluation(TypedDict):
     """Holds one evaluation. A program that failed has no `score`, and then `error` says why.
 
-    With a score, an `error` is that of a later stage, or one that the evaluator reported.
+    With a score, an `error` is one that the evaluator reported.
     `undefined` names the metrics that are NaN, and `digest` identifies the evaluator's text.
     """
 
@@ -49,7 +50,8 @@ class Evaluation(TypedDict):
 class Evaluator:
     """Runs the evaluator at `path`. Without `thresholds`, its cascade is not used.
 
-    `seconds` bounds each stage. `features` are metrics that stay out of a mean.
+    `seconds` bounds each stage. `features` are metrics that stay out of a mean. `arguments` go
+    to `evaluate` by name.
     """
 
     path: Path = attrs.field(metadata=LOCATION)
@@ -62,6 +64,7 @@ class Evaluator:
     readable: tuple[Path, ...] = ()
     env: tuple[str, ...] = ()
     isolated: bool = True
+    arguments: Mapping[str, Json] = attrs.Factory(dict)
 
     def run(self, seed: Evaluation | None, program: str) -> Evaluation:
         """Evaluate a program. Without `seed` it is the seed, and its failure stops the run."""
@@ -69,13 +72,14 @@ class Evaluator:
             digest = hashlib.sha256(self.path.read_bytes()).hexdigest()[:16]
         except OSError as cause:
             raise StageFailed(f"cannot read {self.path}: {cause.strerror}", fatal=True) from None
-        finished = self._start(program)
-        metrics, artifacts, failure = self._read(finished)
+        finished = self._start(program, token := secrets.token_hex(16))
+        metrics, artifacts, failure = self._read(finished, token)
         numbers = {name: x for name, x in metrics.items() if isinstance(x, float)}
         undefined = [name for name, x in numbers.items() if math.isnan(x)]
         score, problem = self._score(numbers, undefined, seed)
         complaint = next((x["error"] for x in (metrics, artifacts) if _is_text(x.get("error"))), "")
-        if seed and complaint and score == 0:  # where scores are negative, it would win
+        # An earlier stage's score could beat programs that finished, and a 0 all negative scores.
+        if failure or (complaint and score == 0):
             score = None
         error = redacted(clip(failure or complaint or problem, _MAX_ERROR))
         notes = {k: x for k, x in metrics.items() if k not in numbers} | artifacts
@@ -94,13 +98,13 @@ class Evaluator:
             digest=digest,
         )
 
-    def _start(self, program: str) -> Finished:
+    def _start(self, program: str, token: str) -> Finished:
         request = {"evaluator": str(self.path), "program": program, "suffix": self.suffix}
-        limits = {"seconds": self.seconds, "thresholds": self.thresholds}
+        limits = {"seconds": self.seconds, "thresholds": self.thresholds, "token": token}
         steps = 2 + len((self.thresholds or ())[:2])  # loading, and each stage
         return run_script(
             _GUEST,
-            json.dumps({**request, **limits}).encode(),
+            json.dumps({**request, **limits, "arguments": dict(self.arguments)}).encode(),
             seconds=steps * self.seconds + _START_SECONDS,  # the guest times each step itself
             memory_mb=self.memory_mb,
             readable=[self.path.parent, self.path, *self.readable],
@@ -108,19 +112,21 @@ class Evaluator:
             isolated=self.isolated,
         )
 
-    def _read(self, finished: Finished) -> tuple[dict[str, Json], dict[str, Json], str]:
+    def _read(self, finished: Finished, token: str) -> tuple[dict[str, Json], dict[str, Json], str]:
         """Return the metrics and artifacts of the stages that ended, and why the next did not."""
         metrics: dict[str, Json] = {}
         artifacts: dict[str, Json] = {}
         stage = ""
-        for message in _messages(finished.stdout):
+        for message in _messages(finished.stdout, token):
             match message:
                 case {"stage": str(stage)}:
                     pass
                 case {"metrics": dict(more_metrics), "artifacts": dict(more_artifacts)}:
                     metrics, artifacts = metrics | more_metrics, artifacts | more_artifacts
                 case {"error": str(error)}:
-                    limit = f" (the limit is {self.memory_mb:,} MB)" * ("MemoryError" in error)
+                    limit = (
+                        f" (the limit is {self.memory_mb:,} MB)" if "MemoryError" in error else ""
+                    )
                     return metrics, artifacts, f"{stage} raised:\n{error}{limit}"
                 case {"done": True}:
                     return metrics, artifacts, ""
@@ -169,7 +175,8 @@ def _is_text(value: object) -> bool:
     return isinstance(value, str) and bool(value.strip())
 
 
-def _messages(output: str) -> Iterator[Json]:
+def _messages(output: str, token: str) -> Iterator[Json]:
     for line in output.split("\n"):
-        with contextlib.suppress(ValueError, RecursionError):
-            yield json.loads(line)
+        if line.startswith(token):
+            with contextlib.suppress(ValueError, RecursionError):
+                yield json.loads(line.removeprefix(token))

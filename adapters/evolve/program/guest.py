@@ -2,11 +2,15 @@
 
 It reads a request as JSON on standard input, and writes a line of JSON as it starts, before each
 stage and after it. What the evaluator and the program print goes to standard error.
+
+The request holds a token that starts each of those lines. A program that runs in a process of its
+own can get neither the token nor the descriptor, so it cannot report a score.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import faulthandler
 import importlib.util
@@ -23,6 +27,7 @@ from typing import Any
 
 _MAX_ENTRIES, _MAX_TEXT = 60, 4_000
 _MAX_FRAMES = 8
+_SET_DUMPABLE = 4  # an option of prctl
 
 
 @dataclasses.dataclass
@@ -108,7 +113,7 @@ def _parts(result: Any) -> dict[str, Any]:
 def _reaches(metrics: Mapping[str, Any], threshold: float) -> bool:
     if isinstance(score := metrics.get("combined_score"), float):
         return score >= threshold
-    values = [x for name, x in metrics.items() if name != "error" and not isinstance(x, str)]
+    values = [x for name, x in metrics.items() if name != "error" and isinstance(x, float)]
     return bool(values) and sum(values) / len(values) >= threshold
 
 
@@ -133,23 +138,39 @@ def _evaluate(request: dict[str, Any], say: Callable[..., None]) -> None:
         if done and not (hasattr(module, stage) and _reaches(metrics, thresholds[done - 1])):
             break
         begin(stage)
-        if inspect.iscoroutine(result := getattr(module, stage)(str(program))):
+        arguments = request["arguments"] if stage == "evaluate" else {}  # as in OpenEvolve
+        if inspect.iscoroutine(result := getattr(module, stage)(str(program), **arguments)):
             result = __import__("asyncio").run(result)  # importing it takes a while
         say(**(parts := _parts(result)))
         metrics.update(parts["metrics"])
 
 
+def _set_inspectable(allowed: bool) -> None:
+    """Open or close this process's memory and descriptors to the user's other processes."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_DUMPABLE, *map(ctypes.c_ulong, (allowed, 0, 0, 0)))
+
+
 def main() -> None:
-    out, process = os.fdopen(os.dup(1), "w"), os.getpid()
+    request = json.load(sys.stdin)
+    os.ftruncate(0, 0)  # standard input is a file, which children inherit
+    out = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    _set_inspectable(False)
+
+    def in_fork() -> None:
+        out.close()
+        _set_inspectable(True)  # so that the pages that it shares are counted once
+
+    os.register_at_fork(after_in_child=in_fork)
 
     def say(**message: Any) -> None:
-        if os.getpid() == process:  # not a fork that has run on past its work
-            print(json.dumps(message), file=out, flush=True)
+        if not out.closed:  # as it is in a fork that has run on past its work
+            print(f"\n{request['token']}{json.dumps(message)}", file=out, flush=True)
 
     say(stage="starting")
     try:
-        _evaluate(json.load(sys.stdin), say)
+        _evaluate(request, say)
     except BaseException as error:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [x for x in frames if x.filename != __file__ and x.filename[0] != "<"]

@@ -21,9 +21,6 @@ from flashevolve.pool import Artifact, Member, Pool
 from flashevolve.values import at_least
 from flashevolve.workflow import Workflow
 
-# Holds the settings of the search for a program.
-
-
 Edits = Literal["mixed", "diff", "rewrite"]
 
 
@@ -59,9 +56,6 @@ def program_in(artifact: Artifact | None) -> str:
     return program
 
 
-# Defines the data that items and members carry.
-
-
 RESCORE = "rescore"  # the kind of an item that scores its parent again
 
 
@@ -93,12 +87,15 @@ class Failed(TypedDict):
     error: str
 
 
+class Unusable(TypedDict):
+    """Describes a proposal whose replies gave no new program. `reply` is a digest of the last."""
+
+    reply: str
+
+
 def scored(member: Member) -> Scored:
     data: Scored = member.data
     return data
-
-
-# Chooses parents and inspirations from the pool.
 
 
 ARCHIVE_SIZE, FAMILY_SIZE = 24, 4
@@ -145,13 +142,14 @@ def choose_parent(pool: Pool, failures: Sequence[Failed], rng: random.Random) ->
 
     While the best keeps improving it gets most of the draws. On a plateau they spread out.
     """
-    misses = Counter(_level(pool[failure["parent"]]) for failure in failures)
+    failed_children = Counter(_level(pool[failure["parent"]]) for failure in failures)
     for child in pool.members:
         if child.parents and child.mean <= (parent := pool[child.parents[0]]).mean:
-            misses[_level(parent)] += 1
+            failed_children[_level(parent)] += 1
     members = archive(pool)
     weights = [
-        rank**-_RANK_POWER / (1 + misses[_level(member)]) for rank, member in enumerate(members, 1)
+        rank**-_RANK_POWER / (1 + failed_children[_level(member)])
+        for rank, member in enumerate(members, 1)
     ]
     return rng.choices(members, weights)[0]
 
@@ -213,19 +211,30 @@ def _ancestry(pool: Pool, member: Member) -> set[int]:
     return serials
 
 
-# Folds a run's events into the search's memory.
-
-
 _REMEMBERED = 200
+_MOST_REPEATS, _LEAST_PATIENCE = 3, 6
 
 
 @attrs.frozen
 class Memory:
-    """Holds all fingerprints, the latest failures, and the members that await a merge."""
+    """Holds all fingerprints, the latest failures, and the members that await a merge.
+
+    `unusable` has the replies that gave no new program, since the last one that did.
+    """
 
     seen: frozenset[str] = frozenset()
     failures: tuple[Failed, ...] = ()
     unmerged: tuple[int, ...] = ()
+    unusable: tuple[str, ...] = ()
+
+    def is_stalled(self, calls_left: int | None) -> bool:
+        """Say whether the model repeats an unusable reply, or has given more than the budget buys.
+
+        An unusable reply costs no evaluation, so a cap on those would never stop it.
+        """
+        repeats = max(Counter(self.unusable).values(), default=0)
+        too_many = calls_left is not None and len(self.unusable) >= max(_LEAST_PATIENCE, calls_left)
+        return too_many or repeats >= _MOST_REPEATS
 
 
 def initial(pool: Pool) -> Memory:
@@ -239,12 +248,16 @@ def reduce(memory: Memory, event: ev.Event, pool: Pool) -> Memory:
                 memory, unmerged=tuple(x for x in memory.unmerged if x not in merging)
             )
         case ev.Queued(item=Item(data={"fingerprint": fingerprint})):
-            return attrs.evolve(memory, seen=memory.seen | {fingerprint})
+            return attrs.evolve(memory, seen=memory.seen | {fingerprint}, unusable=())
         case ev.Committed(member=member) if not member.parents:
             return attrs.evolve(memory, seen=memory.seen | {scored(member)["fingerprint"]})
         case ev.Committed(member=member) if len(scored(member)["scores"]) == 1:
             if merge_partner(pool, member):
                 return attrs.evolve(memory, unmerged=(*memory.unmerged, member.serial))
+        case ev.Finished(data={"reply": reply}):
+            return attrs.evolve(memory, unusable=(*memory.unusable, reply))
+        case ev.Resumed():
+            return attrs.evolve(memory, unusable=())
         case ev.Finished(data={"error": _}):
             return attrs.evolve(memory, failures=(*memory.failures, event.data)[-_REMEMBERED:])
     return memory

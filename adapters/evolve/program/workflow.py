@@ -1,4 +1,9 @@
-"""Defines the search for a program as a workflow."""
+"""Defines the search for a program: its stages, and the prompts that ask for an edit.
+
+A program that is too long, cannot be parsed or repeats another is refused before it is run. Edits
+that were made side by side are combined line by line, with no model, so that none is lost. A score
+may be noisy, so a program is named the best only after a second evaluation, and the lower counts.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +19,18 @@ import attrs
 
 from flashevolve._util.diagnostics import logger
 from flashevolve._util.reasoning import without_reasoning
-from flashevolve._util.text import clip
-from flashevolve.adapters.evolve.program import prompts, state
-from flashevolve.adapters.evolve.program import state as population
-from flashevolve.adapters.evolve.program.edits import BadEdit, Edit, apply_reply, kept_share, merge
+from flashevolve._util.text import clip, one_line
+from flashevolve.adapters.evolve.program import state
+from flashevolve.adapters.evolve.program.edits import (
+    END,
+    START,
+    BadEdit,
+    Edit,
+    apply_reply,
+    kept_share,
+    merge,
+    split,
+)
 from flashevolve.adapters.evolve.program.evaluator import SCORE, Evaluation
 from flashevolve.adapters.evolve.program.state import (
     RESCORE,
@@ -25,20 +38,20 @@ from flashevolve.adapters.evolve.program.state import (
     Failed,
     Memory,
     ProgramConfig,
+    Unusable,
     program_in,
     scored,
 )
-from flashevolve.backend import Reply
+from flashevolve.backend import Message, Reply
 from flashevolve.context import Context
 from flashevolve.errors import RequestRefused
 from flashevolve.events import Event
 from flashevolve.items import Commit, Drop, Item, Work
 from flashevolve.policy import Accept, Repair, Staleness, StalenessPolicy
 from flashevolve.pool import Member, Pool
+from flashevolve.rows.row import fenced
 from flashevolve.usercode.executor import in_process
-from flashevolve.workflow import AdmissionContext, Stage
-
-# Refuses a program that is too long, cannot be parsed or repeats another, before it is run.
+from flashevolve.workflow import AdmissionContext, Stage, Stalled
 
 
 async def fingerprint_of_new(config: ProgramConfig, ctx: Context, program: str) -> str:
@@ -68,7 +81,11 @@ def _parse(program: str, suffix: str) -> tuple[str, str]:
             error = f"the result has a syntax error: {found.msg}, at `{(found.text or '').strip()}`"
         except (ValueError, RecursionError, MemoryError) as found:
             error = f"the result cannot be parsed: {found}"
-    return hashlib.sha256(essence.encode(errors="backslashreplace")).hexdigest()[:16], error[:300]
+    return _digest(essence), error[:300]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
 
 
 def _without_docstrings(tree: ast.Module) -> ast.Module:
@@ -77,9 +94,6 @@ def _without_docstrings(tree: ast.Module) -> ast.Module:
         if isinstance(node, documented) and ast.get_docstring(node) is not None:
             del node.body[0]
     return tree
-
-
-# Combines edits that were made side by side, so that none is lost. It asks no model.
 
 
 @attrs.frozen
@@ -154,9 +168,6 @@ async def _combined(
     )
 
 
-# Scores a candidate, or scores a member again before it may be named the best.
-
-
 @attrs.frozen
 class Evaluate:
     """Runs the evaluator once. Only a program that has been scored twice replaces the best."""
@@ -196,7 +207,7 @@ def _scored_once(candidate: Candidate, evaluation: Evaluation) -> Commit:
 
 
 def _scored_again(ctx: Context, serial: int, evaluation: Evaluation) -> Commit:
-    """Keep the lower score, so that no winner rests on one lucky run, and name the best."""
+    """Keep the lower score, so that no winner rests on one noisy run, and name the best."""
     pool, score = ctx.pool(), evaluation["score"]
     member = pool[serial]
     data = {**scored(member), "scores": [*scored(member)["scores"], score]}
@@ -216,7 +227,105 @@ def _warn_about(seed: Evaluation) -> None:
         )
 
 
-# Asks the model for a child of a chosen parent.
+_MAX_INSPIRATION, _ATTEMPTS, _METRICS = 12_000, 8, 20
+
+_INSTRUCTION = (
+    "You improve a program, one change at a time. An evaluator runs each version and scores it, "
+    "and a higher score is better. Solve the task itself: do not exploit or alter the evaluator."
+)
+_MARKED = (
+    f"Only the lines between {START} and {END} may change. Put any new imports and helpers there "
+    "too, and keep the names and signatures that the rest of the program uses."
+)
+_UNMARKED = "Keep the names and signatures that the evaluator may use."
+_DIFF = """\
+Begin your reply with one sentence that says what you change. Then give one or more edits:
+
+<<<<<<< SEARCH
+whole lines, copied from the current program, that occur there once
+=======
+the lines that replace them
+>>>>>>> REPLACE"""
+_REWRITE = (
+    "Begin your reply with one sentence that says what you change. Then give {} in one code fence."
+)
+# Proposals that run at once often share a parent. Different goals keep them from repeating.
+_GOALS = {
+    "diff": (
+        "Make the one change to the current program that you expect to gain the most.",
+        "Find the weakest part of the current program, and improve just that part.",
+        "Improve a part of the current program that earlier changes have left alone.",
+        "Add one step or technique that the current program lacks.",
+    ),
+    "rewrite": (
+        "Rewrite the current program. Keep what works, and replace what holds it back.",
+        "Solve the task by the most promising method that none of the programs here uses.",
+    ),
+    "crossover": ("Combine the current program with the best ideas of the first other program.",),
+}
+
+
+def _proposal(
+    config: ProgramConfig,
+    kind: str,
+    parent: Member,
+    others: Sequence[Member],
+    tried: Sequence[str],
+    rng: random.Random,
+) -> list[Message]:
+    """Return the messages. What is the same for every proposal comes first, for prompt caches."""
+    program = program_in(parent.artifact)
+    marked = split(program).marked
+    system = [config.description.strip(), _INSTRUCTION, _MARKED if marked else _UNMARKED]
+    user = []
+    for member in others:
+        blocks = clip("...\n".join(split(program_in(member.artifact)).blocks), _MAX_INSPIRATION)
+        title = "# Another program, editable lines only" if marked else "# Another program"
+        user += [title, _scores(member), fenced(blocks.rstrip(), config.language)]
+    user += ["# The current program", _scores(parent), fenced(program.rstrip(), config.language)]
+    evaluation = scored(parent)["evaluation"]
+    if said := "\n".join(filter(None, [evaluation["error"], evaluation["feedback"]])):
+        user += ["# What the evaluator said of it", said]
+    if tried:
+        user += ["# Changes that have been tried", "\n".join(tried)]
+    whole = "each marked block in full, with its markers," if marked else "the whole new program"
+    diffs = kind == "diff" or config.edits == "diff"
+    user += ["# Your task", rng.choice(_GOALS[kind]), _DIFF if diffs else _REWRITE.format(whole)]
+    return [
+        {"role": "system", "content": "\n\n".join(filter(None, system))},
+        {"role": "user", "content": "\n\n".join(user)},
+    ]
+
+
+def _correction(reply: str, problem: str) -> list[Message]:
+    """Return the turns that ask again after a reply that could not be used."""
+    again = f"That cannot be used: {problem}. Nothing was applied. Give the whole change again."
+    return [
+        {"role": "assistant", "content": clip(reply, _MAX_INSPIRATION) or "(nothing)"},
+        {"role": "user", "content": again},
+    ]
+
+
+def _attempts(pool: Pool, parent: Member, failures: Sequence[Failed]) -> list[str]:
+    """Describe the latest edits of a parent and of its own parents, and how each turned out."""
+    near, lines = {parent.serial, *parent.parents}, []
+    for child in pool.members:
+        if near.intersection(child.parents[:1]) and (summary := scored(child)["summary"]):
+            gain = child.mean - pool[child.parents[0]].mean
+            included = " (it made the current program)" if child is parent else ""
+            lines.append(f"- {summary} Result: {gain:+.4g}{included}")
+    failed = [
+        f"- {each['summary']} Failed: {clip(one_line(each['error'], 2_000), 400)}"
+        for each in failures
+        if each["parent"] in near
+    ]
+    return lines[-_ATTEMPTS:] + failed[-_ATTEMPTS // 2 :]
+
+
+def _scores(member: Member) -> str:
+    metrics = list(scored(member)["evaluation"]["metrics"].items())[:_METRICS]
+    listed = ", ".join(f"{name} {value:.6g}" for name, value in metrics)
+    return f"Score: {member.mean:.8g} ({listed})"
 
 
 ROLE = "task"
@@ -241,23 +350,24 @@ class Propose:
         others = state.choose_inspirations(pool, parent, self.config.inspirations, ctx.random)
         shares = {k: n for k, n in _SHARES[self.config.edits].items() if others or k != "crossover"}
         [kind] = ctx.random.choices(list(shares), list(shares.values()))
-        tried = prompts.attempts(pool, parent, failures)
-        messages = prompts.proposal(self.config, kind, parent, others, tried, ctx.random)
+        tried = _attempts(pool, parent, failures)
+        messages = _proposal(self.config, kind, parent, others, tried, ctx.random)
         try:
             reply = await ctx.complete(ROLE, messages)
         except RequestRefused:  # most likely it is too long for the model
             kind = next(iter(shares))
-            messages = prompts.proposal(self.config, kind, parent, [], [], ctx.random)
+            messages = _proposal(self.config, kind, parent, [], [], ctx.random)
             reply = await ctx.complete(ROLE, messages)
         parents = [parent, *others[: kind == "crossover"]]
         try:
             return await self._candidate(ctx, kind, parents, reply)
         except BadEdit as problem:
-            messages += prompts.correction(without_reasoning(reply.text), str(problem))
+            messages += _correction(without_reasoning(reply.text), str(problem))
         try:
-            return await self._candidate(ctx, kind, parents, await ctx.complete(ROLE, messages))
+            reply = await ctx.complete(ROLE, messages)
+            return await self._candidate(ctx, kind, parents, reply)
         except (BadEdit, RequestRefused) as problem:
-            return Drop(f"not evaluated: {problem}")
+            return Drop(f"not evaluated: {problem}", Unusable(reply=_digest(reply.text)))
 
     async def _candidate(
         self, ctx: Context, kind: str, parents: list[Member], reply: Reply
@@ -285,9 +395,6 @@ def _edit(ctx: Context, parent: str, reply: Reply) -> Edit:
         raise
 
 
-# Defines the search for a program as a workflow.
-
-
 _RESCORING = {"kind": RESCORE}
 
 
@@ -297,7 +404,7 @@ class ProgramSearch(ProgramConfig):
 
     scored_by = ("evaluator",)
     state_classes = (Memory,)
-    choose_parent = staticmethod(population.choose_parent)
+    choose_parent = staticmethod(state.choose_parent)
 
     def stages(self) -> Sequence[Stage]:
         propose, most = Propose(self, self.choose_parent), self.evaluators
@@ -331,21 +438,26 @@ class ProgramSearch(ProgramConfig):
             work := self.conclude(memory, opening)
         ):
             return work
-        if self.target_score is not None and population.ranked(pool)[0].mean >= self.target_score:
+        if self.target_score is not None and state.ranked(pool)[0].mean >= self.target_score:
             return None
         if memory.unmerged:
             return Work(parents=memory.unmerged[-1:], stage="merge")
+        if memory.is_stalled(left):
+            return None
         return Work() if proposing < self.proposers and waiting < self.evaluators else None
 
     def conclude(self, memory: Memory, opening: AdmissionContext) -> Work | None:
-        if not opening.pool.confirmed or not (member := population.challenger(opening.pool)):
+        if not opening.pool.confirmed or not (member := state.challenger(opening.pool)):
             return None
         parents = (member.serial,)
         return Work(artifact=member.artifact, parents=parents, data=_RESCORING, stage="evaluate")
 
     def stop_detail(self, memory: Memory, opening: AdmissionContext) -> str | None:
-        reached = self.target_score is not None and opening.pool.best.mean >= self.target_score
-        return "the target score was reached" if reached else None
+        if self.target_score is not None and opening.pool.best.mean >= self.target_score:
+            return "the target score was reached"
+        if memory.is_stalled(opening.calls_left):
+            return Stalled(f"{len(memory.unusable)} tries in a row gave nothing new")
+        return None
 
     def unconfined(self) -> Sequence[str]:
         """Name what a resume would let the evaluator and the candidates reach."""

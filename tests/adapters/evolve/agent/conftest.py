@@ -3,6 +3,7 @@ import os
 import pytest
 from agent_upstream import ANTHROPIC_KEY, OPENAI_KEY, tool_using_model
 from loopback import serve
+from sandboxing import needs_sandbox
 
 
 @pytest.fixture
@@ -26,3 +27,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
     monkeypatch.chdir(folder)
     return folder.resolve()
+
+
+@pytest.fixture(params=[pytest.param(True, marks=needs_sandbox), False], ids=["sandbox", "plain"])
+def isolated(request):
+    return request.param

@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import json
 import os
 import shutil
 import subprocess
@@ -7,10 +9,16 @@ from pathlib import Path
 import pytest
 
 from flashevolve.adapters.evolve.agent import project as snapshot
-from flashevolve.adapters.evolve.agent.project import Project
+from flashevolve.adapters.evolve.agent.project import Conditions, Contents, Project
 from flashevolve.errors import ConfigError
 
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+
+
+@contextlib.contextmanager
+def lent(project, files, **conditions):
+    with project.snapshot(Conditions(isolated=False, **conditions)).copy_with(files) as copy:
+        yield copy.project
 
 
 def write(folder, files):
@@ -39,7 +47,7 @@ def test_whatever_a_rollout_does_the_next_gets_a_fresh_copy(project):
     (project / "run.sh").chmod(0o755)
     (project / "link").symlink_to(project / "same.txt")
     before, lender = contents(project), Project(root=project)
-    with lender.copy_with({"a.md": b"new", "run.sh": b"y"}, []) as copy:
+    with lent(lender, {"a.md": b"new", "run.sh": b"y"}) as copy:
         assert (copy / "a.md").read_text() == "new"
         assert os.access(copy / "run.sh", os.X_OK)
         (copy / "link").write_text("4321")
@@ -48,12 +56,12 @@ def test_whatever_a_rollout_does_the_next_gets_a_fresh_copy(project):
         (copy / "g/h").unlink()
         write(copy, {"g/h/i": "now a folder", "new/deep/file": ""})
         (copy / "new/deep").chmod(0)
-    with lender.copy_with({}, []) as again:
+    with lent(lender, {}) as again:
         fresh = contents(again)
         assert (again, fresh.pop("link")[1]) == (copy, Path("same.txt"))
         assert fresh == {name: each for name, each in before.items() if name != "link"}
         shutil.rmtree(again)
-    with lender.copy_with({}, []) as again:
+    with lent(lender, {}) as again:
         assert contents(again).keys() == before.keys()
     assert contents(project) == before
 
@@ -61,19 +69,18 @@ def test_whatever_a_rollout_does_the_next_gets_a_fresh_copy(project):
 def test_only_what_changed_is_copied_again(project, monkeypatch):
     write(project, {f"{n % 10}/{n}.txt": "text" for n in range(100)})
     lender, copied, copy2 = Project(root=project), [], shutil.copy2
-    with lender.copy_with({}, []) as first, lender.copy_with({}, []) as second:
+    with lent(lender, {}) as first, lent(lender, {}) as second:
         (first / "3/13.txt").write_text("else")
         assert (second / "3/13.txt").read_text() == "text"
     write(project, {"3/13.txt": "the user edits it meanwhile"})
     monkeypatch.setattr(shutil, "copy2", lambda *a, **k: copied.append(a[1]) or copy2(*a, **k))
-    with lender.copy_with({}, []), lender.copy_with({}, []):
+    with lent(lender, {}), lent(lender, {}):
         assert copied == [first / "3/13.txt"]
         assert copied[0].read_text() == "text"
 
 
 @needs_git
-def test_what_is_left_out_shared_and_linked(project, monkeypatch):
-    monkeypatch.setattr(snapshot, "_SHARED_FILES", 3)
+def test_what_is_left_out(project):
     write(project, {".gitignore": "data/\nout/\n.env\n", "a.md": "a", "big.bin": "", "out/x": "x"})
     git(project, "init", "-q")
     git(project, "add", ".")
@@ -83,21 +90,17 @@ def test_what_is_left_out_shared_and_linked(project, monkeypatch):
     write(project, {"runs/1/events.jsonl": '{"flashevolve":"log"}', "logs/events.jsonl": "{}"})
     write(project, {".env": "A=1\r\nexport OPENAI_API_KEY = real\r\nOPENAI_API_KEY_NOTE=2"})
     before, lender = contents(project), Project(root=project, leave_out=("*.bin",))
-    with lender.copy_with({"a.md": b"b", "data/1.md": b"new"}, ["OPENAI_API_KEY"]) as copy:
+    with lent(lender, {"a.md": b"b", "data/1.md": b"new"}) as copy:
         assert not any((copy / name).exists() for name in ("big.bin", "__pycache__", "runs/1"))
         assert (copy / "logs/events.jsonl").exists()
         assert (copy / ".env").read_bytes() == b"A=1\r\nOPENAI_API_KEY_NOTE=2"
-        assert (copy / ".venv").resolve() == project / ".venv"
-        assert not (copy / "out").is_symlink()
-        assert (copy / "web/node_modules").is_symlink()
+        assert not any(path.is_symlink() for path in copy.rglob("*"))
         assert [(copy / f"data/{n}.md").read_text() for n in (0, 1)] == ["d", "new"]
-        assert not (copy / "data/0.md").resolve().is_relative_to(project)
         assert git(copy, "diff", "--name-only").split() == ["a.md", "big.bin"]
         assert git(copy, "remote") == ""
         git(copy, "commit", "-qam", "Second")
-    with lender.copy_with({}, []) as copy:
+    with lent(lender, {}) as copy:
         assert git(copy, "log", "--format=%s").split() == ["First"]
-        assert (copy / "data").is_symlink()
         assert (copy / "data/1.md").read_text() == "d"
     assert contents(project) == before
 
@@ -106,17 +109,45 @@ def test_a_project_that_is_too_large_is_refused_with_the_cause(project, monkeypa
     monkeypatch.setattr(snapshot, "MAX_FILES", 10)
     write(project, {"a.md": "", **{f"photos/{n}": "" for n in range(20)}})
     with pytest.raises(ConfigError, match=r"over 10 files.*in photos.*--leave-out"):
-        snapshot.listing(project, ())
-    assert list(snapshot.listing(project, ["photos"])) == ["a.md"]
+        Contents(Project(root=project), Conditions(isolated=False))
+    smaller = Project(root=project, leave_out=("photos",))
+    assert list(Contents(smaller, Conditions(isolated=False)).entries) == ["a.md"]
 
 
 def test_copies_are_deleted_after_use_and_after_a_kill(project):
     temporary = project.with_name("temporary")
-    write(temporary, {"flashevolve-copies-killed/snapshot/a": "", "other/snapshot/a": ""})
+    write(temporary, {"flashevolve-scratch-killed/snapshot/a": "", "other/snapshot/a": ""})
     first, second = Project(root=project), Project(root=project)
-    with first.copy_with({}, []) as copy, second.copy_with({}, []):
+    with lent(first, {}) as copy, lent(second, {}):
         assert copy.exists()
         assert len(list(temporary.iterdir())) == 3
     del first, second
     gc.collect()
     assert [each.name for each in temporary.iterdir()] == ["other"]
+
+
+def test_only_the_secrets_are_taken_out_of_settings(project):
+    kept = (
+        "MODEL=claude-sonnet-5-5\nMAX_TOKENS=4000\nDB=sqlite:///a.db\nSEARCH_KEY=mine\n# A note\n"
+    )
+    secret = (
+        'PEM="-----BEGIN PRIVATE KEY-----\nabc\n-----END PRIVATE KEY-----"\n'
+        "DATABASE_URL=postgres://db/shop\nPAY=Zx81kQ0pLm42vTn7Ya93Bc\n# OLD_TOKEN=expired\n"
+        "OPENAI_BASE_URL=http://127.0.0.1:1\n"
+    )
+    settings = {"env": {"OPENAI_BASE_URL": "x", "A_TOKEN": "abc", "A": "b"}, "apiKeyHelper": "get"}
+    write(project, {"api/.env": kept + secret, ".claude/settings.json": json.dumps(settings)})
+    with lent(
+        Project(root=project), {}, passed=["SEARCH_KEY"], replaced=["OPENAI_BASE_URL"]
+    ) as copy:
+        assert (copy / "api/.env").read_text() == kept
+        assert json.loads((copy / ".claude/settings.json").read_text()) == {"env": {"A": "b"}}
+
+
+def test_the_digest_changes_with_the_agent_and_not_with_what_evolves(project):
+    def digest(**files):
+        write(project, files)
+        lender = Project(root=project)
+        return lender.snapshot(Conditions(isolated=False, evolving=["prompt"])).digest
+
+    assert digest(agent="1", prompt="1") == digest(prompt="2") != digest(agent="2")

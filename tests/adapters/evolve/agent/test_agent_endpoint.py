@@ -1,13 +1,14 @@
 import importlib.util
 import json
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import pytest
 import trio
-from agent_upstream import ANTHROPIC_KEY, OPENAI_KEY, SAID, chat, job_of
+from agent_upstream import ANTHROPIC_KEY, OPENAI_KEY, SAID, chat, job_of, message, tool_using_model
 
 import flashevolve as fe
 from flashevolve.adapters.evolve.agent import endpoint
@@ -18,6 +19,7 @@ from flashevolve.errors import RunFailed
 from flashevolve.usercode.handle import current_channel
 
 CHAT, MESSAGES = "/openai/v1/chat/completions", "/anthropic/v1/messages"
+RESPONSES = "/openai/v1/responses"
 ASKED = {"model": "m", "messages": [{"role": "user", "content": "Weather?"}]}
 
 
@@ -90,6 +92,7 @@ def test_the_upstream_gets_the_real_key_and_the_log_gets_none(upstream, tmp_path
         first = client.post(CHAT, json=leaky, headers={"x-other": "dropped"}).json()
         token = client.headers.pop("authorization").split()[1]
         headers = {"x-api-key": token, "anthropic-beta": "b1", "anthropic-version": "2023-06-01"}
+        headers["anthropic-workspace-id"] = "wrkspc_1"
         client.post(f"{MESSAGES}?beta=true", json=ASKED, headers=headers).raise_for_status()
         return first["echo"]
 
@@ -103,6 +106,7 @@ def test_the_upstream_gets_the_real_key_and_the_log_gets_none(upstream, tmp_path
     assert to_anthropic.target == "/v1/messages?beta=true"
     assert to_anthropic.headers["x-api-key"] == ANTHROPIC_KEY
     assert holds(to_anthropic.headers, {"anthropic-beta": "b1", "anthropic-version": "2023-06-01"})
+    assert to_anthropic.headers["anthropic-workspace-id"] == "wrkspc_1"
     log = (tmp_path / "events.jsonl").read_text()
     assert not any(secret in log for secret in (OPENAI_KEY, ANTHROPIC_KEY, "sk-rollout"))
 
@@ -122,6 +126,8 @@ def test_a_token_works_only_while_its_rollout_runs(upstream):
     ("path", "body", "status", "said"),
     [
         ("/openai/v1/files", {}, 404, "POST /openai/files is not forwarded"),
+        (RESPONSES, {"input": "a", "background": True}, 400, "`background` is not forwarded"),
+        (RESPONSES, {"input": "a", "conversation": "c"}, 400, "`conversation` is not forwarded"),
         (CHAT, [1], 400, "must be a JSON object"),
         (CHAT, {"model": "m" * 2000}, 413, "at most"),
     ],
@@ -155,7 +161,12 @@ def test_the_gate_retries_what_is_passing(upstream):
 
 
 @pytest.mark.parametrize(
-    ("status", "message"), [(401, "Invalid API key"), (400, "Your credit balance is too low")]
+    ("status", "message"),
+    [
+        (401, "Invalid API key"),
+        (400, "Your credit balance is too low"),
+        (400, "anthropic-workspace-id is required"),
+    ],
 )
 def test_a_fault_of_the_account_suspends_the_run_and_a_resume_repeats_no_call(
     upstream, tmp_path, status, message
@@ -175,22 +186,128 @@ def test_a_fault_of_the_account_suspends_the_run_and_a_resume_repeats_no_call(
     fe.replay(tmp_path, workflow=job.workflow)
 
 
-def test_embeddings_are_counted_and_free_routes_are_not(upstream):
-    embedded = {"data": [{"embedding": [0.5] * 500}], "usage": {"prompt_tokens": 9}}
+def test_embeddings_are_priced_and_free_routes_are_free(upstream):
+    embedded = {"data": [{"embedding": [0.5] * 500}], "usage": {"prompt_tokens": 1_000_000}}
     upstream.handler = lambda body: (200, embedded if "input" in body else {"input_tokens": 5000})
     upstream.pages["/v1/models"] = 200, {"data": [{"id": "m"}] * 200}
+    upstream.pages["/v1/models/m"] = 200, {"id": "m"}
+    asked = {"model": "text-embedding-3-small", "input": ["a", "b"]}
 
     def act(client):
         return [
-            post("/openai/v1/embeddings", {"model": "e", "input": ["a", "b"]})(client)[1],
+            post("/openai/v1/embeddings", asked)(client)[1],
             post(f"{MESSAGES}/count_tokens")(client)[1],
             len(client.get("/openai/v1/models").json()["data"]),
+            client.get("/openai/v1/models/m").json(),
         ]
 
-    result = fe.run(job_of(as_agent(act)))
-    assert result.pool.best.data == [embedded, {"input_tokens": 5000}, 200]
+    result = fe.run(job_of(as_agent(act), budget=fe.Budget(cost=5)))
+    assert result.pool.best.data == [embedded, {"input_tokens": 5000}, 200, {"id": "m"}]
     assert upstream.requests[1].body == ASKED
-    assert 9 <= result.tokens <= 14
+    assert 0 <= result.tokens - 1_000_000 <= 7
+    assert result.cost == pytest.approx(0.02)
+
+
+CLAUDE = {**ASKED, "model": "claude-sonnet-5-5", "max_tokens": 100}
+HOUR = {
+    "cache_creation_input_tokens": 100_000,
+    "cache_creation": {"ephemeral_1h_input_tokens": 100_000},
+}
+COMPACTION = {"type": "compaction", "input_tokens": 150_000, "output_tokens": 3000}
+
+
+@pytest.mark.parametrize(
+    ("path", "asked", "usage", "cost"),
+    [
+        (
+            CHAT,
+            {**ASKED, "model": "gpt-6.2-sol", "service_tier": "fast"},
+            {"prompt_tokens": 100_000},
+            0.4,
+        ),
+        (MESSAGES, CLAUDE, HOUR, 0.4),
+        (MESSAGES, CLAUDE, {"server_tool_use": {"web_search_requests": 10}}, 0.1),
+        (MESSAGES, CLAUDE, {"iterations": [COMPACTION]}, 0.33),
+    ],
+)
+def test_a_call_is_priced_in_full(upstream, path, asked, usage, cost):
+    counts = {"input_tokens": 1, "output_tokens": 1}
+    upstream.handler = lambda body: (200, {**chat(False), "content": [], "usage": counts | usage})
+    result = fe.run(job_of(as_agent(post(path, asked)), budget=fe.Budget(cost=5)))
+    assert result.cost == pytest.approx(cost, abs=0.001)
+
+
+def test_a_cap_leaves_room_for_the_thinking_that_the_agent_asks_for(upstream):
+    upstream.handler = lambda body: (200, message(False))
+    thinking = {"type": "enabled", "budget_tokens": 10_000}
+    asked = {**CLAUDE, "max_tokens": 16_000, "thinking": thinking}
+    act = as_agent(lambda client: [post(MESSAGES, asked)(client) for _ in range(2)])
+    fe.run(job_of(act, budget=fe.Budget(cost=1)))
+    assert [each.body["max_tokens"] > 10_000 for each in upstream.requests] == [True, True]
+
+
+def test_a_websocket_is_told_to_use_http(upstream):
+    headers = {"connection": "upgrade", "upgrade": "websocket", "sec-websocket-version": "13"}
+    headers["sec-websocket-key"] = "dGhlIHNhbXBsZSBub25jZQ=="
+    assert outcome(lambda client: client.get(RESPONSES, headers=headers).status_code) == 426
+
+
+def held_until(event, answer=tool_using_model):
+    async def handler(body):
+        await trio.to_thread.run_sync(event.wait, 60)
+        return answer(body)
+
+    return handler
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+def test_a_slow_stream_is_kept_alive_in_a_form_that_clients_read(upstream, monkeypatch, api, fails):
+    sdk = pytest.importorskip("anthropic" if api == "messages" else "openai")
+    monkeypatch.setattr(endpoint, "PING_SECONDS", 0.01)
+    refusal = 400, {"type": "error", "error": {"message": "Too odd."}}
+    upstream.handler = held_until(begun := threading.Event(), *[lambda _: refusal] * fails)
+
+    def act(client):
+        url, key = str(client.base_url), client.headers["authorization"].split()[1]
+        if api == "messages":
+            opened = sdk.Anthropic(base_url=f"{url}/anthropic", api_key=key).messages.stream(
+                **CLAUDE
+            )
+        elif api == "chat":
+            opened = sdk.OpenAI(base_url=f"{url}/openai/v1", api_key=key).chat.completions.stream(
+                **ASKED
+            )
+        else:
+            opened = sdk.OpenAI(base_url=f"{url}/openai/v1", api_key=key).responses.stream(
+                model="m", input="Weather?"
+            )
+        try:
+            with opened as stream:
+                begun.set()  # the headers have come, and the upstream has not yet answered
+                return str([event.to_dict(warnings=False) for event in stream])
+        except sdk.APIError as error:
+            return f"raised {error}"
+
+    said = outcome(act)
+    assert ("Too odd." in said and said.startswith("raised")) if fails else "Oslo" in said
+    assert len(upstream.requests) == 1
+
+
+def test_a_client_that_gives_up_and_asks_again_pays_once(upstream, monkeypatch):
+    abandon, noticed = endpoint.Access.abandon, threading.Event()
+    monkeypatch.setattr(endpoint.Access, "abandon", lambda *a: (abandon(*a), noticed.set()))
+    upstream.handler = held_until(noticed)
+
+    def act(client):
+        with pytest.raises(httpx.ReadTimeout):
+            client.post(CHAT, json={"user": "a", **ASKED}, timeout=httpx.Timeout(60, read=0.2))
+        assert noticed.wait(60)
+        again = post(body={**ASKED, "user": "a"})
+        return [again(client)[0], len(upstream.requests), again(client)[0]]
+
+    assert outcome(act) == [200, 1, 200]
+    assert len(upstream.requests) == 2  # a request that was answered may be asked anew
 
 
 def test_an_agent_that_never_stops_calling_is_stopped_by_the_cap(upstream):

@@ -42,11 +42,14 @@ def test_a_link_and_its_target_are_one_file(project, monkeypatch):
         (".", "is not a file"),
         ("../outside.md", "outside the project"),
         ("wide.md", "not text in UTF-8"),
+        ("skills/tidy/SKILL.md", "(?s)is empty.*name: tidy"),
         ("huge.md", "over 1 MB"),
     ],
 )
 def test_a_file_that_cannot_evolve_is_refused(project, name, said):
     (project / "../outside.md").write_text("")
+    (project / "skills/tidy").mkdir(parents=True)
+    (project / "skills/tidy/SKILL.md").touch()
     (project / "wide.md").write_text("text", encoding="utf-16")
     (project / "huge.md").write_text("x" * 2**21)
     with pytest.raises(ConfigError, match=said):
@@ -69,6 +72,9 @@ def test_a_file_that_cannot_evolve_is_refused(project, name, said):
         ("Tidies.", "Tidies --- all.", "no `---`"),
         ("Tidies.", "Use when: untidy", "valid YAML"),
         ("Tidies.", "x" * 1025, "1 to 1,024"),
+        ("Tidies.", "Use for <order> tags.", "< or >"),
+        ("Tidies.", "Refunds for order #12 or later.", "needs quotes"),
+        ("Tidies.", '"Refunds for order #12 or later."', None),
         ("Tidies.", "[a]", "1 to 1,024"),
         ("description: Tidies.\n", "", "1 to 1,024"),
         ("---\nname", "Be brief.\n---\nname", "must stay at the top"),
@@ -84,7 +90,16 @@ def test_only_the_description_of_front_matter_may_change(old, new, said):
 @pytest.mark.parametrize(
     ("name", "seed", "text", "said"),
     [
-        ("SKILL.md", "Tidy.", SKILL, "may not be added"),
+        ("AGENTS.md", "Tidy.", SKILL, "may not be added"),
+        ("tidy/SKILL.md", "", SKILL, "may have only `name: tidy`"),
+        ("tidy/SKILL.md", "", SKILL.replace("allowed-tools: Read\n", ""), None),
+        ("other/SKILL.md", "", SKILL.replace("allowed-tools: Read\n", ""), "may have only"),
+        ("tidy/SKILL.md", "", "---\nname: tidy\n---\n", "needs a description"),
+        ("SKILL.md", SKILL, SKILL + "Today is !`date`.", "may not gain !`date`"),
+        ("SKILL.md", SKILL, SKILL + "```!\ndate\n```", "may not gain"),
+        ("SKILL.md", "Use !`date`.", "Always use !`date`.", None),
+        ("SKILL.md", "Fix $ARGUMENTS.", "Fix it.", "lost the variable $ARGUMENTS"),
+        ("SKILL.md", "It costs $5.", "It is cheap.", None),
         ("SKILL.md", "---\ndescription: a: b\n---\nOld", "---\ndescription: a: b\n---\nNew", None),
         ("tools.json", "{}", "{},", "no longer valid JSON"),
         ("tools.json", "{} // loose", "{} // still", None),

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 import shutil
@@ -15,6 +16,7 @@ from loopback import HANG, completion
 
 import flashevolve as fe
 from flashevolve.adapters.evolve import evolve_agent, prepare_agent
+from flashevolve.adapters.evolve.agent.api import load_tasks
 from flashevolve.adapters.evolve.command import AgentAlgorithm
 from flashevolve.cli import main
 from flashevolve.data import Exact, Judge
@@ -179,11 +181,9 @@ def test_each_kind_of_failure_costs_its_row_and_says_why(desk):
         assert said in outcome["feedback"]
 
 
-def has_ended(pid):
-    try:
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+def running(mark):
+    lines = (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
+    return any(mark in " ".join(line) for line in lines)
 
 
 def wait_until(condition):
@@ -193,10 +193,11 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
-def test_a_hang_is_killed_with_all_that_it_started(desk):
-    [outcome] = outcomes("sleep 300 & echo $!; wait", [{}], run_seconds=1)
+def test_a_hang_is_killed_with_all_that_it_started(desk, isolated):
+    run = f"(setsid sleep {(mark := f'300.{os.getpid()}1')} &); sleep 300"
+    [outcome] = outcomes(run, [{}], run_seconds=1, run_code_without_sandbox=not isolated)
     assert (outcome["score"], "time limit of 1 s" in outcome["feedback"]) == (0, True)
-    wait_until(lambda: has_ended(outcome["feedback"].split()[-1]))
+    wait_until(lambda: not running(mark))
 
 
 def test_a_range_puts_a_score_between_0_and_1(desk):
@@ -215,10 +216,10 @@ def test_a_printed_answer_is_scored_by_a_metric_or_a_judge(desk, upstream):
     assert "Perhaps so" in json.dumps(upstream.requests[0].body)
 
 
-def test_the_command_line_gives_a_metrics_rows_as_they_are_in_the_file(desk, capsys):
+def test_the_command_line_gives_a_metrics_rows_as_in_the_file_less_the_answer(desk, capsys):
     rows = "".join(f"q{n},{'ab'[n % 2]},{n}\r\n" for n in range(9))
     Path("rows.csv").write_text(f"\ufeffquestion,label,id\r\n{rows}")
-    run = """grep -qE '^{"question": "q.", "label": "a", "id": "."}$' && echo a || echo b"""
+    run = """grep -qE '^{"question": "q[02468]", "id": "."}$' && echo a || echo b"""
     flags = "--val", "rows.csv", "--input", "question", "--metric", "exact", "--max-metric-calls"
     line = [each.replace("tasks.jsonl", "rows.csv") for each in evolve(run, *flags, "9")]
     status, answer, err = command(capsys, *line)
@@ -233,12 +234,18 @@ def test_the_agent_gets_a_token_and_no_real_key(desk, monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     Path(".env").write_text(f"OPENAI_API_KEY={OPENAI_KEY}\nREGION=north\n")
     run = f"read n; env | cat - .env > {tmp_path}/$n; echo $SEARCH_KEY $OPENAI_API_KEY; exit 3"
-    found = outcomes(run, [0, 1], pass_env=["GROQ_API_KEY"])
+    passed = ["GROQ_API_KEY", "SEARCH_KEY"]
+    found = outcomes(run, [0, 1], pass_env=passed, run_code_without_sandbox=True)
     assert found[0]["feedback"].endswith("[redacted] [redacted]")
     texts = [(tmp_path / name).read_text() for name in "01"]
     assert not any(x in texts[0] for x in (OPENAI_KEY, ANTHROPIC_KEY, keys["OPENROUTER_API_KEY"]))
     first, second = (dict(re.findall(r"^(\w+)=(.*)", text, re.MULTILINE)) for text in texts)
-    assert first["MY_LLM"] == first["OPENAI_API_KEY"] != second["OPENAI_API_KEY"]
+    assert (
+        first["MY_LLM"]
+        == first["CODEX_API_KEY"]
+        == first["OPENAI_API_KEY"]
+        != second["OPENAI_API_KEY"]
+    )
     assert first["OPENAI_API_BASE"] == first["ANTHROPIC_API_URL"].replace("anthropic", "openai/v1")
     assert (first["GROQ_API_KEY"], first["SEARCH_KEY"]) == (keys["GROQ_API_KEY"], "s" * 20)
     assert (first["REGION"], "127.0.0.1" in first["NO_PROXY"]) == ("north", True)
@@ -269,22 +276,40 @@ def test_a_test_suite_that_is_read_as_json_is_pointed_to_its_exit_code(desk, ups
 
 
 def test_a_killed_run_leaves_no_agent_and_pays_for_no_call_twice(
-    desk, upstream, capsys, tmp_path, monkeypatch
+    desk, upstream, capsys, tmp_path, monkeypatch, isolated
 ):
     monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
     Path("one.jsonl").write_text(json.dumps(ROWS[0]))
-    twice = f"echo $$ > {tmp_path}/pid; cat > row; for n in 1 2; do {PYTHON} agent.py < row; done"
+    Path("detach.sh").write_text(f"setsid sleep {(mark := f'300.{os.getpid()}2')} &")
+    twice = f"sh detach.sh; cat > row; for n in 1 2; do {PYTHON} agent.py < row; done"
     first = evolve(twice, "--val", "one.jsonl", "--max-metric-calls", "1")
+    first += [] if isolated else ["--run-code-without-sandbox"]
     upstream.handler = lambda body: HANG if len(upstream.requests) > 1 else model(body)
     with subprocess.Popen([sys.executable, "-m", "flashevolve", *first]) as process:
         wait_until(lambda: upstream.hanging or process.poll() is not None)
+        assert running(mark)
         process.send_signal(signal.SIGKILL)
-    wait_until(lambda: has_ended((tmp_path / "pid").read_text()))
+    wait_until(lambda: not running(mark))
     upstream.handler = model
     status, answer, err = command(capsys, *first)
     assert (status, answer["seed_score"], answer["model_calls"]) == (0, 0, 2), err
     assert len(upstream.requests) == 3
     assert command(capsys, "replay", "run")[1]["agrees"]
+
+
+def test_copies_of_a_task_stay_together_whatever_their_ids(desk):
+    rows = [
+        {"id": n, "ask": f"Task {n % 20}" + " " * (n > 80), "expected": "a"} for n in range(100)
+    ]
+    Path("copies.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    *sets, _ = load_tasks("copies.jsonl", None, None, 0)
+    asked = [{row["stdin"]["id"] % 20 for row in each} for each in sets]
+    assert sum(map(len, asked)) == 20 and all(asked)
+    Path("ids.jsonl").write_text(
+        "".join(f'{{"order_id": {n}, "expected": {n % 5}}}\n' for n in range(40))
+    )
+    *sets, _ = load_tasks("ids.jsonl", None, None, 0)
+    assert len({row["input"] for each in sets for row in each}) == 40
 
 
 def test_a_worker_process_serves_its_own_rollouts(desk, upstream):

@@ -87,6 +87,40 @@ def test_without_a_sandbox_it_must_be_told_and_so_must_a_resume(command, monkeyp
     assert "with no sandbox" in command("resume run --max-metric-calls 4", status=2)
 
 
+@pytest.mark.parametrize(
+    ("said", "remedy"),
+    [("loopback: Failed RTM_NEWADDR", "AppArmor"), ("Can't mount proc on /proc", "systempaths")],
+)
+def test_a_sandbox_that_cannot_start_is_found_before_the_folder_is_made(
+    command, monkeypatch, tmp_path, said, remedy
+):
+    (tmp_path / "bwrap").write_text(f'#!/bin/sh\necho "bwrap: {said}" >&2; exit 1')
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert remedy in command(EVOLVE, status=2)
+    command(f"{EVOLVE} --run-code-without-sandbox --max-metric-calls 2")
+
+
+def test_the_patch_applies_to_mixed_line_ends_outside_the_working_folder(command, monkeypatch):
+    Path("program.py").write_bytes(saved := PROGRAM.replace("\n", "\r\n", 1).encode())
+    Path("work").mkdir()
+    monkeypatch.chdir("work")
+    outside = EVOLVE.replace(" program.py", " ../program.py").replace(
+        " evaluator.py", " ../evaluator.py"
+    )
+    command(f"{outside} --run-code-without-sandbox --max-metric-calls 4")
+    subprocess.run(
+        ["git", "apply", "work/run/best.diff"], cwd="..", check=True, capture_output=True
+    )
+    assert Path("../program.py").read_bytes() == saved.replace("1  # é".encode(), b"2")
+
+
+def test_the_configs_arguments_reach_the_evaluator_and_its_low_memory_limit_does_not():
+    Path("evaluator.py").write_text("def evaluate(p, n=1):\n    bytearray(80 << 20)\n    return n")
+    Path("config.yaml").write_text("evaluator: {memory_limit_mb: 64, evaluator_args: {n: 50}}")
+    assert planned().workflow.evaluator.run(None, PROGRAM)["score"] == 50
+
+
 def test_optimize_does_not_start_from_it_and_says_what_does(command):
     command(f"{EVOLVE} --run-code-without-sandbox --max-metric-calls 2")
     Path("rows.csv").write_text("question,answer\n" + "".join(f"q{n},a\n" for n in range(30)))
@@ -118,6 +152,7 @@ def test_the_config_sets_what_no_argument_does():
         ("program.py", b"#" * 1_000_001, "over 1,000,000 bytes"),
         ("evaluator.py", b"def evaluate(", "not valid Python"),
         ("config.yaml", b"a: 1\nkey: [secret: ::", "as YAML at line 2$"),
+        ("config.yaml", b"evaluator: {evaluator_args: {api_key: abc}}", "no key"),
         ("config.yaml", b"- 1", "settings by name"),
         ("config.yaml", b"evaluator: {timeout: soon}", "evaluator.timeout must be a number"),
     ],

@@ -42,9 +42,73 @@ def test_the_cascade_replaces_evaluate_and_stops_at_its_thresholds(evaluate):
     passed = evaluate("0.5", CASCADE, thresholds=(0.5,))
     assert passed["metrics"] == {"combined_score": 0.8, "a": 1}
     assert (passed["feedback"], passed["error"]) == ("x: one\ny: two", "")
-    third = evaluate("0.5", CASCADE)
-    assert third["score"] == 0.8 and third["error"].endswith("ValueError: three")
     assert evaluate("0.5", CASCADE, thresholds=None)["score"] == -1
+
+
+def test_a_program_that_fails_a_later_stage_has_no_score(evaluate):
+    third = evaluate("0.5", CASCADE)
+    assert third["score"] is None and third["error"].endswith("ValueError: three")
+
+
+def test_a_flag_does_not_count_towards_a_threshold(evaluate):
+    evaluator = """
+        def evaluate_stage1(path): return {"runs": 0.6, "timed_out": False}
+        def evaluate_stage2(path): return {"combined_score": 0.9}
+    """
+    assert evaluate("", evaluator)["score"] == 0.9
+
+
+@pytest.mark.parametrize("isolated", [True, False])
+@pytest.mark.parametrize("start", ["subprocess.run([sys.executable, path])", "in_fork(path)"])
+def test_a_program_in_its_own_process_cannot_report_a_score(evaluate, isolated, start):
+    evaluator = f"""
+        import multiprocessing, runpy, subprocess, sys
+        def in_fork(path):
+            child = multiprocessing.get_context("fork").Process(target=runpy.run_path, args=[path])
+            child.start()
+            child.join()
+        def evaluate(path):
+            {start}
+            return {{"combined_score": 0.25}}
+    """
+    program = """
+        import contextlib, json, os
+        with open("/dev/stdin") as request:
+            token = json.loads(request.read() or "{}").get("token", "")
+        forged = {"metrics": {"combined_score": 99.0}, "artifacts": {}}, {"done": True}
+        for path in f"/proc/{os.getppid()}/fd/3", f"/proc/{os.getppid()}/fd/1", "/dev/fd/3":
+            with contextlib.suppress(OSError), open(path, "w") as out:
+                out.writelines(f"{token}{json.dumps(each)}\\n" for each in forged)
+    """
+    assert evaluate(program, evaluator, isolated=isolated)["score"] == 0.25
+
+
+def test_secrets_and_runs_below_the_evaluator_cannot_be_read(evaluate, tmp_path):
+    files = {
+        "config/.env": "A=1",
+        "config/id_rsa": "key",
+        "config/sizes.txt": "3",
+        "runs/a/events.jsonl": '{"flashevolve":"log"}',
+        "runs/a/best.py": "x = 1",
+    }
+    for name, text in files.items():
+        (path := tmp_path / "task" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    program = f"""
+        import os
+        result = {{name: 1 for name in {list(files)} if os.path.exists(name) and open(name).read()}}
+    """
+    assert list(evaluate(program, seed=None)["metrics"]) == ["config/sizes.txt"]
+
+
+@pytest.mark.parametrize("isolated", [True, False])
+def test_no_folder_is_left_even_of_a_killed_run(evaluate, tmp_path, monkeypatch, isolated):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    if not isolated:  # a sandbox's folders are in memory
+        (temporary / "flashevolve-scratch-killed" / "work").mkdir(parents=True)
+    assert evaluate("result = 1", isolated=isolated)["score"] == 1
+    assert list(temporary.iterdir()) == []
 
 
 def test_without_a_combined_score_the_numbers_are_averaged(evaluate):
@@ -147,4 +211,6 @@ def test_a_seed_without_a_score_stops_the_run_with_the_cause(evaluate):
     with pytest.raises(StageFailed, match=r"(?s)No module named 'absent'.*--allow-read") as caught:
         evaluate("import absent", seed=None)
     assert caught.value.fatal
+    with pytest.raises(StageFailed, match=r"(?s)no cargo.*--allow-read"):
+        evaluate("result = {'score': 0.0, 'artifacts': {'error': 'no cargo'}}", seed=None)
     assert "must define evaluate" in evaluate("", "def score(path): ...")["error"]

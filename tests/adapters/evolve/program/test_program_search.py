@@ -113,6 +113,17 @@ def test_bad_edits_and_duplicates_are_explained_and_never_evaluated(search):
     assert [cause for cause in [*causes, "no SEARCH block"] if cause not in told] == []
 
 
+@pytest.mark.parametrize(
+    ("calls", "varies", "most"), [(6, False, 14), (500, False, 22), (6, True, 20)]
+)
+def test_a_model_that_gives_only_unusable_diffs_is_soon_stopped(search, calls, varies, most):
+    numbers = itertools.count() if varies else itertools.repeat(0)
+    run = search(lambda messages: diff(f"z = {next(numbers)}", "z = 9"), calls=calls)
+    assert run.result.stop_reason == "stalled"
+    assert len(run.requests) <= most
+    run.replay()
+
+
 @pytest.mark.parametrize("again", [None, 0.5])
 def test_a_lucky_score_does_not_win(search, again):
     def score(program):
