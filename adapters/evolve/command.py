@@ -15,9 +15,9 @@ from flashevolve.adapters.evolve.agent.api import (
     FORMAT,
     ROLLOUTS,
     RUN_SECONDS,
-    AgentEvaluation,
     AgentResult,
     Sets,
+    held_out_task,
     load_tasks,
     prepare_agent,
     with_records,
@@ -38,6 +38,7 @@ from flashevolve.history.result_format import ResultFormat
 from flashevolve.models.model import Model
 from flashevolve.pool import Artifact
 from flashevolve.result import Result
+from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
 
@@ -168,8 +169,7 @@ class AgentAlgorithm(Algorithm):
         return [role for role in roles if role.startswith("agent-")]
 
     def scoring(self, workflow: Any, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
-        task = attrs.evolve(workflow.task, train=[], val=list(rows))
-        return AgentEvaluation(seed=artifact, task=task)
+        return Evaluation(seed=artifact, task=held_out_task(workflow.task, rows))
 
     def result_format(self, workflow: Workflow) -> ResultFormat:
         return FORMAT

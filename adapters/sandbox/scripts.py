@@ -61,7 +61,7 @@ def run_supervised(
     isolated, script, closed = mounts is not None, Path(supervisor.__file__), call_closed()
     start = [PYTHON, "-I", "-S", str(script), str(int(isolated)), str(memory_mb << 20)]
     if mounts is not None:
-        needed = read_only(map(Path, (*_SYSTEM, sys.base_prefix, PYTHON, script)))
+        needed = read_only(map(Path, (*_SYSTEM, sys.base_prefix, PYTHON, str(script))))
         start[:0] = bubblewrap(in_order({**needed, **mounts}), str(folder), network=network)
     ours, theirs = os.pipe()
     with os.fdopen(ours, "rb", buffering=0) as pipe, selectors.DefaultSelector() as selector:

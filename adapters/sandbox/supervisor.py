@@ -16,6 +16,7 @@ import resource
 import signal
 import sys
 import threading
+from collections.abc import Sequence
 
 OVER_MEMORY, OVER_PROCESSES = 124, 125  # exit statuses
 MAX_PROCESSES = 256
@@ -85,7 +86,7 @@ def _in_files() -> int:
     return sum((each.f_blocks - each.f_bfree) * each.f_frsize for each in folders)
 
 
-def _in_process(process: str, figures: list[tuple[str, ...]]) -> int:
+def _in_process(process: str, figures: Sequence[Sequence[str]]) -> int:
     """Return its bytes by the first figure that it lets us read."""
     for file, *fields in figures:
         with contextlib.suppress(OSError):

@@ -19,7 +19,7 @@ CLASSES: Mapping[str, str] = {
     "flashevolve.adapters.ace.generator:Generator": "adapters.ace.generator:Generator",
     "flashevolve.adapters.ace.workflow:Ace": "adapters.ace.workflow:Ace",
     "flashevolve:playbook-task": "adapters.ace.workflow:PlaybookTask",
-    "flashevolve:agent-evaluation": "adapters.evolve.agent.api:AgentEvaluation",
+    "flashevolve:agent-evaluation": "scoring.evaluation:Evaluation",
     "flashevolve:agent-search": "adapters.evolve.agent.api:AgentSearch",
     "flashevolve:agent-edit-search": "adapters.evolve.agent.api:AgentSearch",
     "flashevolve:agent-file-check": "adapters.evolve.agent.files:FileCheck",

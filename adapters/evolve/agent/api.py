@@ -49,7 +49,6 @@ from flashevolve.rows.row import is_chat
 from flashevolve.rows.table import Table, is_answer_name, listing, name_key
 from flashevolve.runtime import host
 from flashevolve.runtime.job import Job
-from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.search.workflow import EditSearch
 from flashevolve.tasks.guards import warn_if_too_long
 from flashevolve.tasks.preparing import one_or_more, staleness_policy, taking
@@ -181,7 +180,7 @@ def _unanswered(record: Json, row: Json) -> Json:
     """Cut each conversation in a record short of the reply that is the row's answer."""
 
     def cut(cell: Json) -> Json:
-        if not row["answer"] or not is_chat(cell):
+        if not row.get("answer") or not is_chat(cell):
             return cell
         turns: Json = as_structure(cell)
         answer = json.dumps(row["answer"])[1:-1]
@@ -225,21 +224,8 @@ class AgentSearch(EditSearch):
     """Searches for edits to an agent's files."""
 
     def unconfined(self) -> Sequence[str]:
-        return _command_of(self.task)
-
-
-@attrs.frozen(kw_only=True)
-class AgentEvaluation(Evaluation):
-    """Scores one version of an agent's files on held-out rows."""
-
-    def unconfined(self) -> Sequence[str]:
-        return _command_of(self.task)
-
-
-def _command_of(task: object) -> list[str]:
-    assert isinstance(task, AgentTask)
-    runner = task.runner
-    return [f"the command `{runner.command_line}`, in copies of {runner.project.root}"]
+        assert isinstance(self.task, AgentTask)
+        return self.task.unconfined()
 
 
 def prepare_agent(
@@ -316,7 +302,7 @@ def prepare_agent(
     search = attrs.evolve(search, **search._mode(staleness_policy(staleness, Reflective())))
     warn_if_too_long(texts, max_prompt_tokens)
     # The gate gives an attempt half of this, and must not repeat one that the agent still awaits.
-    timeout = max(attrs.fields(Model).timeout.default, 2 * run_seconds)
+    timeout = 2 * max(RUN_SECONDS, run_seconds)
     forwarders = {
         role_of(name): Model(f"agent/{name}", price=price, concurrency=concurrency, timeout=timeout)
         for name in SERVICES
@@ -428,6 +414,17 @@ def _scored_rows(trainset: Any, valset: Any, scoring: Scoring, metric: Any) -> P
         for rows, givens in ((task.train, train), (task.val, val))
     )
     return attrs.evolve(task, train=train, val=val)
+
+
+def held_out_task(task: AgentTask, rows: Sequence[Json]) -> AgentTask:
+    """Return the task on other rows, which are the run's own or as a user gives them."""
+
+    def prepared(row: Json) -> Json:
+        if isinstance(row, dict) and row.keys() >= {"input", "stdin"}:
+            return row
+        return {**row, "stdin": _question(row, row)} if task.scoring == "answer" else _own_row(row)
+
+    return attrs.evolve(task, train=[], val=list(map(prepared, rows)))
 
 
 def _own_row(given: Json) -> Json:

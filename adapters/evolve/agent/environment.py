@@ -14,6 +14,7 @@ import re
 import shlex
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -144,7 +145,8 @@ class Tools:
         self._root = root
         self._named = _existing(_ABSOLUTE_PATH.findall(command))
         programs = [path for path in self._named if path.is_file() and os.access(path, os.X_OK)]
-        folders = [*_existing(os.get_exec_path()), *(each / "bin" for each in environments)]
+        folders = _existing(os.get_exec_path())
+        folders += [each / "bin" for each in (*environments, Path(sys.prefix))]
         folders += [step.parent for program in programs for step in _steps(program)]
         self._installations = {self._installation(each) for each in _with_targets(folders)}
         pythons = (*self._installations, Path.home() / _IN_HOME["PYTHONUSERBASE"])

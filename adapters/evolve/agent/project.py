@@ -170,8 +170,10 @@ class Contents:
             self.environments.append(path)
         elif is_folder and path not in self.links:
             self._add_folder(f"{path}/", (*within, real))
-        elif path not in self.links and real not in self._project.readable:
+        elif path not in self.links:
             self._rewrite(path, real)
+            if real in self._project.readable:  # its secrets are still known, to be redacted
+                self.rewritten.pop(path, None)
 
     def _is_kept_from_the_agent(self, path: str, real: Path) -> bool:
         if path in self._conditions.evolving or "node_modules" in path.split("/"):

@@ -316,6 +316,12 @@ class AgentTask(PromptTask):
         trace = Trace(row=index, score=score, records=records, output={"calls": verdict["calls"]})
         return {**trace, "error": verdict["error"]} if "error" in verdict else trace
 
+    def unconfined(self) -> Sequence[str]:
+        runner, project = self.runner, self.runner.project
+        given = [f"that command, with {each}" for each in (*runner.pass_env, *project.readable)]
+        unsafe = "" if runner.isolated else ", with no sandbox"
+        return [f"the command `{runner.command_line}`, in copies of {project.root}{unsafe}", *given]
+
     def fingerprint(self) -> str:
         """Identify the agent's files, so that held-out rows are scored again once it is mended."""
         conditions = self.runner.conditions(environment.configured_services(), self.styles)

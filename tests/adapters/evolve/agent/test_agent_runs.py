@@ -297,6 +297,17 @@ def test_a_killed_run_leaves_no_agent_and_pays_for_no_call_twice(
     assert command(capsys, "replay", "run")[1]["agrees"]
 
 
+def test_held_out_rows_from_python_lose_their_answers_too(desk):
+    row = {"input": "a", "answer": "yes", "n": 1}
+    job = prepare_agent(
+        "SKILL.md", run="cat", trainset=[row], metric=Exact(), reflection_lm="openai/m"
+    )
+    scoring = AgentAlgorithm().scoring(job.workflow, job.workflow.seed, [row])
+    assert (
+        scoring.task.val[0]["stdin"] == job.workflow.task.val[0]["stdin"] == {"input": "a", "n": 1}
+    )
+
+
 def test_copies_of_a_task_stay_together_whatever_their_ids(desk):
     rows = [
         {"id": n, "ask": f"Task {n % 20}" + " " * (n > 80), "expected": "a"} for n in range(100)
