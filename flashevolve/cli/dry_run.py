@@ -16,7 +16,7 @@ from flashevolve import data
 from flashevolve._util.text import clip, count_tokens, money
 from flashevolve.algorithm import Brief, Effort, algorithm_of
 from flashevolve.backend import Message
-from flashevolve.budget import Usage
+from flashevolve.budget import CallPrice, Outside, Usage, held_out_reserve
 from flashevolve.cli import summary
 from flashevolve.cli.command import Answer
 from flashevolve.cli.inputs import column_flags
@@ -113,11 +113,14 @@ def usage(job: Job, rows: Sequence[Row], calls: int) -> str:
 def _affordable(
     job: Job, seed: int, calls: float, call: tuple[int, float], effort: Effort
 ) -> int | None:
+    price = Usage(*call)
+    outside = Outside(len(RunInfo.of(job.notes).test))
+    usage = job.budget.usage - held_out_reserve(job.budget.usage, outside, CallPrice(price, price))
     # Each cap, with what one metric call and one reflection take of it.
     caps = [
         (job.budget.metric_calls, 1.0, 0.0),
-        (job.budget.tokens, call[0], sum(_REFLECTION)),
-        (job.budget.cost, call[1], _cost(job, "reflection", _REFLECTION)),
+        (job.budget.tokens and usage.tokens, call[0], sum(_REFLECTION)),
+        (job.budget.cost and usage.cost, call[1], _cost(job, "reflection", _REFLECTION)),
     ]
     counts = [
         (cap - seed * each) / (calls * each + effort.reflections * reflection)

@@ -67,7 +67,8 @@ def test_the_command_compares_and_then_repeats_nothing(name, command, server):
     assert "90 in all" in err and "about 72 metric calls in all" in err
     seed = f"{SEED_SCORES[name]:.3f} -> "
     for line, mode in zip(out.splitlines()[1:4], modes.MODES, strict=True):
-        assert line.startswith(mode) and line.count(seed) == 2, out
+        has_winner = f"{seed}{seed[:5]}" not in line  # the seed is not tested against itself
+        assert line.startswith(mode) and line.count(seed) == 1 + has_winner, out
         assert f"flashevolve report runs/{name}/openai-solver/{mode}" in out
     assert name == "hover" or out.splitlines()[1].count("-> 1.000") == 2  # it needs two lessons
     asked = len(server.requests)
