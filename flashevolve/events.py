@@ -55,6 +55,7 @@ class Began(Event):
     named_best: int | None = None
     release: str = FIRST_RELEASE
     outside: Outside = attrs.field(default=Outside())
+    scoring_version: str = ""
 
 
 @attrs.frozen
@@ -85,6 +86,7 @@ class Resumed(Event):
     restart: tuple[int, ...] = ()
     after_error: bool = False
     outside: Outside = attrs.field(default=Outside())
+    scoring_version: str = ""
 
 
 @attrs.frozen

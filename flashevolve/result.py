@@ -25,6 +25,8 @@ class Result:
     from providers' prompt caches, which took `cache_saving` off the cost. `unrecorded_tokens` and
     `unrecorded_cost` estimate the requests that were sent and then cancelled, timed out or lost in
     a crash. They count against a cap beside `tokens` and `cost`.
+
+    `scores_outdated` says that a command resumed the run after its scoring code had changed.
     `release` is the version of FlashEvolve that last ran it.
     """
 
@@ -47,4 +49,5 @@ class Result:
     cache_saving: float = 0.0
     unrecorded_tokens: int = 0
     unrecorded_cost: float = 0.0
+    scores_outdated: bool = False
     release: str = attrs.field(default=RELEASE, repr=False)

@@ -12,6 +12,7 @@ from typing import Any, Literal, Unpack
 
 import attrs
 
+from flashevolve._util.diagnostics import announce
 from flashevolve._util.fences import unfence
 from flashevolve.adapters.meta_harness import export
 from flashevolve.adapters.meta_harness.candidates import (
@@ -268,6 +269,8 @@ def prepare(
     models = {"task": as_model(task_lm), "reflection": as_model(reflection_lm or task_lm)}
     models |= judge_models(metric, default=models["reflection"])
     instruction = completed(instruction, task)
+    if agent is not None:
+        announce("the agent's own model calls are not counted, so no cap can hold them")
     if seeds is None:
         seeds = standard_seeds(instruction, task, compact=is_small(models["task"]))
     seeds = checked_seeds(seeds)

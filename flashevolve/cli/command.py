@@ -21,7 +21,7 @@ _UNKNOWN = (
 )  # fmt: skip
 _UNSPENT = (
     "proposals", "metric_calls", "model_calls", "tokens", "cost", "seconds", "cached_tokens",
-    "cache_saving", "unrecorded_tokens", "unrecorded_cost",
+    "cache_saving", "unrecorded_tokens", "unrecorded_cost", "scores_outdated",
 )  # fmt: skip
 
 

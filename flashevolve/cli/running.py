@@ -195,7 +195,14 @@ def fork(options: argparse.Namespace) -> Answer:
     elif not options.rescore and is_unscored(pool.newest):
         last = pool.confirmed[-1].serial
         note(f"The amendments since member {last} have no scores, so the fork leaves them behind.")
-    return drive(_priced(forked))
+    forked, state = rescoring.by_todays_code(_priced(forked)), state_of(History(options.folder))
+    has_changed = state.scores_outdated or state.scoring_version not in (
+        "",
+        forked._scoring_version,
+    )
+    if has_changed and not options.rescore:
+        raise ConfigError("the scoring code has changed since the pool was scored. Add --rescore.")
+    return drive(forked)
 
 
 def _as_begun_by_another_release(job: Job, options: argparse.Namespace) -> Job:

@@ -157,6 +157,8 @@ class State:
     answered: set[tuple[str, str, bool]] = attrs.Factory(set)  # role, stage, as a metric call
     reply_lengths: dict[tuple[str, str], int] = attrs.Factory(dict)  # the last, by role and stage
     usable: set[str] = attrs.Factory(set)  # the roles that have given a sound reply
+    scoring_version: str = ""  # of the code that gave the first scores, if it is known
+    scores_outdated: bool = False
     reflects_to_score: bool = False
     retries: int = 0
     cost_by_role: dict[str, float] = attrs.Factory(dict)
@@ -189,7 +191,7 @@ class State:
         pool = Pool(tuple(packed(member, recent) for member in began.members), (), began.named_best)
         settings = began.budget, began.models, began.max_threads
         state = cls(began, *settings, pool, pool.newest.serial + 1, artifacts=recent)
-        state.outside = began.outside
+        state.outside, state.scoring_version = began.outside, began.scoring_version
         for member in began.members:
             state._remember(member.artifact, member.serial)
         return state
@@ -323,6 +325,10 @@ class State:
             for live in self.live.values():
                 live.paused = False
         self.outside = event.outside
+        if not (self.scoring_version and self.pool.confirmed):
+            self.scoring_version = event.scoring_version
+        elif event.scoring_version:
+            self.scores_outdated |= event.scoring_version != self.scoring_version
         self.budget, self.models, self.stopped = event.budget, event.models, None
         self.max_threads = event.max_threads
         self.streaks.clear()
@@ -549,6 +555,7 @@ def result_of(state: State, run_dir: Path | None) -> Result:
         unrecorded_tokens=round(state.unrecorded.tokens),
         unrecorded_cost=state.unrecorded.cost,
         release=state.began.release,
+        scores_outdated=state.scores_outdated,
         **attrs.asdict(state.spend),
     )
 

@@ -113,7 +113,7 @@ GROWTH = 4
 _FIRST_BOUND = 1 / 16, 8192  # before a stage's first reply: a share of what is left, and at most
 _LEAST_BOUND = 1 / 64, 2048  # likewise, after it
 _OWN_BOUND = 1 / 8  # a request keeps its own `max_tokens` up to this share of what is left
-_SHORTEST_REPLY = 16
+_SHORTEST_REPLY, _PROMPT_ERROR = 16, 16  # tokens
 _MOST_AT_RISK = 0.2  # of a cap, likely to be lost in one crash
 _ESTIMATE_MARGIN = 0.25  # counted on top of usage that a server did not report
 _HEADROOM = 1.25  # the log is told of more than is in flight, so that it is told seldom
@@ -300,8 +300,11 @@ class Caps:
         if own and own <= max(bound, room * _OWN_BOUND):
             bound = own
         if not self._held:
+            # This bound may be all that holds the cap, and the prompt's size is only an estimate.
+            padded = prompt + max(_PROMPT_ERROR, prompt // 10)
+            room = forecast.reply_room(left, padded)
             if room < (needed := min(bound, max(usual, 2 * cut_at, shortest))):
-                raise self._over_cap(forecast.usage(prompt, needed), left)
+                raise self._over_cap(forecast.usage(padded, needed), left)
             bound = int(min(bound, room))
         likely = forecast.usage(prompt, bound if cut_at or not seen else usual)
         most = forecast.usage(most_prompt, max(bound, longest))

@@ -83,6 +83,7 @@ class Job:
     _hold: Hold | None = attrs.field(default=None, kw_only=True, repr=False)
     _held_out: tuple[object, ...] = attrs.field(default=(), kw_only=True, repr=False, eq=False)
     _reply_lengths: Mapping[str, int] = attrs.field(factory=dict, kw_only=True, repr=False)
+    _scoring_version: str = attrs.field(default="", kw_only=True, repr=False)
     _earlier_reply: Callable[[Json], ModelCalled | None] | None = attrs.field(
         default=None, kw_only=True, repr=False, eq=False
     )

@@ -49,6 +49,7 @@ def beginning(job: Job) -> ev.Began:
         inherited.named_best if inherited else None,
         ev.RELEASE,
         _outside(job),
+        job._scoring_version,
     )
 
 
@@ -76,8 +77,9 @@ def resumption(job: Job, state: State) -> ev.Resumed:
             f"is a total over all its resumes. Raise it from {cap}."
         )
     retry = tuple(item for item, live in state.live.items() if live.tape.has_fatal_failure())
+    settings = models, job.budget, job.max_threads
     return ev.Resumed(
-        models, job.budget, job.max_threads, retry, restart, _has_failed(state), _outside(job)
+        *settings, retry, restart, _has_failed(state), _outside(job), job._scoring_version
     )
 
 

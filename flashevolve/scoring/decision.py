@@ -32,6 +32,12 @@ def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decisi
     seed, winner = result.pool.members[0], form.winner(result.pool)
     if seed.provisional and not tested:
         return Decision("undecided", "No decision yet", "The seed has not been scored.")
+    if result.scores_outdated and (tested is None or winner is seed):
+        reason = (
+            "The scoring code has changed since the first scores, so they cannot be compared. "
+            "Start a new run, or score the best again with `flashevolve fork --rescore`."
+        )
+        return Decision("undecided", "No decision yet", reason)
     if form.online and (tested is None or winner is seed):
         return _online(form.settled(result), form)
     if winner is seed:

@@ -38,9 +38,11 @@ from flashevolve.models.model import describe_model
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.startup import SHAPE_REPLIES, beginning
 from flashevolve.values import Json
+from flashevolve.workflow import Workflow
 
 _CONSTANTS = (str, bytes, int, float, type(None))
 _ROWS = ("train", "val", "originals")
+_NO_PART_OF_SCORING = {*attrs.fields_dict(Workflow), "first_batch", "baseline_prompt"}
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -58,8 +60,8 @@ def version_of(job: Job) -> str:
     if model := job.models.get(judge.ROLE):
         parts.append(_replier(describe_model(model)))
         parts += _Walk().through(model.source)
-    names = job.workflow.scored_by or attrs.fields_dict(type(job.workflow))
-    for name in (each for each in names if each not in ("seed", "first_batch", "baseline_prompt")):
+    own = attrs.fields_dict(type(job.workflow)).keys() - _NO_PART_OF_SCORING
+    for name in job.workflow.scored_by or sorted(own):
         parts += _Walk().through(getattr(job.workflow, name))
     return digest(parts)
 
@@ -265,13 +267,16 @@ def _replier(described: Json) -> list[Json]:
 
 
 def by_todays_code(job: Job) -> Job:
-    """Return an evaluation's job, having set aside any log that other code scored in its folder.
+    """Return the job with its version, so that its log shows when the scoring code has changed.
 
-    Any other difference from that log is left for the resume to refuse.
+    The log of an `eval` that other code scored is set aside, and its replies are used again. Any
+    other difference from that log is left for the resume to refuse.
     """
-    if (folder := job.run_dir) is None or RunInfo.of(job.notes).command != "eval":
+    if (folder := job.run_dir) is None:
         return job
-    job = attrs.evolve(job, notes={**job.notes, "version": version_of(job)})
+    job = attrs.evolve(job, scoring_version=version_of(job))
+    if RunInfo.of(job.notes).command != "eval":
+        return job
     if _is_outdated(job, History(folder)):
         beginning(job)  # a job that is refused leaves the folder as it was
         make_private(aside := folder / REPLACED / str(len(scorings_in(folder)) + 1))
@@ -285,8 +290,8 @@ def _is_outdated(job: Job, history: History) -> bool:
         state = state_of(history)
     except ConfigError:
         return False  # a new run
-    then, now, notes = state.began.workflow, serialization.describe(job.workflow), state.began.notes
-    if history.is_live() or RunInfo.of(notes).command != "eval":
+    then, now = state.began.workflow, serialization.describe(job.workflow)
+    if history.is_live() or RunInfo.of(state.began.notes).command != "eval":
         return False
 
     def asked(workflow: Json, models: Json) -> Json:
@@ -296,4 +301,4 @@ def _is_outdated(job: Job, history: History) -> bool:
 
     models = {role: describe_model(model) for role, model in job.models.items()}
     is_same_question = asked(then, state.models) == asked(now, models)
-    return bool(is_same_question and notes.get("version") != job.notes["version"])
+    return bool(is_same_question and state.scoring_version != job._scoring_version)

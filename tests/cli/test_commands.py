@@ -45,8 +45,8 @@ def test_optimize_with_three_files(run, server, staleness):
     ("flag", "low", "high", "reason", "field"),
     [
         ("--max-metric-calls", 40, 90, "max_metric_calls", "metric_calls"),
-        ("--max-tokens", 100, 600, "max_tokens", "tokens"),
-        ("--max-cost", 0.001, 0.005, "max_cost", "cost"),
+        ("--max-tokens", 250, 1200, "max_tokens", "tokens"),
+        ("--max-cost", 0.0025, 0.012, "max_cost", "cost"),
     ],
 )
 def test_resume_raises_each_budget(run, server, flag, low, high, reason, field):

@@ -46,9 +46,10 @@ def test_rows_holds_every_row_as_read(run):
         ("--max-metric-calls 618 --minutes 1", 50),
         ("--max-metric-calls 18", 0),
         ("--minutes 1", None),
-        # A call takes 212 + 100 tokens, and a reflection 1,500 + 400.
-        (f"--max-tokens {18 * 312 + 40 * (12 * 312 + 1900)} --max-metric-calls 618", 40),
-        (f"--price 0,1000000 --max-cost {18 * 100 + 30 * (12 * 100 + 400)}", 30),
+        # A call takes 212 + 100 tokens, and a reflection 1,500 + 400. For the 18 held-out rows,
+        # 45 calls are kept back.
+        (f"--max-tokens {(18 + 45) * 312 + 40 * (12 * 312 + 1900)} --max-metric-calls 618", 40),
+        (f"--price 0,1000000 --max-cost {(18 + 45) * 100 + 30 * (12 * 100 + 400)}", 30),
         ("--price 0,0 --max-cost 1", None),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from commands import EVAL, SEARCHES, command, rules, searches, write_rows
+from sandboxing import needs_sandbox
 
 from flashevolve import History, data
 from flashevolve.adapters.evaluation import evaluate
@@ -47,6 +48,29 @@ def test_a_mended_metric_scores_both_sides_again_for_nothing(
         assert answer["decision"] == "keep_seed"
         assert answer["held_out"]["seed_score"] == answer["held_out"]["best_score"] == 0.5
     assert len(provider.calls) == calls and command(capsys, "replay run")[0]["agrees"]
+
+
+def test_validation_scores_of_earlier_code_decide_nothing(provider, set_marks, capsys):
+    set_marks(0, 0)
+    line = f"{SEARCHES['paper']} {OWN} --max-metric-calls 30"
+    assert command(capsys, line)[0]["decision"] == "keep_seed"
+    assert command(capsys, "resume run")[0]["decision"] == "keep_seed"
+    set_marks(1, 0)
+    for again in ("resume run", "show run"):
+        assert "scoring code has changed" in command(capsys, again)[0]["reason"]
+    assert "--rescore" in command(capsys, "fork run", 2)[1]
+    answer, _ = command(capsys, "fork run --rescore --max-metric-calls 40")
+    assert answer["decision"] == "ship"
+
+
+@needs_sandbox
+def test_a_programs_scores_are_not_compared_across_evaluators(provider, capsys):
+    Path("p.py").write_text("VALUE = 0\n")
+    line = "evolve p.py --evaluator e.py --model openai/program --edits rewrite --run-dir run"
+    for calls, bonus, words in ((4, 0, "Its score changed"), (5, 9, "scoring code has changed")):
+        value = f"runpy.run_path(path)['VALUE'] + {bonus}"
+        Path("e.py").write_text(f"import runpy\ndef evaluate(path):\n    return {value}\n")
+        assert words in command(capsys, f"{line} --max-metric-calls {calls}")[0]["reason"]
 
 
 def test_scoring_again_needs_nothing_of_a_spent_cap(provider, set_marks, capsys):

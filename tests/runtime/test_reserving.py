@@ -120,7 +120,7 @@ def test_one_request_larger_than_the_cap_costs_only_its_row():
 def test_a_seed_that_does_not_fit_waits_for_a_larger_cap():
     run = simulate(job(server := Server(), 2000, huge=0))
     assert (run.result.stop_reason, server.billed) == ("max_tokens", 0)
-    assert "takes about 50,0" in run.result.detail
+    assert "takes about 55,0" in run.result.detail
     assert simulate(job(server, huge=0), resume=run.log).result.seed_score == 1
 
 
@@ -149,7 +149,8 @@ def test_a_wrong_key_takes_nothing_from_the_cap():
 
 @pytest.mark.parametrize(("name", "stop"), [("openai/gpt-6-luna", "finished"), ("x/y", "error")])
 def test_a_forwarded_request_is_priced_as_its_own_model(name, stop, monkeypatch):
-    monkeypatch.setattr(Server, "priced_as_for", lambda *_: name, raising=False)
+    monkeypatch.setattr(Server, "billed_as", lambda *_: fe.Model(name), raising=False)
+    monkeypatch.setattr(Server, "least_reply_tokens", lambda *_: 0, raising=False)
 
     async def main():
         async with trio.open_nursery() as nursery:
