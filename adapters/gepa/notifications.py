@@ -23,6 +23,7 @@ from flashevolve.metrics.judge import Judge, verdict_of
 from flashevolve.metrics.scoring import is_pure
 from flashevolve.pool import Artifact, Member, Pool
 from flashevolve.rows.row import messages
+from flashevolve.search.proposing import Proposer
 from flashevolve.search.workflow import EditSearch
 from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, Split, Task, Trace
 from flashevolve.values import Json
@@ -525,7 +526,7 @@ class EditTranslator(EventTranslator):
         parent, component = self._parent(item), item.data["component"]
         index, ids = self._index(parent), self._user_data.train.ids
         index = self.best() if index is None else index
-        dataset = {component: self._workflow.evidence(self._search, item).failed}
+        dataset = {component: Proposer(self._workflow).evidence(self._search, item).failed}
         selected = {"candidate_idx": index, "candidate": dict(parent), "score": self.score(index)}
         sampled = {
             "minibatch_ids": [ids[r] for r in item.data["failed"]],

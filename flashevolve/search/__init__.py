@@ -12,6 +12,7 @@ only when they fail, or to shorten the winner.
     state       the settings, and the fold of the run's events
     schedule    what to do next, and when to stop
     prompts     what the reflection model is asked
-    workflow    the stages
+    proposing   the stages that ask it
+    workflow    the stages that measure, and the workflow
     command     its place on the command line
 """

@@ -9,11 +9,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import attrs
 
+from flashevolve._util.text import one_line
+from flashevolve.history.edits import EditRecord, TrialRecord
 from flashevolve.values import Json
+
+Status: TypeAlias = Literal["kept", "dropped", "waiting"]
+
+_LONGEST_SUMMARY = 160
 
 
 @attrs.frozen
@@ -54,6 +60,21 @@ class Edit:
     @classmethod
     def from_json(cls, fields: Json) -> Edit:
         return cls(**{**fields, "changes": tuple(Change(**each) for each in fields["changes"])})
+
+    def record(self, status: Status, reason: str = "", trial: TrialRecord | None = None) -> Json:
+        """Report what became of the edit, for people."""
+        summary = self.summary or self.added.removeprefix("- ") or f"Remove: {self.removed}"
+        record = EditRecord(
+            id=self.id,
+            component=self.component,
+            summary=one_line(summary, _LONGEST_SUMMARY),
+            removed=self.removed,
+            added=self.added,
+            status=status,
+            reason=reason,
+            trial=trial,
+        )
+        return attrs.asdict(record)
 
     def reversed(self) -> Edit:
         changes = (Change(each.new, each.old, each.before, each.after) for each in self.changes)

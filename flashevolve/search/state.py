@@ -448,13 +448,12 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
 
 
 def _parts(trial: Trial, *, urgent: bool) -> tuple[Attempt, ...]:
-    """Split a failed attempt into halves, or a merged edit into the proposals that it came from."""
+    """Split a failed attempt into halves, and into the proposals that it was merged from."""
     attempt, middle = trial.attempt, len(trial.applied) // 2
-    parts = attempt.sources
-    if middle:
-        halves = trial.applied[:middle], trial.applied[middle:]
-        parts = tuple(Attempt(edits=half, origin=attempt.origin) for half in halves)
-    return tuple(attrs.evolve(x, urgent=urgent, splits=attempt.splits + 1) for x in parts)
+    halves = (trial.applied[:middle], trial.applied[middle:]) if middle else ()
+    parts = [Attempt(edits=half, origin=attempt.origin, urgent=urgent) for half in halves]
+    parts += [attrs.evolve(each, urgent=urgent and not halves) for each in attempt.sources]
+    return tuple(attrs.evolve(each, splits=attempt.splits + 1) for each in parts)
 
 
 def _ranked(config: SearchConfig, search: Search) -> Search:
