@@ -67,6 +67,8 @@ if __name__ == "__main__":
             "--tasks",
             str(project / "tasks.jsonl"),
         ),
-        *("--reflection-model", "openai/simulated", "--max-metric-calls", "150"),
+        *("--reflection-model", "openai/simulated"),
     ]
+    if not any(flag.startswith("--max-metric-calls") for flag in sys.argv):
+        command += ["--max-metric-calls", "150"]
     sys.exit(main([*command, *sys.argv[1:]]))
