@@ -74,8 +74,7 @@ def read_reply(reply: Reply, current: str, seed: str, *, whole: bool, compact: b
     if text == current.strip():
         return Reading([])
     heading = _HEADING.search(answer)
-    # A reply that does not repeat a prompt of one sentence plainly replaces it.
-    if whole or compact or (len(_sentences(current)) <= 1 and current.strip() not in text):
+    if whole or compact or not current.strip():
         text += current[len(current.rstrip()) :]
         edits = [Edit(changes=(Change(current, text),), kind="whole")]
     else:
@@ -205,7 +204,7 @@ class _Rewrite:
         self._newline = _with_line_ends_of(current, "\n")
         self._has_placeholder = False
         self._hunks = list(self._differences(old, new))
-        self._words = _Words(old)
+        self._words, self._is_one_sentence = _Words(old), len(old) == 1
         self._added = [each for hunk in self._hunks for each in hunk.new]
         self._said = {word for each in self._added for word in words_of(each.text)}
         left_out = {each for hunk in self._hunks for each in hunk.old}
@@ -241,7 +240,7 @@ class _Rewrite:
             fresh = [x for x in hunk.new if lines and not self._revises(x, gone, subjects)]
             replaced = self._runs([each for each in hunk.old if each in gone])
             if replaced and len(fresh) == len(hunk.new):
-                fresh = []
+                del fresh[0]  # it takes their place
             together += self._changes(hunk, replaced, [x for x in hunk.new if x not in fresh])
             alone += [self._insertion(hunk, [each]) for each in fresh]
         edits = [Edit(changes=tuple(together))] if together else []
@@ -254,9 +253,10 @@ class _Rewrite:
     def _is_replaced(self, sentence: _Sentence) -> bool:
         """Say whether the rewrite says this sentence in another way.
 
-        For a sentence that the search added, it is enough that a new one has the same subject.
+        For a sentence that the search added, it is enough that a new one has the same subject. A
+        reply that does not repeat a prompt of one sentence plainly replaces it.
         """
-        if self._words.are_in(sentence.text, self._said):
+        if self._is_one_sentence or self._words.are_in(sentence.text, self._said):
             return True
         subject = set(words_of(sentence.text)) - self._shared
         is_meant = (self._is_named and not self._has_placeholder) or not subject.isdisjoint(

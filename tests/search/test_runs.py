@@ -226,6 +226,12 @@ def test_reflections_made_side_by_side_are_merged_by_the_model():
     assert sorted(best(simulation).split("\n")[3:]) == sorted(f"- {rule}" for rule in RULES)
 
 
+def test_proposals_are_tried_even_if_the_merge_gives_nothing():
+    simulation = searched(task_lm=long_winded)  # its reflector only answers to failures
+    assert any(each.startswith("Several edits") for each in topics.requests(simulation))
+    assert simulation.result.best_score == 1
+
+
 def test_an_edit_that_does_nothing_is_taken_out_again():
     def reflector(request):
         return fenced(shown_prompt(request), *hinted(request, 6), "Take a deep breath.")
