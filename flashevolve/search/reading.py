@@ -240,7 +240,7 @@ class _Rewrite:
             fresh = [x for x in hunk.new if lines and not self._revises(x, gone, subjects)]
             replaced = self._runs([each for each in hunk.old if each in gone])
             if replaced and len(fresh) == len(hunk.new):
-                del fresh[0]  # it takes their place
+                fresh = fresh[1:]  # the first takes their place
             together += self._changes(hunk, replaced, [x for x in hunk.new if x not in fresh])
             alone += [self._insertion(hunk, [each]) for each in fresh]
         edits = [Edit(changes=tuple(together))] if together else []

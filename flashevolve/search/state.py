@@ -285,6 +285,8 @@ def reduce(config: SearchConfig, search: Search, event: ev.Event) -> Search:
         case ev.Committed() if (index := search.index_of(event.member.artifact)) is not None:
             member = event.member
             return _ranked(config, search.changing(index, val=member.scores, serial=member.serial))
+        case ev.Resumed(after_error=True):  # the rounds that failed say nothing of the prompt
+            return attrs.evolve(search, fruitless=0)
         case ev.Dropped():
             trial = None if search.trial and search.trial.item == event.item else search.trial
             return attrs.evolve(search, trial=trial, queued=_without(search.queued, event.item))

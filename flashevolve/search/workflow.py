@@ -226,11 +226,11 @@ class EditSearch(SearchConfig):
         is_seed = not index and not candidate.val
         names = [*candidate.artifact] if self.shares_rows else None
         traces = await all_runs(ctx, self.task, candidate.artifact, "val", rows, records_for=names)
-        if self.shares_rows and rows:
-            self._send_report(ctx, index, rows, traces)
         if is_seed:
             await self.task.review_seed(ctx, traces)
             warn_of_range([trace["score"] for trace in traces], self.perfect_score)
+        if self.shares_rows and rows:
+            self._send_report(ctx, index, rows, traces)
         scores = {**(candidate.val or (candidate.train if self.shares_rows else {}))}
         scores |= {trace["row"]: trace["score"] for trace in traces}
         search, pool = ctx.state(), ctx.pool()
