@@ -25,7 +25,7 @@ import hypercorn.trio
 import trio
 
 import flashevolve as fe
-from flashevolve.adapters.evolve.agent.project import Project
+from flashevolve.adapters.evolve.agent.project import Conditions, Project
 from flashevolve.adapters.evolve.agent.runner import Runner
 
 _REPLY_SECONDS = 0.2
@@ -139,7 +139,7 @@ def measure_copies(folder: Path, files: int) -> None:
     project = Project(root=folder)
     for label in ("the snapshot and the first copy", "each later rollout's copy"):
         began = time.process_time()
-        with project.copy_with({"0/0.py": b"changed"}, []):
+        with project.snapshot(Conditions(isolated=False)).copy_with({"0/0.py": b"changed"}):
             print(f"{time.process_time() - began:.2f} s of CPU for {label}, of {files:,} files")
 
 
