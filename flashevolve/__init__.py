@@ -11,7 +11,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flashevolve.backend import Backend, Reply, Request
+    from flashevolve.backend import Backend, Reply, Request, ToolCall
     from flashevolve.budget import Budget
     from flashevolve.context import Context
     from flashevolve.history.edits import EditRecord, TrialRecord
@@ -62,6 +62,7 @@ __all__ = [
     "Stage",
     "StageLoad",
     "Staleness",
+    "ToolCall",
     "TrialRecord",
     "Work",
     "Workflow",

@@ -19,6 +19,8 @@ class Request:
     samples by itself uses it; one that talks to a server need not send it. `schema` is a JSON
     Schema for the reply, to be enforced where the server can. `extra` has more fields for the body.
     A `bulk` request is off the critical path. `thinking` turns the model's reasoning on or off.
+    `tools` are the functions that the model may call, in OpenAI's form, as are any turns that call
+    them or give their results.
     """
 
     messages: tuple[Message, ...]
@@ -29,6 +31,15 @@ class Request:
     extra: Mapping[str, Any] | None = None
     bulk: bool = False
     thinking: bool | None = None
+    tools: tuple[Mapping[str, Any], ...] = ()
+
+
+@attrs.frozen
+class ToolCall:
+    """A model's call of a tool. `arguments` is the text that it wrote, which should be JSON."""
+
+    name: str
+    arguments: str
 
 
 @attrs.frozen
@@ -69,13 +80,14 @@ class Reply:
     adjustments: tuple[str, ...] = ()
     estimated: bool = attrs.field(default=False, eq=False)
     extras: Extras = attrs.field(default=Extras(), repr=False)
+    tool_calls: tuple[ToolCall, ...] = ()
 
     @property
     def fault(self) -> Literal["filtered", "refused", "cut_off", "empty"] | None:
-        """Return why the reply holds no answer, or None if it has text."""
+        """Return why the reply holds no answer, or None if it has text or calls a tool."""
         if self.finish == "refusal":
             return "filtered" if self.filtered else "refused"
-        if self.text.strip():
+        if self.text.strip() or self.tool_calls:
             return None
         return "cut_off" if self.finish == "length" else "empty"
 
@@ -112,6 +124,7 @@ class Backend(Protocol):
       a pair, or None if it does not say. The gate then keeps that queue short.
     - `default_max_tokens`: the limit on a reply when the request sets none.
     - `ignores_max_tokens`: if true, it cannot limit a reply.
+    - `takes_tools`: if true, it sends a request's `tools`. No other backend is given any.
     - `priced_as`: the `provider/model` under which to look up its price.
     - `http_request(request, adjustments)`: the `HttpRequest` that it would send.
     - `bare_names`, on the provider: a regular expression for the names that it takes whole.

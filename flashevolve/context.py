@@ -65,14 +65,15 @@ class Context:
         temperature: float | None = None,
         schema: Mapping[str, Any] | None = None,
         extra: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
         metric_call: bool = False,
     ) -> Reply:
         """Ask the model that the job has under this role. Its own settings win over these.
 
         `schema` is a JSON Schema for the reply, which only some servers enforce. `extra` has more
-        fields for the request's body. With `metric_call`, the request counts against the stage's
-        cost. Raises `RequestRefused` if the server rejects the request. An outage never raises:
-        it suspends the run.
+        fields for the request's body, and `tools` are in OpenAI's form. With `metric_call`, the
+        request counts against the stage's cost. Raises `RequestRefused` if the server rejects the
+        request. An outage never raises: it suspends the run.
         """
         request = model_request(
             model,
@@ -81,6 +82,7 @@ class Context:
             temperature=temperature,
             schema=schema,
             extra=extra,
+            tools=tools,
         )
         make = functools.partial(self._effects.call_model, charge=int(metric_call))
         call = await self._call(ev.ModelCalled, request, make)

@@ -90,6 +90,7 @@ def model_request(
     temperature: float | None = None,
     schema: Mapping[str, Json] | None = None,
     extra: Mapping[str, Json] | None = None,
+    tools: Sequence[Mapping[str, Json]] = (),
 ) -> Json:
     """Check a request and make it plain data, since one that cannot be logged loses its reply."""
     if isinstance(messages, str):
@@ -109,6 +110,8 @@ def model_request(
             raise ConfigError(f"{name} must be a dict, got a {type(fields).__name__}")
         if fields:
             request[name] = plain(fields)
+    if tools:
+        request["tools"] = plain(tools)
     return request
 
 

@@ -141,6 +141,8 @@ class _Member:
 class Balancer:
     """Sends requests with one prefix to one replica, which caches it, until that is too busy."""
 
+    takes_tools = True
+
     def __init__(self, replicas: Sequence[Replica]) -> None:
         self._members = list(map(_Member, replicas))
 
@@ -266,6 +268,8 @@ class VllmBackend:
     beside FlashEvolve. They default to FLASHEVOLVE_VLLM_ARGS and FLASHEVOLVE_VLLM_COMMAND.
     Backends for one model share a server, which stops soon after the last has closed.
     """
+
+    takes_tools = True
 
     def __init__(
         self,

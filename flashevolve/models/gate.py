@@ -132,6 +132,10 @@ _ATTEMPTS = 8
 _STRIKES = 2  # one may be bad luck, just as an outage ends
 _OUTAGE = 60.0  # how long to keep trying an endpoint that has worked before
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 10.0
+NO_TOOLS = (
+    "it cannot be sent tools. Choose a model that is served over HTTP or through LiteLLM, or in "
+    "Python a function that has the parameter `tools`"
+)
 _PROBE = Request(({"role": "user", "content": "Reply with OK."},), max_tokens=16)
 _PROBE_SECONDS = 30.0
 _OVERSLEPT = 1.0  # seconds past a timer, which show that this process was suspended
@@ -286,6 +290,8 @@ class Gate:
     async def _attempt(
         self, backend: Backend, request: Request, patience: float, metered: Metered
     ) -> Reply:
+        if request.tools and not getattr(backend, "takes_tools", False):
+            raise ModelUnavailable(NO_TOOLS)
         epoch, sent = self._capacity.epoch, trio.current_time()
         try:
             with trio.move_on_after(max(0, patience)), metered():

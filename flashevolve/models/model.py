@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import json
 import math
 import re
@@ -112,6 +114,10 @@ class _Function:
         original = getattr(function, "__wrapped__", function)
         self.endpoint = f"function {id(original):x}"
 
+    @property
+    def takes_tools(self) -> bool:
+        return "tools" in inspect.signature(self._function).parameters
+
     async def open(self) -> None:
         pass
 
@@ -120,8 +126,11 @@ class _Function:
 
     async def complete(self, request: Request) -> Reply:
         messages = [dict(message) for message in request.messages]
+        function = self._function
+        if request.tools:
+            function = functools.partial(function, tools=list(request.tools))
         try:
-            returned = await self._run_code(self._function, messages)
+            returned = await self._run_code(function, messages)
         except ModelError:
             raise
         except Exception as error:
@@ -265,6 +274,7 @@ def request_for(model: Model, asked: Json, *, seed: int, bulk: bool) -> Request:
         extra or None,
         bulk,
         model.thinking,
+        tuple(asked.get("tools", ())),
     )
 
 

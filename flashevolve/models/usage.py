@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import attrs
 
 from flashevolve._util.text import count_tokens
-from flashevolve.backend import Extras, Reply, Request
+from flashevolve.backend import Extras, Reply, Request, ToolCall
 from flashevolve.errors import ModelUnavailable
 from flashevolve.values import Json, plain
 
@@ -65,8 +65,9 @@ def checked_reply(reply: object, request: Request) -> Reply:
     """Return a reply that the log can hold, with each missing count estimated so that caps hold."""
     if not isinstance(reply, Reply):
         raise ModelUnavailable(f"it returned a {type(reply).__name__}; it must return a Reply")
-    *fields, extras = attrs.astuple(reply, recurse=False)
-    match plain(fields) if isinstance(extras, Extras) else None:
+    *fields, extras, calls = attrs.astuple(reply, recurse=False)
+    are_calls = isinstance(calls, tuple | list) and all(map(_is_call, calls))
+    match plain(fields) if isinstance(extras, Extras) and are_calls else None:
         case [
             str(text),
             "stop" | "length" | "refusal" as finish,
@@ -87,16 +88,17 @@ def checked_reply(reply: object, request: Request) -> Reply:
             if not received:
                 # With no text to go by, a reply that was cut off spent its limit on reasoning.
                 limit = request.max_tokens if finish == "length" and not text else None
-                received = limit or count_tokens(text) + reasoning
+                written_out = "".join([text, *(x.name + x.arguments for x in calls)])
+                received = limit or count_tokens(written_out) + reasoning
             estimated |= (sent, received or reported[1]) != reported
             details = cached, reasoning, written, filtered, tuple(map(str, adjustments))
-            return Reply(text, finish, sent, received, note, *details, estimated, extras)
+            return Reply(text, finish, sent, received, note, *details, estimated, extras, (*calls,))
     raise ModelUnavailable(f"it returned a Reply with a field of the wrong type: {reply!r}")
 
 
 def estimated_tokens(request: Request) -> int:
     """Estimate the tokens in a request's prompt."""
-    texts, images = [str(request.schema or "")], 0
+    texts, images = [str(request.schema or ""), *map(str, request.tools)], 0
     texts += [each for each in (request.extra or {}).values() if isinstance(each, str)]
     for message in request.messages:
         content = message.get("content")
@@ -106,6 +108,10 @@ def estimated_tokens(request: Request) -> int:
             else:
                 texts.append(str(part.get("text", part) if isinstance(part, Mapping) else part))
     return count_tokens("".join(texts)) + images * _IMAGE_TOKENS
+
+
+def _is_call(call: object) -> bool:
+    return isinstance(call, ToolCall) and type(call.name) is type(call.arguments) is str
 
 
 def _is_count(value: object) -> bool:

@@ -17,7 +17,7 @@ import attrs
 import httpx
 
 from flashevolve._util.diagnostics import keep_secret, redacted
-from flashevolve.backend import Reply
+from flashevolve.backend import Reply, ToolCall
 from flashevolve.errors import ConfigError
 
 _SHORTEST_REAL_SECRET = 8
@@ -56,7 +56,8 @@ class Redactor:
 
     def in_reply(self, reply: Reply) -> Reply:
         note = reply.note and self.quote(reply.note)
-        return attrs.evolve(reply, text=self.keys_only(reply.text), note=note)
+        calls = (ToolCall(*map(self.keys_only, attrs.astuple(x))) for x in reply.tool_calls)
+        return attrs.evolve(reply, text=self.keys_only(reply.text), note=note, tool_calls=(*calls,))
 
     def quote(self, said: str) -> str:
         """Return one short printable line, redacted before a cut can leave half a key."""

@@ -42,6 +42,8 @@ class AdjustingBackend(abc.ABC):
     out the others as it writes the body. `flashevolve.models.failures` describes them all.
     """
 
+    takes_tools = True
+
     def __init__(self, name: str, extra_body: dict[str, Any]) -> None:
         self.name, self._extra_body = name, extra_body
         self._learned: set[str] = set()
@@ -63,6 +65,8 @@ class AdjustingBackend(abc.ABC):
             if adjustment is None or adjustment in made:
                 raise self._error(sent, outcome)
             made.add(adjustment)
+        if outcome.tool_calls and not request.tools:  # to a tool in the extra fields
+            outcome = attrs.evolve(outcome, tool_calls=())
         if not made:
             return outcome
         self._remember(request, made)

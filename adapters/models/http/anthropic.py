@@ -22,6 +22,7 @@ from flashevolve.adapters.models.http.bodies import (
     CLAUDE_MARK,
     SYSTEM_ROLES,
     Finish,
+    calls_of,
     count,
     field,
     for_claude,
@@ -84,6 +85,8 @@ class AnthropicBackend(ChatBackend):
             fields["stop_sequences"] = [stop] if isinstance(stop, str) else stop
         if limit := fields.pop("max_completion_tokens", None):
             fields["max_tokens"] = limit
+        if request.tools and (choice := _tool_choice(fields)):
+            fields["tool_choice"] = choice
         if (effort := fields.pop("reasoning_effort", None)) == "none":
             return attrs.evolve(request, extra=fields, thinking=False)
         if effort:
@@ -124,6 +127,8 @@ class AnthropicBackend(ChatBackend):
             messages = self._cache_marks.added_to(messages, CLAUDE_MARK)
         body = {"model": self.name, "max_tokens": (limit := request.max_tokens or usual)}
         body |= _conversation(messages) | if_set(temperature=request.temperature)
+        if request.tools:
+            body["tools"] = [_tool(**each["function"]) for each in request.tools]
         if request.schema is not None:
             schema = for_claude(request.schema)
             body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
@@ -151,6 +156,7 @@ class AnthropicBackend(ChatBackend):
             _FINISHES.get(reason, "length"),
             reasoned="thinking" in kinds,
             used_tool="tool_use" in kinds,
+            calls=[block for block in blocks if field(block, "type") == "tool_use"],
             refusal=refusal,
             **usage,
         )
@@ -191,13 +197,37 @@ def _conversation(messages: Sequence[Message]) -> dict[str, Any]:
     turns: list[dict[str, Any]] = []
     for message in messages:
         blocks = [_block(part) for part in parts_of(message) if str(field(part, "text")).strip()]
+        for id, name, arguments in calls_of(message):
+            blocks.append({"type": "tool_use", "id": id, "name": name, "input": arguments})
         if message.get("role") in SYSTEM_ROLES:
             system += blocks
+        elif message.get("role") == "tool":  # the results of one turn's calls go in one turn
+            if field(turns[-1:], 0, "content", 0, "type") != "tool_result":
+                turns.append({"role": "user", "content": []})
+            result = {"type": "tool_result", "tool_use_id": message.get("tool_call_id")}
+            turns[-1]["content"].append({**result, "content": blocks})
         elif blocks:
             turns.append({"role": message.get("role"), "content": blocks})
     if not turns:
         return {"messages": [{"role": "user", "content": system}]}
     return {"messages": turns, **if_set(system=system or None)}
+
+
+def _tool(name: str, parameters: object = None, **more: Any) -> dict[str, Any]:
+    kept = if_set(description=more.get("description"), strict=more.get("strict"))
+    return {"name": name, **kept, "input_schema": parameters or {"type": "object"}}
+
+
+def _tool_choice(fields: dict[str, Any]) -> dict[str, Any]:
+    """Take OpenAI's two settings for tools out of the fields, and return them as Anthropic's."""
+    choice, parallel = fields.pop("tool_choice", None), fields.pop("parallel_tool_calls", None)
+    if name := field(choice, "function", "name"):
+        choice = {"type": "tool", "name": name}
+    elif isinstance(choice, str):
+        choice = {"type": "any" if choice == "required" else choice}
+    if parallel is False and field(choice, "type") != "none":
+        return {"type": "auto", **(choice or {}), "disable_parallel_tool_use": True}
+    return choice or {}
 
 
 def _block(part: object) -> object:

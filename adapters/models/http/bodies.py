@@ -12,7 +12,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from flashevolve.backend import Message, Reply
+from flashevolve.backend import Message, Reply, ToolCall
 
 # Parts of a body, in which anything may be missing or of another type
 
@@ -53,10 +53,14 @@ def reply_from(
     *,
     reasoned: object,
     used_tool: object,
+    calls: object = None,
     refusal: object = None,
     **usage: Any,
 ) -> Reply:
-    """Return a reply, with a note on why if it has no text. A refusal's text is left out."""
+    """Return a reply, with a note on why if it has no text. A refusal's text is left out.
+
+    `calls` are the body's calls of functions, in the form of any of the APIs.
+    """
     if finish == "refusal":
         note = f"the model refused: {refusal}" if refusal else "a content filter withheld the reply"
         return Reply("", finish, note=note, filtered=not refusal, **usage)
@@ -70,7 +74,21 @@ def reply_from(
         note = "the model called a tool instead of answering"
     else:
         note = "the model reasoned but gave no answer" if reasoned else "the model gave no text"
-    return Reply(text, finish, note=note, **usage)
+    made = tuple(map(_tool_call, calls)) if isinstance(calls, list) else ()
+    return Reply(text, finish, note=note, tool_calls=made, **usage)
+
+
+def _tool_call(call: object) -> ToolCall:
+    function = field(call, "function") or call
+    given = field(function, "arguments") or field(function, "input") or {}
+    text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    return ToolCall(str(field(function, "name")), text)
+
+
+def calls_of(message: Message) -> Iterator[tuple[str, str, Any]]:
+    """Yield the id, the name and the parsed arguments of each call that an earlier turn made."""
+    for call in message.get("tool_calls") or ():
+        yield call["id"], call["function"]["name"], json.loads(call["function"]["arguments"])
 
 
 def embedded_error(body: object) -> object | None:

@@ -80,7 +80,7 @@ def chat_body(
 ) -> dict[str, Any]:
     """Return a request's body, without the thinking switch and the extra fields."""
     body: dict[str, Any] = {"model": name, "messages": list(map(dict, request.messages))}
-    body |= if_set(temperature=request.temperature)
+    body |= if_set(temperature=request.temperature, tools=list(request.tools) or None)
     if _sends_our_limit(request):
         body[limit_field] = request.max_tokens
     if request.schema is not None and "response_format" not in (request.extra or ()):
@@ -122,6 +122,7 @@ def read_completion(body: object) -> Reply | None:
         "refusal" if refusal or reason == "content_filter" else finish,
         reasoned=usage["reasoning_tokens"] or thought,
         used_tool=message.get("tool_calls"),
+        calls=message.get("tool_calls"),
         refusal=refusal,
         **usage,
     )
@@ -162,7 +163,12 @@ def from_chat(chat: dict[str, Any]) -> dict[str, Any]:
     """Return the body that asks what this body for chat completions asks."""
     rest = dict(chat)
     # The API would otherwise keep every prompt and reply in the user's account.
-    body = {"input": list(map(_item, rest.pop("messages"))), "store": False}
+    body = {"input": [x for each in rest.pop("messages") for x in _items(each)], "store": False}
+    if tools := rest.pop("tools", None):
+        # Unlike chat completions, this API would hold a call strictly to its schema by default.
+        body["tools"] = [_flattened(tool, strict=False) for tool in tools]
+    if choice := rest.pop("tool_choice", None):
+        body["tool_choice"] = _flattened(choice)
     limits = [rest.pop(name, None) for name in ("max_completion_tokens", "max_tokens")]
     if isinstance(limit := limits[0] or limits[1], int):
         body["max_output_tokens"] = max(limit, _SMALLEST_LIMIT)
@@ -195,12 +201,29 @@ def read_response(body: object) -> Reply | None:
         refusal=refusal,
         reasoned="reasoning" in kinds,
         used_tool=any(kind.endswith("_call") for kind in kinds),
+        calls=[item for item in items if field(item, "type") == "function_call"],
         prompt_tokens=count(usage, "input_tokens"),
         completion_tokens=count(usage, "output_tokens"),
         cached_tokens=count(usage, "input_tokens_details", "cached_tokens"),
         cache_write_tokens=count(usage, "input_tokens_details", "cache_write_tokens"),
         reasoning_tokens=count(usage, "output_tokens_details", "reasoning_tokens"),
     )
+
+
+def _flattened(tool: object, **defaults: object) -> object:
+    function = field(tool, "function")
+    return {"type": "function", **defaults, **function} if isinstance(function, dict) else tool
+
+
+def _items(message: Message) -> list[dict[str, Any]]:
+    if message.get("role") == "tool":
+        result = {"call_id": message.get("tool_call_id"), "output": text_of(message["content"])}
+        return [{"type": "function_call_output", **result}]
+    calls = [
+        {"type": "function_call", "call_id": call["id"], **call["function"]}
+        for call in message.get("tool_calls") or ()
+    ]
+    return [_item(message), *calls] if message.get("content") or not calls else calls
 
 
 def _item(message: Message) -> dict[str, Any]:

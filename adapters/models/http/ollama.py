@@ -16,6 +16,7 @@ import httpx
 from flashevolve.adapters.models.http.access import Service, from_environment, trimmed
 from flashevolve.adapters.models.http.bodies import (
     Finish,
+    calls_of,
     count,
     field,
     if_set,
@@ -26,7 +27,7 @@ from flashevolve.adapters.models.http.bodies import (
 )
 from flashevolve.adapters.models.http.chat import ChatBackend, Post
 from flashevolve.backend import Message, Reply, Request
-from flashevolve.errors import ModelError, RequestRefused
+from flashevolve.errors import ModelError, ModelUnavailable, RequestRefused
 from flashevolve.models.failures import Failure
 from flashevolve.models.model import merged
 
@@ -60,6 +61,8 @@ class OllamaBackend(ChatBackend):
 
     def _post(self, request: Request, made: Set[str]) -> Post:
         extra = request.extra or {}
+        if request.tools and extra.get("tool_choice", "auto") != "auto":
+            raise ModelUnavailable("Ollama would ignore tool_choice, so it cannot be sent")
         sampling = if_set(temperature=request.temperature, num_predict=request.max_tokens)
         sampling |= {name: value for name, value in extra.items() if name not in _NOT_SAMPLING}
         if isinstance(sampling.get("stop"), str):
@@ -72,6 +75,7 @@ class OllamaBackend(ChatBackend):
             "shift": False,
             "options": sampling,
             **if_set(format=request.schema, think=request.thinking),
+            **if_set(tools=list(request.tools) or None),
         }
         others = {name: extra[name] for name in _NOT_SAMPLING if name in extra}
         return Post("ollama", self._url, merged(body, others))
@@ -87,6 +91,7 @@ class OllamaBackend(ChatBackend):
             finish,
             reasoned=thought,
             used_tool=calls,
+            calls=calls,
             prompt_tokens=count(body, "prompt_eval_count"),
             completion_tokens=count(body, "eval_count"),
         )
@@ -117,6 +122,12 @@ def _ollama_host() -> str:
 
 def _message(message: Message) -> dict[str, Any]:
     parts = message.get("content")
+    if message.get("tool_calls"):
+        calls = [
+            {"id": id, "function": {"name": name, "arguments": arguments}}
+            for id, name, arguments in calls_of(message)
+        ]
+        return {**message, "content": text_of(parts), "tool_calls": calls}
     if not isinstance(parts, list):
         return dict(message)
     urls = list(filter(None, map(image_url, parts)))

@@ -11,8 +11,9 @@ import trio
 from loopback import completion, serve
 from served import HELLO, ask, message
 
-from flashevolve import Reply, Request
+from flashevolve import Reply, Request, ToolCall
 from flashevolve.adapters.models.http.anthropic import AnthropicBackend
+from flashevolve.adapters.models.http.ollama import OllamaBackend
 from flashevolve.adapters.models.http.openai import AzureBackend, OpenAIBackend, OpenRouterBackend
 from flashevolve.errors import ModelUnavailable, RequestRefused, TransientError
 
@@ -306,3 +307,63 @@ async def test_responses_of_the_sdks_types_are_read(item, reason, text, fault):
     assert attrs.evolve(reply, text="", finish="stop", note="", filtered=False) == Reply(
         "", "stop", 100, 40, "", 64, 30, 6
     )
+
+
+WEATHER = {"name": "weather", "description": "Looks it up.", "parameters": SCHEMA}
+ASKED = {"name": "weather", "arguments": '{"tags": ["Oslo"]}'}
+CALLS = [{"id": id, "type": "function", "function": ASKED} for id in "ab"]
+WITH_TOOLS = Request(
+    (
+        {"role": "user", "content": "Is it cold?"},
+        {"role": "assistant", "content": None, "tool_calls": CALLS},
+        *({"role": "tool", "tool_call_id": id, "content": "3 C"} for id in "ab"),
+    ),
+    tools=({"type": "function", "function": WEATHER},),
+    extra={"tool_choice": "required", "parallel_tool_calls": False},
+)
+
+
+async def calling(provider, name, answer, request=WITH_TOOLS):
+    with serve(lambda _: (200, answer)) as server:
+        reply = await ask(provider(name, base_url=server.url, api_key="key"), request)
+    assert (reply.tool_calls, reply.fault) == ((ToolCall(**ASKED),), None)
+    return server.requests[0].body
+
+
+@pytest.mark.parametrize("provider", [OpenAIBackend, AzureBackend, OpenRouterBackend])
+async def test_tools_go_to_chat_completions(provider):
+    call = openai.types.chat.ChatCompletionMessageFunctionToolCall(**CALLS[0]).model_dump()
+    body = await calling(provider, "m", completion(None, "tool_calls", tool_calls=[call]))
+    assert body["tools"] == list(WITH_TOOLS.tools) and conforms(body, openai_params())
+
+
+async def test_tools_go_to_the_responses_api():
+    types = openai.types.responses
+    call = types.ResponseFunctionToolCall(type="function_call", call_id="c", **ASKED)
+    body = await calling(OpenAIBackend, "responses/m", {"output": [call.model_dump()]})
+    assert body["tools"] == [{"type": "function", "strict": False, **WEATHER}]
+    kinds = [item.get("type") for item in body["input"]]
+    assert kinds == [None, *2 * ["function_call"], *2 * ["function_call_output"]]
+    assert conforms(body, types.response_create_params.ResponseCreateParamsNonStreaming)
+
+
+async def test_tools_go_to_anthropic():
+    call = anthropic.types.ToolUseBlock(
+        type="tool_use", id="c", name="weather", input={"tags": ["Oslo"]}
+    )
+    answer = {**message(stop_reason="tool_use"), "content": [call.model_dump()]}
+    body = await calling(AnthropicBackend, "m", answer)
+    assert body["tools"][0]["input_schema"] == SCHEMA
+    assert body["tool_choice"] == {"type": "any", "disable_parallel_tool_use": True}
+    assert [block["tool_use_id"] for block in body["messages"][2]["content"]] == ["a", "b"]
+    assert conforms(body, anthropic_params())
+
+
+async def test_tools_go_to_ollama_with_arguments_as_objects():
+    call = {"function": {"name": "weather", "arguments": {"tags": ["Oslo"]}}}
+    answer = {"message": {"content": "", "tool_calls": [call]}, "done": True}
+    body = await calling(OllamaBackend, "m", answer, attrs.evolve(WITH_TOOLS, extra=None))
+    assert body["tools"] == list(WITH_TOOLS.tools)
+    assert body["messages"][1]["tool_calls"][0] == {"id": "a", **call}
+    with pytest.raises(ModelUnavailable, match="tool_choice"):
+        await calling(OllamaBackend, "m", answer)

@@ -121,3 +121,13 @@ async def test_a_reply_that_claude_disowns_is_discarded_and_paid_for():
     with serve(lambda _: (200, answers.pop(0))) as server:
         reply = await ask(backend("litellm/anthropic/claude-sonnet-5-5", server))
     assert (reply.text, reply.prompt_tokens) == ("{}", 14)
+
+
+@needs_extra
+async def test_tools_are_sent_and_calls_are_read():
+    tool = {"type": "function", "function": {"name": "now", "parameters": {"type": "object"}}}
+    call = {"id": "c", "type": "function", "function": {"name": "now", "arguments": "{}"}}
+    body = {**OK[1], **completion(None, "tool_calls", tool_calls=[call])}
+    with serve(lambda _: (200, body)) as server:
+        reply = await ask(backend("deepseek/m", server), attrs.evolve(HELLO, tools=(tool,)))
+    assert server.requests[0].body["tools"] == [tool] and reply.tool_calls[0].name == "now"
