@@ -80,12 +80,21 @@ def last_work(config: AceConfig, state: AceState, admission: AdmissionContext) -
 def _step(config: AceConfig, state: AceState, admission: AdmissionContext) -> Work | None:
     # Steps that wait to be applied cost nothing, and a repair does better with more of them.
     learning = sum(item.stage in ("generate", "reflect", "curate") for item in admission.live)
-    if state.step == len(config.steps) or learning >= config.learners:
+    if state.step == len(config.steps) or learning >= _affordable_learners(config, admission):
         return None
     # No label is read until its window, and every earlier one, has been scored.
     if config.online and _window_of(config, state.step) >= first_missing(state.scored):
         return None
     return Work(parents=(admission.pool.newest.serial,), data=GenerateData(step=state.step))
+
+
+def _affordable_learners(config: AceConfig, admission: AdmissionContext) -> int:
+    """Start few steps at once near a cap on tokens or cost, or it would cut all of them short."""
+    likely = admission.calls_likely
+    if likely is None or likely == admission.calls_left:
+        return config.learners
+    step = _STEP_MARGIN * config.batch * (1 + config.rounds)
+    return max(1, min(config.learners, (likely - len(config.task.val)) // step))
 
 
 def _checkpoint(config: AceConfig, state: AceState, admission: AdmissionContext) -> Work | None:
@@ -99,7 +108,7 @@ def _checkpoint(config: AceConfig, state: AceState, admission: AdmissionContext)
     # Whatever is learned meanwhile needs a validation of its own.
     for_a_step = config.batch * (1 + config.rounds)
     needed = 2 * len(config.task.val) + (len(admission.live) + 1) * for_a_step
-    if admission.calls_left is not None and admission.calls_left < needed:
+    if admission.calls_likely is not None and admission.calls_likely < needed:
         return None
     return _validation(admission, steps=ended)
 
@@ -134,6 +143,7 @@ def _under_way(live: Iterable[Item]) -> list[int]:
 
 _COMPACT_LIMIT = 500  # characters, of each text in a prompt
 _COMPACT_TOKENS = 48
+_STEP_MARGIN = 6  # times a step's metric calls, for its reflections, whose price is not yet known
 
 
 @attrs.frozen

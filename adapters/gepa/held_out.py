@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.05
 
 def reserving(plan: Plan, rows: Sequence[Any]) -> Plan:
     """Return the plan with a part of its caps on tokens and cost kept for a test set."""
-    notes = {"test": _task(plan, rows).val}
+    notes = {"algorithm": "gepa", "test": _task(plan, rows).val}
     return attrs.evolve(plan, job=attrs.evolve(plan.job, notes=notes))
 
 

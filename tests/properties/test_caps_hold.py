@@ -2,6 +2,7 @@
 
 import random
 
+import attrs
 import pytest
 from billing import Server, cases, has_spent, job, replay, run
 
@@ -61,4 +62,25 @@ def test_a_crash_loop_ends_within_one_and_a_half_caps(algorithm, seed):
             break
     assert kills and has_spent(result, "max_tokens", "max_cost")
     assert share_used(server, made.budget) <= 1.5
+    replay(made, log)
+
+
+@pytest.mark.parametrize("algorithm", ["lessons", "paper", "ace"])
+@pytest.mark.parametrize("seed", range(6))
+def test_the_last_candidate_is_validated_and_the_held_out_reserve_is_left(algorithm, seed):
+    rng = random.Random(f"{algorithm} {seed}")
+    server, cap = Server(seed, hidden=rng.choice([0, 100])), rng.randint(30_000, 60_000)
+    made = job(algorithm, server, fe.Budget(tokens=cap))
+    made, log, result = (
+        attrs.evolve(made, notes={"algorithm": "gepa", "test": [{}] * 2000}),
+        b"",
+        None,
+    )
+    for kill in (rng.randint(20, 120) if seed % 2 else None, None):
+        result, log = (
+            (result, log) if result else run(made, server, log, seed=seed, at_request=kill)
+        )
+    assert result.stop_reason != "error" and result.best_score > result.seed_score, result.detail
+    assert server.tokens <= cap * 5 / 6
+    assert algorithm != "ace" or not result.pool.newest.provisional
     replay(made, log)

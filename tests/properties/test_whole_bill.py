@@ -118,6 +118,20 @@ def test_optimize_anything_pays_for_its_test_set_once(tmp_path):
     assert (call()["test_scores"], len(scored)) == (first["test_scores"], calls)
 
 
+def test_optimize_anything_keeps_a_reserve_for_its_test_set(provider):
+    provider.hidden = 300
+
+    def evaluator(text, row):
+        fe.ModelHandle("task").complete(f"{text} {row}")
+        return len(text) / 100
+
+    models = {"reflection_lm": "openai/program", "models": {"task": "openai/task"}}
+    sets = {"dataset": [1, 2, 3], "test_set": range(10, 900)}
+    with pytest.warns(UserWarning, match="the budget paid for a random"):
+        result = optimize_anything("a", evaluator=evaluator, max_tokens=40_000, **sets, **models)
+    assert len(result.metadata["test_scores"]) >= 12 and provider.tokens <= 40_000
+
+
 @pytest.mark.parametrize("folder", [None, "run"])
 def test_the_writing_of_a_seed_is_under_the_cap(provider, folder):
     provider.hidden = 3000
