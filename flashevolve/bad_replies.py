@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import logger
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve._util.text import one_line
 from flashevolve.values import Json
 

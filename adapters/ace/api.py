@@ -26,7 +26,13 @@ from flashevolve.result import Result
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
 from flashevolve.tasks.guards import KEPT_PASSAGE, count_tokens
-from flashevolve.tasks.preparing import RunOptions, make_job, staleness_policy, taking
+from flashevolve.tasks.preparing import (
+    RunOptions,
+    make_job,
+    staleness_policy,
+    taking,
+    with_run_options,
+)
 from flashevolve.tasks.task import prompt_task
 
 _WINDOW = 15
@@ -69,6 +75,7 @@ def format_of(workflow: object) -> ResultFormat:
 # Turns ACE's settings into a job, and runs it.
 
 
+@with_run_options
 def prepare(
     trainset: Any,
     valset: Any = None,
@@ -96,13 +103,10 @@ def prepare(
     seed: int = 0,
     hint: str = "",
     max_prompt_tokens: int | None = None,
+    max_threads: int = 64,
     **run_options: Unpack[RunOptions],
 ) -> Job:
-    """Return the job that `optimize` runs, for `start` or a `Host`. See docs/reference/ace.md.
-
-    `run_options` are the caps `max_metric_calls`, `max_minutes`, `max_tokens` and `max_cost`, and
-    the `run_dir`, `max_threads` and `executor` of a `Job`.
-    """
+    """Return the job that `optimize` runs, for `start` or a `Host`. See docs/reference/ace.md."""
     if mode not in ("offline", "online"):
         raise ConfigError(f"mode must be 'offline' or 'online', got {mode!r}")
     if mode == "online" and valset is not None:
@@ -156,7 +160,7 @@ def prepare(
     schedule = workflow._mode(policy, learners)
     notes = attrs.evolve(format_of(workflow), score_range=scale).as_notes()
     workflow = attrs.evolve(workflow, validate_every=validate_every, **schedule)
-    return make_job(workflow, models, notes, **run_options)
+    return make_job(workflow, models, notes, max_threads=max_threads, **run_options)
 
 
 @taking(prepare)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import attrs
 
-from flashevolve._util.fences import unfence
+from flashevolve._util.markup import unfence
 from flashevolve._util.text import count_tokens, encodable
 from flashevolve.errors import ConfigError
 from flashevolve.tasks.preparing import read_text

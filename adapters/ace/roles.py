@@ -15,7 +15,7 @@ from typing import Any
 
 import attrs
 
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve._util.text import clip
 from flashevolve.adapters.ace.edits import BulletEdit, Tag, described
 from flashevolve.adapters.ace.playbook import Bullet, Playbook, as_bullet_text, section_called

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 
 from flashevolve import events as ev
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve.adapters.gepa.paper.stages import records_by_component
 from flashevolve.adapters.gepa.result import PoolView, by_id
 from flashevolve.adapters.gepa.stoppers import GEPAState

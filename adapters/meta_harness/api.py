@@ -13,7 +13,7 @@ from typing import Any, Literal, Unpack
 import attrs
 
 from flashevolve._util.diagnostics import announce
-from flashevolve._util.fences import unfence
+from flashevolve._util.markup import unfence
 from flashevolve.adapters.meta_harness import export
 from flashevolve.adapters.meta_harness.candidates import (
     FRAME,
@@ -42,15 +42,20 @@ from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Member
 from flashevolve.result import Result
 from flashevolve.rows.answers import distinct_labels
-from flashevolve.rows.dataset import keys_of, unseen
-from flashevolve.rows.python_rows import listed
+from flashevolve.rows.dataset import keys_of, listed, unseen
 from flashevolve.rows.row import images_of, variable_values
 from flashevolve.rows.variables import variables_in
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
 from flashevolve.scoring.held_out import score_held_out
 from flashevolve.tasks.guards import too_long
-from flashevolve.tasks.preparing import RunOptions, make_job, staleness_policy, taking
+from flashevolve.tasks.preparing import (
+    RunOptions,
+    make_job,
+    staleness_policy,
+    taking,
+    with_run_options,
+)
 from flashevolve.tasks.task import prompt_task
 from flashevolve.values import Json
 
@@ -217,6 +222,7 @@ def harness_result(run: Result, model: Json, test_scores: Mapping[int, float]) -
 RESULT_FORMAT = ResultFormat(noun="harness")
 
 
+@with_run_options
 def prepare(
     trainset: Any,
     valset: Any,
@@ -243,13 +249,12 @@ def prepare(
     seed: int = 0,
     hint: str = "",
     max_prompt_tokens: int | None = None,
+    max_threads: int = 64,
     **run_options: Unpack[RunOptions],
 ) -> Job:
     """Return the job that `optimize` runs, for `flashevolve.start` or a `Host`.
 
     See docs/reference/meta-harness.md. Raises `ConfigError` if there is no sandbox.
-    `run_options` are the caps `max_metric_calls`, `max_minutes`, `max_tokens` and `max_cost`, and
-    the `run_dir`, `max_threads` and `executor` of a `Job`.
     """
     if training not in ("offline", "online"):
         raise ConfigError(f"training must be 'offline' or 'online', got {training!r}")
@@ -294,7 +299,7 @@ def prepare(
     form = attrs.evolve(RESULT_FORMAT, score_range=score_range(task.metric))
     notes = {"algorithm": "meta-harness", "test": test, **form.as_notes()}
     workflow = attrs.evolve(workflow, **workflow._mode(policy, proposers))
-    return make_job(workflow, models, notes, **run_options)
+    return make_job(workflow, models, notes, max_threads=max_threads, **run_options)
 
 
 @taking(prepare)

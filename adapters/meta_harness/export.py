@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from types import ModuleType
 
-from flashevolve._util import fences, reasoning
+from flashevolve._util import markup
 from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of
 from flashevolve.adapters.meta_harness.guest import interface, standalone
 from flashevolve.adapters.meta_harness.sandbox import TEMPERATURE
@@ -54,7 +54,7 @@ def program(member: Member, model: Json) -> str:
     parts = [
         f"{header}{_FUTURE}{imports}SOURCE = {_literal(member.artifact[SOURCE])}\n",
         *(f"{name} = {value!r}\n" for name, value in constants.items()),
-        *(_code_of(module) for module in (interface, fences, reasoning, variables)),
+        *(_code_of(module) for module in (interface, markup, variables)),
         rest[rest.index("\ndef ") :],
     ]
     return "\n".join(parts)

@@ -11,7 +11,7 @@ from functools import partial
 
 import attrs
 
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve._util.text import clip, one_line
 from flashevolve.adapters.meta_harness.archive import (
     Archive,

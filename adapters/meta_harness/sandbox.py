@@ -9,7 +9,7 @@ from typing import TypedDict
 
 import attrs
 
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve._util.text import clip
 from flashevolve.adapters.sandbox import Guest, GuestFailed, Process, ProcessLimits
 from flashevolve.budget import given, whole

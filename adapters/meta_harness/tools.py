@@ -9,8 +9,7 @@ from functools import partial
 
 import attrs
 
-from flashevolve._util.fences import fenced_blocks
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import fenced_blocks, without_reasoning
 from flashevolve._util.text import clip, one_line
 from flashevolve.adapters.meta_harness.archive import Archive
 from flashevolve.adapters.meta_harness.candidates import MAX_SOURCE, SOURCE, candidate, slug

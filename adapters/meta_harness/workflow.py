@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve._util.text import one_line
 from flashevolve.adapters.meta_harness.archive import (
     Archive,

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from flashevolve._util.fences import unfence
+from flashevolve._util.markup import unfence
 from flashevolve.cli import flags
 from flashevolve.cli.command import Flag
 from flashevolve.cli.terminal import note

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve.errors import ConfigError, StageFailed
 from flashevolve.log.serialization import USER_CODE
 

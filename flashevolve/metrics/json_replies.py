@@ -15,7 +15,7 @@ from typing import Any
 
 import json_repair
 
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve.values import Json
 
 NO_JSON: Any = object()

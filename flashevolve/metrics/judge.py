@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 
 from flashevolve import bad_replies
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve._util.text import clip
 from flashevolve.backend import Reply
 from flashevolve.context import Context

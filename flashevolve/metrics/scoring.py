@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from flashevolve._util.diagnostics import announce, announce_unused
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve.context import Context
 from flashevolve.metrics import judge
 from flashevolve.metrics.base import PureMetric, Scaled, bad_score, is_score, parts_of, to_unit
 from flashevolve.metrics.judge import Judge
 from flashevolve.models.model import Model
-from flashevolve.rows.python_rows import as_given
+from flashevolve.rows.dataset import as_given
 from flashevolve.usercode.executor import awaited
 from flashevolve.values import Json
 

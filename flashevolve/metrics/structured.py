@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from flashevolve._util.fences import unfence
+from flashevolve._util.markup import unfence
 from flashevolve._util.text import clip_end
 from flashevolve.errors import ConfigError
 from flashevolve.metrics.base import PureMetric

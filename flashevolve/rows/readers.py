@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 
 import attrs
 
-from flashevolve._util.fences import unfence
+from flashevolve._util.markup import unfence
 from flashevolve.errors import ConfigError
 from flashevolve.rows import table
 from flashevolve.rows.cells import Numeral, as_text, check_depth

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import attrs
 
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve.backend import Reply
 from flashevolve.search.constants import SAME_TEXT
 from flashevolve.search.edits import Change, Edit, apply, change_at

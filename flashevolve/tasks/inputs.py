@@ -18,8 +18,8 @@ from flashevolve.metrics.selection import built_in, check_rows, default_name, wa
 from flashevolve.metrics.structured import Items, JsonFields
 from flashevolve.metrics.text import Choice, Contains
 from flashevolve.rows.answers import option_columns
+from flashevolve.rows.dataset import as_given, converted, in_a_file_form, listed, text_rows
 from flashevolve.rows.examples import MetricName
-from flashevolve.rows.python_rows import as_given, converted, in_a_file_form, listed, text_rows
 from flashevolve.rows.row import Row, variable_values
 from flashevolve.rows.table import is_answer_name, name_key, named_like_inputs
 from flashevolve.rows.variables import variables_in

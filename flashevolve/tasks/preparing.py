@@ -40,20 +40,41 @@ class RunOptions(TypedDict, total=False):
     max_tokens: int | None
     max_cost: float | None
     run_dir: Folder | None
-    max_threads: int
     executor: Executor | str | None
 
 
+def with_run_options(prepare: Callable[P, Job]) -> Callable[P, Job]:
+    """List a function's `**run_options` by name in its signature, for `help` and the manual."""
+    signature = inspect.signature(prepare)
+    *own, _ = signature.parameters.values()
+    shared = (
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind.__forward_arg__
+        )
+        for name, kind in RunOptions.__annotations__.items()
+    )
+    vars(prepare)["__signature__"] = signature.replace(parameters=[*own, *shared])
+    return prepare
+
+
 def make_job(
-    workflow: Workflow, models: Mapping[str, ModelLike], notes: Json, **run: Unpack[RunOptions]
+    workflow: Workflow,
+    models: Mapping[str, ModelLike],
+    notes: Json,
+    usual_budget: Budget | None = None,
+    *,
+    max_threads: int,
+    **run: Unpack[RunOptions],
 ) -> Job:
-    """Return a job with a budget made of the four caps. The other options are those of `Job`."""
+    """Return a job whose budget is the four caps, or the usual one if none is given."""
     if unknown := sorted(run.keys() - RunOptions.__optional_keys__):
         raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
     others: dict[str, Any] = dict(run)
     caps = ("metric_calls", "minutes", "tokens", "cost")
     budget = Budget(**{cap: others.pop(f"max_{cap}", None) for cap in caps})
-    return Job(workflow, models, budget=budget, notes=notes, **others)
+    if usual_budget and budget == Budget():
+        budget = usual_budget
+    return Job(workflow, models, budget=budget, notes=notes, max_threads=max_threads, **others)
 
 
 def taking(

@@ -15,8 +15,14 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from flashevolve._util.fences import Fence, FencedBlock, fence_on, fenced_blocks, opening_fence
-from flashevolve._util.reasoning import separate_reasoning
+from flashevolve._util.markup import (
+    Fence,
+    FencedBlock,
+    fence_on,
+    fenced_blocks,
+    opening_fence,
+    separate_reasoning,
+)
 from flashevolve.backend import Reply
 from flashevolve.errors import StageFailed
 

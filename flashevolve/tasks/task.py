@@ -10,7 +10,7 @@ from typing import Any, Literal, NotRequired, Protocol, TypeAlias, TypedDict
 
 import attrs
 
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve.backend import Message, Reply
 from flashevolve.context import Context
 from flashevolve.errors import RequestRefused, StageFailed

@@ -2,7 +2,7 @@
 
 import pytest
 
-from flashevolve._util.fences import fenced_blocks, unfence
+from flashevolve._util.markup import fenced_blocks, unfence
 
 DOCSTRING = 'HELP = """\n```json\n{}\n```\n"""'
 

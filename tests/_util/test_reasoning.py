@@ -1,6 +1,6 @@
 import pytest
 
-from flashevolve._util.reasoning import separate_reasoning, without_reasoning
+from flashevolve._util.markup import separate_reasoning, without_reasoning
 
 HARMONY = "<|channel|>analysis<|message|>Maybe A.<|end|><|start|>assistant<|channel|>final"
 

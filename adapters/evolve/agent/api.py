@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, Unpack, get_args
 
 import attrs
 
@@ -28,10 +28,8 @@ from flashevolve.adapters.evolve.agent.runner import AgentTask, Runner, Scoring
 from flashevolve.adapters.sandbox.bubblewrap import missing_sandbox
 from flashevolve.adapters.sandbox.scripts import readable_paths
 from flashevolve.algorithm import Algorithm
-from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
-from flashevolve.log.files import Folder
 from flashevolve.metrics.base import check_range
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.models.model import Model, ModelLike, as_model, is_small
@@ -40,10 +38,9 @@ from flashevolve.policy import StalenessPolicy
 from flashevolve.result import Result
 from flashevolve.rows import dataset as splits
 from flashevolve.rows.cells import as_plain, as_structure, as_text
-from flashevolve.rows.dataset import Dataset
+from flashevolve.rows.dataset import Dataset, listed
 from flashevolve.rows.examples import Example
 from flashevolve.rows.layout import rubric_columns
-from flashevolve.rows.python_rows import listed
 from flashevolve.rows.readers import read_table
 from flashevolve.rows.row import is_chat
 from flashevolve.rows.table import Table, is_answer_name, listing, name_key
@@ -51,9 +48,15 @@ from flashevolve.runtime import host
 from flashevolve.runtime.job import Job
 from flashevolve.search.workflow import EditSearch
 from flashevolve.tasks.guards import warn_if_too_long
-from flashevolve.tasks.preparing import one_or_more, staleness_policy, taking
+from flashevolve.tasks.preparing import (
+    RunOptions,
+    make_job,
+    one_or_more,
+    staleness_policy,
+    taking,
+    with_run_options,
+)
 from flashevolve.tasks.task import PromptTask, prompt_task
-from flashevolve.usercode.executor import Executor
 from flashevolve.values import Json, plain
 
 NAME = "evolve-agent"
@@ -228,6 +231,7 @@ class AgentSearch(EditSearch):
         return self.task.unconfined()
 
 
+@with_run_options
 def prepare_agent(
     files: File | Sequence[File],
     *,
@@ -250,14 +254,9 @@ def prepare_agent(
     hint: str | None = None,
     max_prompt_tokens: int | None = None,
     staleness: str | StalenessPolicy | None = None,
-    max_metric_calls: int | None = None,
-    max_minutes: float | None = None,
-    max_tokens: int | None = None,
-    max_cost: float | None = None,
-    run_dir: Folder | None = None,
     seed: int = 0,
     max_threads: int = ROLLOUTS,
-    executor: Executor | str | None = None,
+    **run_options: Unpack[RunOptions],
 ) -> Job:
     """Return the job that `evolve_agent` runs. See docs/guides/improve-an-agent.md."""
     if not (root := Path(project).expanduser().resolve()).is_dir():
@@ -307,19 +306,11 @@ def prepare_agent(
         role_of(name): Model(f"agent/{name}", price=price, concurrency=concurrency, timeout=timeout)
         for name in SERVICES
     }
-    budget = Budget(
-        metric_calls=max_metric_calls, tokens=max_tokens, cost=max_cost, minutes=max_minutes
-    )
     form = attrs.evolve(FORMAT, score_range=scale)
-    return Job(
-        search,
-        {"reflection": reflection, **forwarders, **judge_models(metric, default=reflection)},
-        budget=Algorithm().default_budget(search) if budget == Budget() else budget,
-        run_dir=run_dir,
-        notes={"algorithm": NAME, "originals": texts, "styles": styles, **form.as_notes()},
-        max_threads=max_threads,
-        executor=executor,
-    )
+    models = {"reflection": reflection, **forwarders, **judge_models(metric, default=reflection)}
+    notes = {"algorithm": NAME, "originals": texts, "styles": styles, **form.as_notes()}
+    budget = Algorithm().default_budget(search)
+    return make_job(search, models, notes, budget, max_threads=max_threads, **run_options)
 
 
 @taking(prepare_agent)

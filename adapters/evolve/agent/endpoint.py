@@ -27,7 +27,7 @@ import hypercorn.trio
 import trio
 
 from flashevolve._util.diagnostics import describe_error
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve._util.text import clip, fit
 from flashevolve.adapters.evolve.agent.files import with_names
 from flashevolve.adapters.evolve.agent.routes import ROUTES, Stream, as_logged, route_of, unserved

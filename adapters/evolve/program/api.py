@@ -13,13 +13,13 @@ import tokenize
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import attrs
 import yaml
 
 from flashevolve._util.diagnostics import announce_unused
-from flashevolve._util.fences import unfence
+from flashevolve._util.markup import unfence
 from flashevolve.adapters.evolve.program.edits import START, BadEdit, split
 from flashevolve.adapters.evolve.program.evaluator import Evaluator
 from flashevolve.adapters.evolve.program.state import Edits, program_in, scored
@@ -29,19 +29,20 @@ from flashevolve.adapters.sandbox.scripts import readable_paths
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
-from flashevolve.log.files import Folder
 from flashevolve.models.model import ModelLike, as_model, is_small, secrets_in
 from flashevolve.policy import StalenessPolicy
 from flashevolve.result import Result
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
 from flashevolve.tasks.preparing import (
+    RunOptions,
+    make_job,
     read_text,
     set_variables,
     staleness_policy,
     taking,
+    with_run_options,
 )
-from flashevolve.usercode.executor import Executor
 from flashevolve.values import Json
 
 File = str | os.PathLike[str]
@@ -181,6 +182,7 @@ class ProgramResult:
     run: Result = attrs.field(repr=False)
 
 
+@with_run_options
 def prepare(
     program: File,
     evaluator: File,
@@ -198,13 +200,8 @@ def prepare(
     allow_env: Sequence[str] = (),
     run_code_without_sandbox: bool = False,
     staleness: str | StalenessPolicy | None = None,
-    max_metric_calls: int | None = None,
-    max_minutes: float | None = None,
-    max_tokens: int | None = None,
-    max_cost: float | None = None,
-    run_dir: Folder | None = None,
     seed: int = 0,
-    executor: Executor | str | None = None,
+    **run_options: Unpack[RunOptions],
 ) -> Job:
     """Return the job that `evolve_program` runs. See docs/guides/evolve-a-program.md."""
     path, scorer = (
@@ -256,21 +253,11 @@ def prepare(
         random_seed=seed,
     )
     policy = staleness_policy(staleness, RebaseIfOvertaken())
-    budget = Budget(
-        metric_calls=max_metric_calls, tokens=max_tokens, cost=max_cost, minutes=max_minutes
-    )
-    if budget == Budget():
-        budget = Budget(metric_calls=max(4, settings.get("max_iterations", DEFAULT_EVALUATIONS)))
-    saved_as = _layout(path)
-    return Job(
-        attrs.evolve(workflow, **workflow._mode(policy)),
-        {ROLE: writer},
-        budget=budget,
-        run_dir=run_dir,
-        notes={"algorithm": NAME, **saved_as, **FORMAT.as_notes()},
-        max_threads=max(64, 2 * workflow.evaluators),
-        executor=executor,
-    )
+    budget = Budget(metric_calls=max(4, settings.get("max_iterations", DEFAULT_EVALUATIONS)))
+    notes = {"algorithm": NAME, **_layout(path), **FORMAT.as_notes()}
+    threads = max(64, 2 * workflow.evaluators)
+    workflow = attrs.evolve(workflow, **workflow._mode(policy))
+    return make_job(workflow, {ROLE: writer}, notes, budget, max_threads=threads, **run_options)
 
 
 @taking(prepare)

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from flashevolve._util.fences import fenced_blocks
+from flashevolve._util.markup import fenced_blocks
 from flashevolve._util.text import one_line
 
 START, END = "EVOLVE-BLOCK-START", "EVOLVE-BLOCK-END"

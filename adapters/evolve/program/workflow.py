@@ -18,7 +18,7 @@ from typing import Any
 import attrs
 
 from flashevolve._util.diagnostics import logger
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve._util.text import clip, one_line
 from flashevolve.adapters.evolve.program import state
 from flashevolve.adapters.evolve.program.edits import (
@@ -50,6 +50,7 @@ from flashevolve.items import Commit, Drop, Item, Work
 from flashevolve.policy import Accept, Repair, Staleness, StalenessPolicy
 from flashevolve.pool import Member, Pool
 from flashevolve.rows.row import fenced
+from flashevolve.tasks.reflection import ask_within, size_of
 from flashevolve.usercode.executor import in_process
 from flashevolve.workflow import AdmissionContext, Stage, Stalled
 
@@ -351,13 +352,17 @@ class Propose:
         shares = {k: n for k, n in _SHARES[self.config.edits].items() if others or k != "crossover"}
         [kind] = ctx.random.choices(list(shares), list(shares.values()))
         tried = _attempts(pool, parent, failures)
-        messages = _proposal(self.config, kind, parent, others, tried, ctx.random)
-        try:
-            reply = await ctx.complete(ROLE, messages)
-        except RequestRefused:  # most likely it is too long for the model
-            kind = next(iter(shares))
-            messages = _proposal(self.config, kind, parent, [], [], ctx.random)
-            reply = await ctx.complete(ROLE, messages)
+        whole = _proposal(self.config, kind, parent, others, tried, ctx.random)
+        simplest = next(iter(shares))
+
+        def within(limit: int) -> list[Message]:
+            """Leave out all but the parent, which cannot be cut."""
+            if limit >= size_of(whole):
+                return whole
+            return _proposal(self.config, simplest, parent, [], [], ctx.random)
+
+        messages, reply, _ = await ask_within(ctx, ROLE, within, size_of(whole))
+        kind = kind if messages is whole else simplest
         parents = [parent, *others[: kind == "crossover"]]
         try:
             return await self._candidate(ctx, kind, parents, reply)

@@ -11,7 +11,7 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any
 
-from flashevolve._util.reasoning import without_reasoning
+from flashevolve._util.markup import without_reasoning
 from flashevolve.adapters.meta_harness.guest.interface import Harness, harness_class, prediction
 from flashevolve.rows.variables import fill
 

@@ -12,6 +12,7 @@ import flashevolve as fe
 from flashevolve import events as ev
 from flashevolve.adapters.evolve.program import prepare, state
 from flashevolve.adapters.evolve.program.evaluator import Evaluator
+from flashevolve.errors import RequestRefused
 from flashevolve.testing import simulate
 
 NAMES = "abcdefgh"
@@ -81,6 +82,20 @@ def test_proposals_and_evaluations_overlap_under_their_own_limits(search):
             running[event.stage] += 1 if isinstance(event, ev.Started) else -1
             seen.add((running["propose"], running["evaluate"]))
     assert (5, 2) in seen and tuple(map(max, zip(*seen, strict=True))) == (5, 2)
+
+
+def test_a_refused_request_goes_again_with_only_the_parent(search):
+    improve, sizes = improver(), []
+
+    def with_a_short_context(messages):
+        sizes.append(len(messages[1]["content"]))
+        if sizes[-1] > 1.3 * sizes[0]:
+            raise RequestRefused("too long", cause="too_long")
+        return improve(messages)
+
+    result = search(with_a_short_context, calls=12, staleness="sync").result
+    assert max(sizes) > 1.3 * sizes[0]
+    assert result.stop_reason == "max_metric_calls" and result.best_score >= 4
 
 
 def test_edits_made_side_by_side_all_reach_the_winner(search):
