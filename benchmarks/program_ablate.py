@@ -97,7 +97,7 @@ def search(variant: str, world: World, evaluations: int) -> fe.Result:
 
     evaluator = SimulatedEvaluator(path=Path(), suffix="", world=world)
     workflow = kind(seed={"p": world.first_program()}, evaluator=evaluator, random_seed=world.seed)
-    workflow = attrs.evolve(workflow, **workflow._mode(policy))
+    workflow = attrs.evolve(workflow, **workflow.settings_for(policy))
     job = fe.Job(workflow, {"task": model}, budget=fe.Budget(metric_calls=evaluations))
     return simulate(job, seed=world.seed, latency=0.001).result
 

@@ -164,8 +164,11 @@ class Workflow:
         """Return the state after any event but a call or delivery. `pool` already reflects it."""
         return state
 
-    def _mode(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
-        """Return the fields for a fork under another policy or, with None, a synchronous one."""
+    def settings_for(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
+        """Return the field values for running under this policy or, with None, synchronously.
+
+        `fork --staleness` applies them. Override this if other fields depend on the policy.
+        """
         usual = attrs.fields(Workflow).max_live.default if self.max_live == 1 else self.max_live
         return {"staleness": staleness, "max_live": 1 if staleness is None else usual}
 

@@ -157,7 +157,7 @@ def prepare(
         examples = min(_MOST_UNCHECKED, len(workflow.task.train) / _CHECKPOINTS)
         validate_every = math.ceil(examples / batch)
     policy = staleness_policy(staleness, Full() if workflow.compact else Reflective())
-    schedule = workflow._mode(policy, learners)
+    schedule = workflow.settings_for(policy, learners)
     notes = attrs.evolve(format_of(workflow), score_range=scale).as_notes()
     workflow = attrs.evolve(workflow, validate_every=validate_every, **schedule)
     return make_job(workflow, models, notes, max_threads=max_threads, **run_options)

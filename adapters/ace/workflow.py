@@ -496,7 +496,7 @@ class Ace(AceConfig):
     def conclude(self, state: AceState, admission: AdmissionContext) -> Work | None:
         return last_work(self, state, admission)
 
-    def _mode(
+    def settings_for(
         self, staleness: StalenessPolicy | None, learners: int | None = None
     ) -> dict[str, Any]:
         if staleness is None:

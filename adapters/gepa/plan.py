@@ -134,7 +134,9 @@ def edit_search(given: Arguments, task: Task, models: Mapping[str, Model]) -> Ed
         compact=is_compact(given, models),
         minibatch=MOST_FAILURES if size is None else size,
     )
-    return attrs.evolve(search, **search._mode(staleness_policy(given.staleness, Reflective())))
+    return attrs.evolve(
+        search, **search.settings_for(staleness_policy(given.staleness, Reflective()))
+    )
 
 
 # Builds the paper's workflow. An argument overrules any default that would undo it.

@@ -298,7 +298,7 @@ def prepare(
     policy = staleness_policy(staleness, Full())
     form = attrs.evolve(RESULT_FORMAT, score_range=score_range(task.metric))
     notes = {"algorithm": "meta-harness", "test": test, **form.as_notes()}
-    workflow = attrs.evolve(workflow, **workflow._mode(policy, proposers))
+    workflow = attrs.evolve(workflow, **workflow.settings_for(policy, proposers))
     return make_job(workflow, models, notes, max_threads=max_threads, **run_options)
 
 

@@ -196,7 +196,7 @@ class MetaHarness(HarnessConfig):
         left = admission.calls_left
         return left is None or left >= (owed + 1) * self.task.metric_calls
 
-    def _mode(
+    def settings_for(
         self, staleness: StalenessPolicy | None, proposers: int | None = None
     ) -> dict[str, Any]:
         """Return the fields that depend on the policy. Without one, the search is synchronous."""

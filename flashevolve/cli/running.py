@@ -179,7 +179,7 @@ def fork(options: argparse.Namespace) -> Answer:
     if name := options.staleness:
         is_ours = isinstance(name, str) and name != "sync"
         policy = registry.staleness_policy(name) if is_ours else name
-        changes.update(recorded.workflow._mode(None if policy == "sync" else policy))
+        changes.update(recorded.workflow.settings_for(None if policy == "sync" else policy))
     pool, form = (
         History(options.folder).result(options.at).pool,
         ResultFormat.in_notes(recorded.notes),

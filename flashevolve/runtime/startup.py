@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import attrs
@@ -18,6 +18,7 @@ from flashevolve.history.history import billed, scorings_in
 from flashevolve.history.result_format import RunInfo
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.log import serialization
+from flashevolve.log.upgrade import CLASSES
 from flashevolve.models.model import connect, describe_model
 from flashevolve.models.prices import Forwarder, price_of
 from flashevolve.pool import Member
@@ -133,7 +134,8 @@ def continued(job: Job, first: ev.Began, last: ev.Began) -> Workflow:
     workflow, given = job.workflow, serialization.describe(job.workflow)
     inputs = ("seed", *workflow.scored_by)
     changed = serialization.difference(last.workflow, given, inputs)
-    if last.release != ev.RELEASE and is_built_in(workflow):
+    was_ours = last.workflow["@type"] == given["@type"] or last.workflow["@type"] in CLASSES
+    if last.release != ev.RELEASE and is_built_in(workflow) and was_ours:
         # Today's algorithm has today's settings, so only what the scores rest on must agree.
         same = inputs if workflow.scored_by else given.keys() - {"@type"}
         was = {name: each for name, each in last.workflow.items() if name in same}
@@ -190,27 +192,35 @@ def on_recorded_rows(job: Job, began: ev.Began, *, with_metric: bool) -> Job:
 
     A command splits its rows and may guess its metric, and another release did so in its own way.
     """
-    task: Any = getattr(job.workflow, "task", None)
-    recorded = began.workflow.get("task")
-    if not (recorded and isinstance(began.notes, dict) and attrs.has(type(task))):
-        return job
-    splits = {name: serialization.rebuild(recorded.get(name, ())) for name in ("train", "val")}
-    then = (*splits["train"], *splits["val"], *RunInfo.of(began.notes).test)
-    now = (*task.train, *task.val, *RunInfo.of(job.notes).test)
-    if set(map(_identity, then)) != set(map(_identity, now)):
-        return job
-    if with_metric and recorded.get("metric") and task.metric:
-        splits["metric"] = serialization.rebuild(recorded["metric"])
-    kept = ("test", "metric") if "metric" in splits else ("test",)
-    notes = {**job.notes, **{name: began.notes[name] for name in kept if name in began.notes}}
     workflow: Any = job.workflow
-    workflow = attrs.evolve(workflow, task=attrs.evolve(task, **splits))
+    recorded, given = began.workflow.get("task"), serialization.describe(workflow).get("task")
+    then, now = RunInfo.of(began.notes), RunInfo.of(job.notes)
+    is_same_command = (then.algorithm, then.command) == (now.algorithm, now.command)
+    if not (is_same_command and _has_splits(recorded) and _has_splits(given)):
+        return job
+    fields = {split: serialization.rebuild(recorded[split]) for split in ("train", "val")}
+    old_rows = [*fields["train"], *fields["val"], *then.test]
+    if not _are_same_rows(old_rows, [*workflow.task.train, *workflow.task.val, *now.test]):
+        return job
+    notes, metric = {**job.notes, "test": then.test}, recorded.get("metric")
+    if with_metric and metric and given.get("metric") and not any(serialization.code_in(metric)):
+        fields["metric"], notes["metric"] = serialization.rebuild(metric), then.metric
+    workflow = attrs.evolve(workflow, task=attrs.evolve(workflow.task, **fields))
     return attrs.evolve(job, workflow=workflow, notes=notes)
 
 
-def _identity(row: Json) -> str:
-    filled = {name: each for name, each in row.items() if each} if isinstance(row, dict) else row
-    return json.dumps(plain(filled), sort_keys=True)
+def _has_splits(task: Json) -> bool:
+    return isinstance(task, dict) and task.get("@type") in CLASSES and {"train", "val"} <= {*task}
+
+
+def _are_same_rows(old: Sequence[Json], new: Sequence[Json]) -> bool:
+    """Compare rows in any order, by the fields that the old ones fill, since readers add more."""
+    names = sorted({name for row in old for name, value in row.items() if value})
+
+    def identity(row: Json) -> str:
+        return json.dumps(plain([row.get(name) or None for name in names]), sort_keys=True)
+
+    return set(map(identity, old)) == set(map(identity, new))
 
 
 def refuse_other_scoring(job: Job) -> None:

@@ -27,7 +27,9 @@ class SearchAlgorithm(Algorithm):
             max_prompt_tokens=brief.max_prompt_tokens,
             compact=is_small(brief.models["reflection"]),
         )
-        return attrs.evolve(search, **search._mode(staleness_policy(brief.staleness, Reflective())))
+        return attrs.evolve(
+            search, **search.settings_for(staleness_policy(brief.staleness, Reflective()))
+        )
 
     def effort(self, workflow: Workflow) -> Effort:
         assert isinstance(workflow, EditSearch)

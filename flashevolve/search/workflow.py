@@ -91,7 +91,7 @@ class EditSearch(SearchConfig):
         index: int = change["candidate"]
         return search.candidates[index].artifact
 
-    def _mode(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
+    def settings_for(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
         usual = attrs.fields(SearchConfig).max_live.default
         return {"staleness": staleness, "max_live": 1 if staleness is None else usual}
 

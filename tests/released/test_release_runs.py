@@ -237,3 +237,9 @@ def test_the_table_knows_every_class_of_ours_that_a_kept_search_names():
     assert {id for id in named if upgrade.is_ours(id)} - upgrade.CLASSES.keys() <= {
         "flashevolve.workflow:Stage"
     }
+
+
+def test_another_command_does_not_take_over_a_folder_with_the_same_rows(kept, capsys):
+    kept("eval_finished")
+    words = shlex.split(scenarios.LATER_COMMANDS["search"])
+    assert "a different run" in printed(capsys, *words, "--run-dir", "run", status=2)["error"]

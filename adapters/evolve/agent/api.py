@@ -298,7 +298,7 @@ def prepare_agent(
         check=FileCheck(texts),
         compact=is_small(reflection),
     )
-    search = attrs.evolve(search, **search._mode(staleness_policy(staleness, Reflective())))
+    search = attrs.evolve(search, **search.settings_for(staleness_policy(staleness, Reflective())))
     warn_if_too_long(texts, max_prompt_tokens)
     # The gate gives an attempt half of this, and must not repeat one that the agent still awaits.
     timeout = 2 * max(RUN_SECONDS, run_seconds)

@@ -256,7 +256,7 @@ def prepare(
     budget = Budget(metric_calls=max(4, settings.get("max_iterations", DEFAULT_EVALUATIONS)))
     notes = {"algorithm": NAME, **_layout(path), **FORMAT.as_notes()}
     threads = max(64, 2 * workflow.evaluators)
-    workflow = attrs.evolve(workflow, **workflow._mode(policy))
+    workflow = attrs.evolve(workflow, **workflow.settings_for(policy))
     return make_job(workflow, {ROLE: writer}, notes, budget, max_threads=threads, **run_options)
 
 

@@ -471,6 +471,6 @@ class ProgramSearch(ProgramConfig):
         shown = [f"sandboxed code that can read {x}" for x in (*evaluator.readable, *evaluator.env)]
         return shown if evaluator.isolated else loose
 
-    def _mode(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
+    def settings_for(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
         most = 1 if staleness is None else self.proposers + 2 * self.evaluators + 2
         return {"staleness": staleness, "max_live": most}

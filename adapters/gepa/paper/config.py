@@ -107,7 +107,7 @@ class Config(Workflow):
         """Return how many of a minibatch's requests must finish before a stage may act on them."""
         return self.speculation.traces_needed(requests) if self.speculation else requests
 
-    def _mode(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
+    def settings_for(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
         return PUBLISHED if staleness is None else asynchronous(self, staleness)
 
 

@@ -181,7 +181,9 @@ def test_a_fork_builds_on_the_playbook_without_reusing_its_ids(tmp_path):
     made = job(rows(12, topics=12), max_metric_calls=30)
     run, before = learn(made)
     run.save(tmp_path / "run")
-    forked = fork(tmp_path / "run", None, job=made, budget=Budget(), **made.workflow._mode(None))
+    forked = fork(
+        tmp_path / "run", None, job=made, budget=Budget(), **made.workflow.settings_for(None)
+    )
     _, result = learn(forked)
     assert sorted(texts(result.newest)) == rules(12)
     assert all(result.newest.get(b.id).text == b.text for b in before.newest.bullets)
