@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from flashevolve.pool import Member, Pool
     from flashevolve.result import Result
     from flashevolve.runtime.collector import short_gc_pauses
-    from flashevolve.runtime.forking import fork
     from flashevolve.runtime.host import Host, HostedRun, run
     from flashevolve.runtime.job import Job
     from flashevolve.runtime.replaying import replay
     from flashevolve.runtime.running import Run, start
+    from flashevolve.runtime.startup import fork
     from flashevolve.scoring.held_out import HeldOut, hold_out, score_held_out
     from flashevolve.usercode.executor import in_process
     from flashevolve.usercode.handle import ModelHandle
@@ -79,7 +79,7 @@ __all__ = [
 _HOMES = (
     "backend", "budget", "pool", "items", "policy", "workflow", "result", "history.history",
     "models.model", "usercode.handle", "usercode.executor", "context", "runtime.job",
-    "runtime.forking", "runtime.running", "runtime.host", "runtime.replaying",
+    "runtime.startup", "runtime.running", "runtime.host", "runtime.replaying",
     "runtime.collector", "scoring.held_out", "history.edits",
 )  # fmt: skip
 

@@ -29,7 +29,7 @@ from flashevolve.history.result_format import ResultFormat, RunInfo, is_unscored
 from flashevolve.models.model import Model
 from flashevolve.report import exports
 from flashevolve.result import Result
-from flashevolve.runtime import forking, startup
+from flashevolve.runtime import startup
 from flashevolve.runtime.host import Host, HostedRun
 from flashevolve.runtime.job import Job
 from flashevolve.scoring import held_out, rescoring
@@ -187,7 +187,7 @@ def fork(options: argparse.Namespace) -> Answer:
     if options.rescore:
         changes["seed"] = form.winner(pool).artifact
     run_dir = options.run_dir or _new_folder()
-    forked = forking.fork(
+    forked = startup.fork(
         options.folder, run_dir, at=options.at, rescore=options.rescore, job=recorded, **changes
     )
     if options.rescore and form.online:

@@ -1,10 +1,10 @@
-"""Makes the events with which a job begins, upgrades or resumes a log, or refuses the job."""
+"""Decides how a job starts: it begins a log, resumes or upgrades one, or forks from one's pool."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,22 +12,27 @@ import attrs
 from flashevolve import bad_replies
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import logger
-from flashevolve.budget import Outside, Usage
+from flashevolve.budget import Budget, Outside, Usage
 from flashevolve.errors import ConfigError, LogTooNew, ResumeMismatch
-from flashevolve.history.history import billed, scorings_in
+from flashevolve.events import RELEASE
+from flashevolve.history.history import History, billed, scorings_in, state_of
 from flashevolve.history.result_format import RunInfo
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.log import serialization
+from flashevolve.log.files import LOG_NAME, Folder
 from flashevolve.log.upgrade import CLASSES
-from flashevolve.models.model import connect, describe_model
+from flashevolve.models.model import ModelLike, connect, describe_model
 from flashevolve.models.prices import Forwarder, price_of
-from flashevolve.pool import Member
-from flashevolve.runtime.job import Job
+from flashevolve.pool import Member, Pool, as_artifact
+from flashevolve.runtime.job import Inheritance, Job
 from flashevolve.values import Json, plain
 from flashevolve.workflow import Workflow, is_built_in
 
 _MAKE_A_MODEL = ("source", "temperature", "thinking", "extra")
 SHAPE_REPLIES = (*_MAKE_A_MODEL, "max_tokens")
+
+
+# Beginning and resuming
 
 
 def beginning(job: Job) -> ev.Began:
@@ -119,6 +124,46 @@ def scoring_roles(state: State, validation: str) -> set[str]:
     """Return the models that the pool's scores rest on. Inherited scores may rest on any."""
     roles = {role for role, stage, charged in state.answered if charged or stage == validation}
     return roles if roles or state.began.members[0].provisional else set(state.models)
+
+
+def _models(job: Job) -> Json:
+    for role, model in job.models.items():
+        # Asking now loads the list of prices off the event loop. A forwarder has each request's
+        # price checked instead.
+        is_unknown = price_of(model) is None and job.budget.cost is not None
+        if is_unknown and not isinstance(connect(model), Forwarder):
+            raise ConfigError(
+                f"a cost budget needs a price for the {role} model, as in "
+                "Model(name, price=(0.15, 0.60))"
+            )
+    return {role: describe_model(model) for role, model in job.models.items()}
+
+
+def _changed(
+    old: Json, new: Json, roles: Collection[str], settings: Collection[str] = SHAPE_REPLIES
+) -> str | None:
+    for role in sorted(roles):
+        if role not in new:
+            return f"it had a {role} model, and now has none"
+        for name in settings:
+            was, now = old[role].get(name), new[role].get(name)
+            if was != now and name == "source":
+                return f"the {role} model was {was or 'your code'} and is now {now or 'your code'}"
+            if was != now:
+                return f"the {role} model's {name} was {was} and is now {now}"
+    return None
+
+
+def _refuse(job: Job, found: str | None, *, earlier: str | None = None) -> None:
+    if not found:
+        return
+    remedy = "Restore that setting, choose a new run folder, or fork the run."
+    if earlier:
+        remedy += f" Release {earlier} began it; `flashevolve resume` takes it as it was recorded."
+    raise ResumeMismatch(f"{job.run_dir or 'the log'} holds a different run: {found}. {remedy}")
+
+
+# Carrying on a log, which another release may have written
 
 
 def continued(job: Job, first: ev.Began, last: ev.Began) -> Workflow:
@@ -223,6 +268,73 @@ def _are_same_rows(old: Sequence[Json], new: Sequence[Json]) -> bool:
     return set(map(identity, old)) == set(map(identity, new))
 
 
+# Forks
+
+
+def fork(
+    source: Folder,
+    run_dir: Folder | None,
+    *,
+    at: int | None = None,
+    models: Mapping[str, ModelLike] | None = None,
+    budget: Budget | None = None,
+    rescore: bool = False,
+    job: Job | None = None,
+    **changes: Any,
+) -> Job:
+    """Make a job that starts from the scored members of `source` at version `at`, or its last.
+
+    `models` replaces recorded ones by role, and `changes` are new values for the workflow's fields.
+    The budget counts from zero. A change that the scores rest on is refused, unless `rescore` is
+    set: the fork then starts from the best artifact alone, as its seed. Another `seed` does the
+    same, from that seed. `job` replaces the recorded one, for a run whose code or models cannot be
+    loaded from its log.
+    """
+    job = job or Job.load(source, models=models)
+    history = History(source)
+    stood = history.result(at)
+    pool = stood.pool
+    rescore = rescore or as_artifact(changes.get("seed", job.workflow.seed)) != job.workflow.seed
+    if not pool.confirmed and "seed" not in changes:
+        raise ConfigError(f"at version {pool.version} nothing was fully scored; fork a later one")
+    if rescore := rescore or not pool.confirmed:
+        workflow = _with_changes(job.workflow, {"seed": pool.best.artifact, **changes})
+    else:
+        workflow = _with_changes(job.workflow, changes)
+    forked = attrs.evolve(
+        job,
+        workflow=workflow,
+        models={**job.models, **(models or {})},
+        budget=job.budget if budget is None else budget,
+        run_dir=run_dir,
+        inherited=None if rescore else _inheritance(history, pool, job.workflow),
+    )
+    if forked.run_dir is not None and (forked.run_dir / LOG_NAME).exists():
+        raise ConfigError(f"{run_dir} already holds a run. Resume it, or fork to a new folder.")
+    refuse_other_scoring(forked)
+    if not rescore and stood.release != RELEASE and is_built_in(workflow):
+        warn_of_old_scores(stood.release)
+    return forked
+
+
+def _with_changes(workflow: Workflow, changes: Mapping[str, Any]) -> Workflow:
+    fields = [field.alias for field in attrs.fields(type(workflow))]
+    if unknown := [name for name in changes if name not in fields]:
+        raise ConfigError(f"the workflow has no field {unknown[0]}; it has {', '.join(fields)}")
+    return attrs.evolve(workflow, **changes)
+
+
+def _inheritance(history: History, pool: Pool, workflow: Workflow) -> Inheritance:
+    state = state_of(history)
+    roles = scoring_roles(state, workflow.stages()[-1].name)
+    return Inheritance(
+        members=pool.scored().members,
+        fields={name: state.began.workflow.get(name) for name in workflow.scored_by},
+        models={role: state.models[role] for role in roles},
+        named_best=pool.named_best,
+    )
+
+
 def refuse_other_scoring(job: Job) -> None:
     """Refuse a fork that would not score as the run that it inherits from did."""
     if (inherited := job._inherited) is None:
@@ -234,40 +346,3 @@ def refuse_other_scoring(job: Job) -> None:
             f"the pool's scores would not hold in this fork: {found}. To start from its best "
             "artifact and score that again, add --rescore (in Python, rescore=True)."
         )
-
-
-def _models(job: Job) -> Json:
-    for role, model in job.models.items():
-        # Asking now loads the list of prices off the event loop. A forwarder has each request's
-        # price checked instead.
-        is_unknown = price_of(model) is None and job.budget.cost is not None
-        if is_unknown and not isinstance(connect(model), Forwarder):
-            raise ConfigError(
-                f"a cost budget needs a price for the {role} model, as in "
-                "Model(name, price=(0.15, 0.60))"
-            )
-    return {role: describe_model(model) for role, model in job.models.items()}
-
-
-def _changed(
-    old: Json, new: Json, roles: Collection[str], settings: Collection[str] = SHAPE_REPLIES
-) -> str | None:
-    for role in sorted(roles):
-        if role not in new:
-            return f"it had a {role} model, and now has none"
-        for name in settings:
-            was, now = old[role].get(name), new[role].get(name)
-            if was != now and name == "source":
-                return f"the {role} model was {was or 'your code'} and is now {now or 'your code'}"
-            if was != now:
-                return f"the {role} model's {name} was {was} and is now {now}"
-    return None
-
-
-def _refuse(job: Job, found: str | None, *, earlier: str | None = None) -> None:
-    if not found:
-        return
-    remedy = "Restore that setting, choose a new run folder, or fork the run."
-    if earlier:
-        remedy += f" Release {earlier} began it; `flashevolve resume` takes it as it was recorded."
-    raise ResumeMismatch(f"{job.run_dir or 'the log'} holds a different run: {found}. {remedy}")
