@@ -91,8 +91,8 @@ def _with_line_ends_of(current: str, text: str) -> str:
 def _replacements(answer: str, current: str, seed: str) -> Reading:
     """Read edits that each have a heading, and then one or more replacements."""
     edits, faults = [], []
-    unheaded, *parts = _HEADING.split(answer)
-    for summary, body in [("", unheaded), *zip(parts[::2], parts[1::2], strict=True)]:
+    unheaded, *sections = _HEADING.split(answer)
+    for summary, body in [("", unheaded), *zip(sections[::2], sections[1::2], strict=True)]:
         pairs = _REPLACEMENT.findall(body)
         try:
             if len(pairs) < len(_OPENING.findall(body)):
