@@ -12,7 +12,7 @@ from flashevolve.metrics.selection import (
     score_range,
 )
 from flashevolve.metrics.structured import Items, JsonFields, read_schema
-from flashevolve.metrics.text import Choice, Contains, Exact, Label, Number
+from flashevolve.metrics.text import Choice, Contains, Exact, Label, Math, Number
 from flashevolve.rows.dataset import Dataset, load
 from flashevolve.rows.row import Row
 
@@ -27,6 +27,7 @@ __all__ = [
     "JsonFields",
     "Judge",
     "Label",
+    "Math",
     "Metric",
     "Number",
     "Row",

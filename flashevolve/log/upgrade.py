@@ -46,6 +46,7 @@ CLASSES: Mapping[str, str] = {
     "flashevolve:items": "metrics.structured:Items",
     "flashevolve:json-fields": "metrics.structured:JsonFields",
     "flashevolve:choice": "metrics.text:Choice",
+    "flashevolve:math": "metrics.text:Math",
     "flashevolve.data.metrics:Contains": "metrics.text:Contains",
     "flashevolve.data.metrics:Exact": "metrics.text:Exact",
     "flashevolve.data.metrics:Label": "metrics.text:Label",

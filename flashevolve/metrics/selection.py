@@ -20,11 +20,14 @@ from flashevolve.metrics.structured import (
     list_kind,
     schema_faults,
 )
-from flashevolve.metrics.text import Choice, Contains, Exact, Label, Number
+from flashevolve.metrics.text import Choice, Contains, Exact, Label, Math, Number
 from flashevolve.rows.answers import (
+    count_words,
     distinct_labels,
     expected_number,
     has_decimal_comma,
+    is_maths,
+    last_box,
     letter_of,
     look_like_labels,
     options_in,
@@ -77,7 +80,8 @@ def _check_signature(reference: str, function: Callable[..., Any]) -> None:
 
 
 METRIC_NAMES = (
-    "label", "exact", "contains", "number", "choice", "list", "set", "json", "assertions", "judge",
+    "label", "exact", "contains", "number", "math", "choice", "list", "set", "json", "assertions",
+    "judge",
 )  # fmt: skip
 
 # The built-in metrics return (score, feedback). A user's may return anything, so check it.
@@ -88,6 +92,7 @@ _MAX_NUMERIC_LABELS = 6
 _MAX_NAMED_LABELS = 1_000
 # Above this share, the other answers are more likely slips than a different kind of task.
 _MOSTLY = 0.75
+_NUMERIC = re.compile(r"(?!.*[^\W\d]{3}).*\d.*|(?s:.*)#### .*")  # such as (1, 2) or 2x - 1
 _WORDS_IN_A_SENTENCE = 7
 _USE_A_JUDGE = "--metric judge --rubric-file FILE"
 
@@ -150,6 +155,8 @@ def default_name(rows: Sequence[Row]) -> str:
     # 007 is a code, which 7 does not answer.
     numbers = {a for a in distinct if expected_number(a) and not re.match(r"0\d", a)}
     numeric = _mostly([answer in numbers for answer in answers])
+    if _are_maths(answers):
+        return "math"
     if any("answers" in row for row in rows):
         return "number" if numeric else "label" if _list_labels(rows) else "contains"
     if not numeric and (kind := list_kind(answers)):
@@ -173,6 +180,8 @@ def built_in(
         )
     if name == "label":
         return _label([answer for row in rows for answer in accepted_answers(row)])
+    if name == "math":
+        return Math()
     if name == "number":
         _check_numbers(rows, place_of)
     metric = {
@@ -252,6 +261,13 @@ def _mostly(passed: Sequence[bool]) -> bool:
     return sum(passed) >= _MOSTLY * len(passed)
 
 
+def _are_maths(answers: Sequence[str]) -> bool:
+    """Say whether many answers are expressions, or some are and the others are numeric."""
+    maths = set(filter(is_maths, set(answers)))
+    numeric = [x in maths or bool(last_box(x) or _NUMERIC.fullmatch(x)) for x in answers]
+    return bool(maths) and (_mostly(numeric) or 3 * sum(x in maths for x in answers) > len(answers))
+
+
 def _names_an_option(row: Row) -> bool:
     """Say whether the answer is written as (B), or is a letter that the input lists."""
     letter = letter_of(row["answer"])
@@ -266,8 +282,7 @@ def _list_labels(rows: Sequence[Row]) -> bool:
 
 
 def _is_a_sentence(answer: str) -> bool:
-    unspaced = len(re.findall("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]", answer))
-    words = len(answer.split()) + unspaced // 2
+    words = count_words(answer)
     return words >= _WORDS_IN_A_SENTENCE or (words >= 4 and answer.endswith(tuple(".!?。")))
 
 
@@ -286,7 +301,7 @@ def _check_numbers(rows: Sequence[Row], place_of: Callable[[Row], str]) -> None:
     for row in {row["answer"]: row for row in reversed(rows)}.values():
         answer = row["answer"]
         if not any(map(expected_number, accepted_answers(row))):
-            problem = "is not a number. Correct it, or use --metric exact or contains"
+            problem = "is not a number. Correct it, or use --metric math, exact or contains"
         elif continental and reads_either_way(answer):
             problem = (
                 f"is ambiguous, since {excerpt(continental)} has a decimal comma. "

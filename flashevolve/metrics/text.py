@@ -1,6 +1,13 @@
-"""Scores short answers: a label, an option, exact text, contained text or a number."""
+"""Scores short answers: a label, an option, exact text, contained text, a number or maths."""
 
+import atexit
+import functools
+import importlib.util
+import json
 import re
+import subprocess
+import sys
+import threading
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -8,20 +15,24 @@ from typing import Any
 
 import attrs
 
-from flashevolve.errors import ConfigError
+from flashevolve._util.processes import Child
+from flashevolve.errors import ConfigError, StageFailed
 from flashevolve.metrics.base import PureMetric
 from flashevolve.rows.answers import (
     LETTER,
     Options,
     Quantity,
     expected_number,
+    final_expression,
     final_labels,
     final_number,
     label_key,
     label_mentions,
+    last_box,
     letter_of,
     named_option,
     options_in,
+    without_scale,
 )
 from flashevolve.rows.row import accepted_answers
 from flashevolve.rows.table import excerpt, listing
@@ -45,7 +56,8 @@ class Label(PureMetric):
     labels: tuple[str, ...] = attrs.field(converter=_as_labels)
 
     def _score(self, row: Mapping[str, Any], reply: str) -> tuple[float, str]:
-        answers, text = accepted_answers(row), unicodedata.normalize("NFKC", reply)
+        answers = accepted_answers(row)
+        text = without_scale(self.labels, _normalized(reply))
         found = final_labels(text, label_mentions((*self.labels, *answers), text))
         answer, allowed = " or ".join(answers), f"Allowed answers: {listing(self.labels, most=40)}."
         if found and set(map(label_key, found)) <= set(map(label_key, answers)):
@@ -108,7 +120,9 @@ class Number(PureMetric):
         shown = " or ".join(number.text for number in wanted)
         if given and any(map(given.matches, wanted)):
             return 1.0, f"Correct: the answer is {shown}."
-        fault = f"the reply's final number is {given.text}" if given else "the reply has no number"
+        fault = "the reply does not end on a plain number"
+        if given:
+            fault = f"the reply's final number is {given.text}"
         solution = f"\nWorked solution: {row['answer']}" if "\n" in str(row["answer"]) else ""
         return 0.0, f"Wrong: {fault}. The answer is {shown}.{solution}"
 
@@ -122,6 +136,74 @@ def _numbers(row: Mapping[str, Any]) -> list[Quantity]:
     if found := list(filter(None, map(expected_number, accepted_answers(row)))):
         return found
     raise ConfigError(f"The number metric cannot score the answer {excerpt(str(row['answer']))}.")
+
+
+@attrs.frozen
+class Math(PureMetric):
+    """Right when the reply's final expression equals the answer, as Math-Verify compares them.
+
+    It needs the `math` extra.
+    """
+
+    def __attrs_post_init__(self) -> None:
+        if importlib.util.find_spec("math_verify") is None:
+            raise ConfigError(
+                "To compare answers that are maths, run: pip install 'flashevolve[math]'. "
+                "To compare them as text, use --metric exact or contains."
+            )
+
+    def _score(self, row: Mapping[str, Any], reply: str) -> tuple[float, str]:
+        wanted, given = _expressions(row), final_expression(reply)
+        if reply.strip() in wanted or any(_equal(each, given) for each in wanted):
+            return 1.0, f"Correct: the answer is {wanted[0]}."
+        solution = f"\nWorked solution: {row['answer']}" if last_box(str(row["answer"])) else ""
+        fault = f"the reply's final answer is {excerpt(given, 200)}"
+        return 0.0, f"Wrong: {fault}. The answer is {' or '.join(wanted)}.{solution}"
+
+    def describe(self, row: Mapping[str, Any]) -> str:
+        return f"1 if the reply's final answer equals {' or '.join(_expressions(row))}; else 0."
+
+
+def _expressions(row: Mapping[str, Any]) -> list[str]:
+    answers = accepted_answers(row)
+    return [final_expression(x) if last_box(x) or "####" in x else x for x in answers]
+
+
+# The library ends a comparison that never would by a signal, which needs a main thread of its own.
+_COMPARER = r"""
+import json, sys
+from math_verify import LatexExtractionConfig, parse, verify
+for line in sys.stdin:
+    pair = [parse(r"$\boxed{%s}$" % x, [LatexExtractionConfig()]) for x in json.loads(line)]
+    print(int(verify(*pair)), flush=True)
+"""
+_comparing = threading.Lock()
+
+
+@functools.cache
+def _comparer() -> subprocess.Popen[Any]:
+    command, pipe = [sys.executable, "-P", "-c", _COMPARER], subprocess.PIPE
+    child = Child(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
+    atexit.register(child.__exit__)
+    return child.process
+
+
+def _equal(*expressions: str) -> bool:
+    wanted, given = (re.sub(r"(?<!\\)\$|\\[()]", "", x).strip() for x in expressions)
+    if wanted.split() == given.split():
+        return True
+    numbers = expected_number(wanted), expected_number(given)
+    if numbers[0] and numbers[1] and "," not in wanted + given:  # "1,2" may be two roots
+        return numbers[0].matches(numbers[1])
+    pair = [re.sub(r"√(\d+|\w)", r"\\sqrt{\1}", x).replace("π", r"\pi ") for x in (wanted, given)]
+    with _comparing:
+        process = _comparer()
+        assert process.stdin and process.stdout
+        print(json.dumps(pair), file=process.stdin, flush=True)
+        if verdict := process.stdout.readline():
+            return bool(int(verdict))
+        _comparer.cache_clear()
+    raise StageFailed(f"Math-Verify ended while it compared {excerpt(given)} with the answer")
 
 
 def _holds(text: str, answer: str) -> bool:
@@ -139,6 +221,11 @@ def _holds(text: str, answer: str) -> bool:
         zeros = "0*+" if re.search(r"\.\d+\Z", answer) else ""
         after = zeros + r"(?!\d|,\d{3}(?!\d)|\.\d*[1-9])"
     return re.search(before + re.escape(answer) + after, text) is not None
+
+
+def _normalized(reply: str) -> str:
+    """Return a reply in NFKC form, in which 2½ must not become 21⁄2."""
+    return unicodedata.normalize("NFKC", re.sub("(?=[¼-¾⅐-⅞])", " ", reply))
 
 
 def _composed(text: str) -> str:
@@ -196,7 +283,7 @@ def _chosen(options: Options, right: list[str], reply: str) -> list[str]:
     uses = Counter(map(label_key, [*letters, *options.values()]))
     texts = {text: letter for letter, text in options.items() if uses[label_key(text)] == 1}
     meant = {**letters, **{text: letter for text, letter in texts.items() if text.strip()}}
-    text = unicodedata.normalize("NFKC", reply)
+    text = _normalized(reply)
     mentions = [m._replace(label=meant[m.label]) for m in label_mentions(tuple(meant), text)]
     if len(chosen := final_labels(text, mentions)) < 2:
         return chosen

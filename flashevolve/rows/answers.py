@@ -23,7 +23,8 @@ _MAX_LABELS = 200
 _MAX_LABEL_LENGTH = 80
 
 # Thai, Japanese, Chinese and Korean mark no boundary between a word and what follows it.
-LETTER = r"[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
+_UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+LETTER = rf"[^\W_{_UNSPACED}\uac00-\ud7af]"
 _JOINER = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
 _WORD_AHEAD = re.compile(
     r" +[\"'*]*(?!(?:is|was|and|or|because|since|as|seems|fits|would be)\b)(\w)"
@@ -63,11 +64,29 @@ def look_like_labels(answers: Sequence[str]) -> bool:
     return 2 <= len(counts) <= _MAX_LABELS and 3 * seen_once <= len(answers)
 
 
+def count_words(text: str) -> int:
+    """Count the words that have letters. In a script with no spaces, two characters make one."""
+    unspaced = len(re.findall(f"[{_UNSPACED}]", text))
+    return len(re.findall(r"(?<!\S)\W?[^\W\d_]", text)) + unspaced // 2
+
+
 def label_mentions(labels: tuple[str, ...], text: str) -> list[Mention]:
     """List every place where a text in NFKC form holds a label as whole words."""
     pattern, by_group = _compile(labels)
     matches = (match for match in pattern.finditer(text) if not _is_prose_letter(match))
-    return [Mention(by_group[match.lastgroup or ""], *match.span()) for match in matches]
+    return [
+        Mention(by_group[match.lastgroup or ""], *match.span())
+        for match in matches
+        if not (match[0][-1].isdigit() and _is_a_term(text, *match.span()))
+    ]
+
+
+def without_scale(labels: Sequence[str], text: str) -> str:
+    """Drop the top of the scale from grades, as in "4/5", if the labels are points on it."""
+    if not all(label.isdecimal() for label in labels):
+        return text
+    tops = "|".join(str(top) for top in (5, 10, 100) if top >= max(map(float, labels)))
+    return re.sub(rf"(?<=\d)\**{_OUT_OF}(?:{tops or '(?!)'})(?![.,]?\d)", "", text)
 
 
 @functools.lru_cache(maxsize=16)
@@ -113,6 +132,16 @@ def _is_prose_letter(match: re.Match[str]) -> bool:
 # Numbers
 
 
+# How a reply opens its answer in other languages. Some put the adjective after the noun.
+_ANSWER_ABROAD = (
+    r"\b(?:antwort|lösung|ergebnis|réponse|respuesta|resposta|risposta|antwoord|svar(?:et)?|vastaus"
+    r"|odpowiedź|odpověď|odpoveď|válasz|răspuns(?:ul)?|cevap|yanıt|jawaban(?:nya)?|jawapan|sagot"
+    r"|jibu|đáp án|trả lời|ответ|відповідь|отговор|απάντηση|ה?תשובה|(?:ال)?[إا]جابة|(?:ال)?جواب"
+    r"|پاسخ|उत्तर|जवाब|উত্তর|பதில்)(?: [^\W\d]{4,})?"
+    r"[*\s]{0,4}(?:[:：—]|(?:ist|lautet|est|es|é|è|is|är|er|on|to|je|este|adalah|là|είναι|هي|هو|היא)\b:?)"
+    r"|(?:答案|答え|正解|解答|回答|정답|답변?|คำตอบ)[*\s]{0,4}(?:是|为|為|は|은|คือ|[:：])"
+)
+_OUT_OF = r"(?: ?/ ?| (?:out of|of|von|sur|de|su) )"
 _UNITS = {
     "%": Fraction(1, 100),
     "percent": Fraction(1, 100),
@@ -125,14 +154,38 @@ _CURRENCY = "[$€£¥₹]"
 _NUMBER = re.compile(
     rf"""(?<![a-z\d^])(?<!\d\.)
     (?P<minus>(?<![)%])-)?(?:{_CURRENCY}[ ]?(?P<late_minus>-)?)?
+    (?:(?P<whole>\d+)[ ](?=[1-9]\d?/[1-9]\d?(?![\d/])))?
     (?P<digits>(?:[1-9]\d{{0,2}}(?:,\d{{2,3}}){{0,20}},\d{{3}}(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)
     (?P<exponent>e[-+]?\d{{1,3}}(?!\d))?
-    (?:/(?P<divisor>[1-9]\d*))?
+    (?:(?P<over>/|[ ]/[ ]|[ ]out[ ]of[ ])(?P<divisor>[1-9]\d*))?
     (?:[ ]?(?P<unit>%|(?:percent|thousand|million|billion|trillion)\b))?""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
-_MARKER = re.compile(
-    r"(?P<formal>####|\\boxed\s*\{)|\b(?:answer|result)\b[*\s]{0,4}(?:is\b:?|:|=)", re.IGNORECASE
+_GRADE = r"(?:score|rating|grade)"
+# From the firmest way of marking a number to the loosest.
+_MARKERS = [
+    re.compile(pattern, re.IGNORECASE | re.MULTILINE)
+    for pattern in (
+        "####",
+        rf"\b(?:answer|result)\b[*\s]{{0,4}}(?:is\b:?|:|=)|{_ANSWER_ABROAD}",
+        rf"(?:^|[.!] |final |overall )[\s*#\"{{]{{0,9}}{_GRADE}[*\"]{{0,2}}:",
+    )
+]
+_ON_A_SCALE = re.compile(rf"(?:{_GRADE}|(?:rate|give) (?:it|this))\D{{0,30}}\Z", re.IGNORECASE)
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_UNIT = re.compile(
+    r"\\(?:text|mbox|mathrm)\w*\{[^{}\d]*\}(?:\^\d)?|\\(?:text|math)\w*|\\[,;! ]|[{}°]"
+    r"|(?<=\d) +(?!pi\b)[^\W\d]{2,}(?:[ /][^\W\d]+)*(?:\^\d)?(?=\s*\Z)"
+)
+# What joins a number to a larger expression, of which it is not the value.
+_OPERATOR = r"(?:[+×÷·±]|\\(?:times|cdot|div|pm)\b)"
+_TERM_BEFORE = re.compile(
+    rf"(?:[√^]|sqrt|\\[dt]?frac|\\(?:log|ln|sin|cos|tan)|\}}\{{|(?:[\d)}}π]|pi|\b[xyzn]) ?"
+    rf"(?:{_OPERATOR}|[*/]))[ ({{]*\Z|(?:[}}π]|\b[xyzn]) ?- ?\Z"
+)
+_TERM_AFTER = re.compile(
+    r"[xyzin]\b|[²³]|\^(?!\{?\\circ)| ?(?:[√π]|\\?(?:sqrt|pi|ln|log|sin|cos|tan)\b|\\[dt]?frac)"
+    rf"| ?(?:{_OPERATOR}|[-*/]) ?(?:[\d(√π]|\\[a-z]|[xyzin]\b|pi\b|sqrt)| \d+[/⁄]\d"
 )
 _LEAD_IN = re.compile(
     r"(?:[\s*_`$({\[~≈+]|\\[(\[]|\\(?:text|math)\w*|approximately|about|[a-z] ?=)*", re.IGNORECASE
@@ -140,8 +193,13 @@ _LEAD_IN = re.compile(
 _LIST_ITEM = re.compile(r"\d+[.)] +\S")
 _SUM_AHEAD = re.compile(r" *(?:[-+*/x×÷]|\\times|\\cdot)[ $(]*\d[^=\n]{0,200}=| *=")
 _AFFIX = re.compile(rf"(?:{_CURRENCY}|USD|EUR|GBP|[\s.+])*")
-_REWRITES = [
-    (re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}"), r"\1/\2"),
+_REWRITES: list[tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]] = [
+    (re.compile(r"(?<=\d)(?=\\[dt]?frac|[¼-¾⅐-⅞])"), " "),
+    (re.compile("[¼-¾⅐-⅞]"), lambda x: unicodedata.normalize("NFKC", x[0]).replace("⁄", "/")),
+    (re.compile(r"\\[dt]?frac ?(?:\{(-?\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))"), r"\1\2/\3\4"),
+    (re.compile(r"\^\{?\\circ\}?"), "°"),
+    (re.compile(r"\^\{(-?\d+)\}"), r"^\1"),
+    (re.compile(r"(?<=\d) ?(?:\\times|\\cdot|[x×*]) ?10\^(?=-?\d)"), "e"),
     (re.compile(r"\{,\}|,\\!"), ","),
     (re.compile(r"(?<=\d)(?:\\,|[\u00a0\u202f\u2009'’])(?=\d{3}(?!\d))"), ""),
     (re.compile(r"\\([$%])"), r"\1"),
@@ -154,6 +212,17 @@ _CONTINENTAL = re.compile(
     r"(?:(?:\d{1,3}(?:\.\d{3})+|\d+),\d+|\d{1,3}(?:\.\d{3}){2,})(?![.,]?\d)"
 )
 _EITHER_WAY = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*")
+_DELIMITED = re.compile(
+    r"(?:(?<!\\)\$\$?|\\[(\[])(.{1,2000}?)(?:(?<!\\)\$\$?(?!\d)|\\[)\]])", re.DOTALL
+)
+_PROSE = re.compile(
+    r"\n|(?<![\w\\{^*])(?!(?:sqrt|pi|sin|cos|tan|log|ln|exp|[xyz]+|[abc]+)\b|(?:or|and) [-\d\\])"
+    r"[^\W\d_]{2,}\b(?![\^}])"
+)
+_NOTATION = re.compile(
+    r"\\(?:[dt]?frac|sqrt|pi|infty|cdot|times|circ|begin|left|pm|log|ln|sin|cos|tan)(?![a-z])"
+    r"|[√π]|sqrt\(|[\w)]\^[-\w{]|\d[a-z] ?[+=]|\A\$.*\d.*\$\Z"
+)
 _LEDGER_NEGATIVE = re.compile(rf"\(({_CURRENCY}?[\d.,]+)\)|([\d.,]+)-")
 
 
@@ -173,20 +242,54 @@ class Quantity:
 
 
 def final_number(reply: str) -> Quantity | None:
-    """Return the number that a reply marks as its answer or, failing that, its last."""
+    """Return the number that a reply marks as its answer or, failing that, its last.
+
+    An expression, such as 3√2, gives None: none of its figures is its value.
+    """
     text = _plain(reply)
-    match = _marked(text, formal=True) or _marked(text, formal=False)
-    if match is None:
-        match = next(reversed(list(_NUMBER.finditer(text))), None)
-    return _quantity(match) if match else None
+    if re.search(r"\d|\\pi", box := last_box(text)):
+        return _lone_number(_UNIT.sub("", box).rpartition("=")[2])
+    match = next(filter(None, (_marked(text, marker) for marker in _MARKERS)), None)
+    return _quantity(match or next(reversed(list(_NUMBER.finditer(text))), None))
 
 
 def expected_number(answer: str) -> Quantity | None:
     """Read an answer that is one number, or a solution that ends in #### or a box."""
-    if marked := _marked(_plain(answer), formal=True):
-        return _quantity(marked)
+    if last_box(answer) or _marked(_plain(answer), _MARKERS[0]):
+        return final_number(answer)
+    return _lone_number(re.sub(r" \([^\W\d][^\d()]*\)\Z", "", answer))  # as in "9 (apples)"
+
+
+def last_box(text: str) -> str:
+    """Return what a text's last \\boxed{} holds, or "" if it has none."""
+    start, depth = max((box.end() for box in _BOX.finditer(text)), default=len(text)), 1
+    for brace in re.compile(r"(?<!\\)[{}]").finditer(text, start):
+        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+            return text[start : brace.start()]
+    return ""
+
+
+def final_expression(reply: str) -> str:
+    """Return the maths that a reply boxes or states as its answer or, failing that, its last."""
+    if box := last_box(reply):
+        return box
+    starts = (found.end() for marker in _MARKERS[:2] for found in [*marker.finditer(reply)][-1:])
+    text = reply[(start := next(starts, 0)) :]
+    found = [x for x in _DELIMITED.findall(text) if x.strip()] or [
+        x for x in _PROSE.split(text) if re.search(r"[\d\\π^]", x)
+    ]
+    return str((found or [text])[0 if start else -1]).strip().strip("*:,").rstrip(".")
+
+
+def is_maths(answer: str) -> bool:
+    """Say whether an answer is an expression and no plain number, or a solution that boxes one."""
+    text = re.sub(r"\\\w+\{[a-zA-Z ]+\}", "", last_box(answer) or answer)
+    return bool(_NOTATION.search(text)) and not (_PROSE.search(text) or expected_number(answer))
+
+
+def _lone_number(answer: str) -> Quantity | None:
     # In a reply, brackets and spaces are prose. Around a lone number they are notation.
-    text = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", "", answer)
+    text = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", "", answer.strip())
     negative = _LEDGER_NEGATIVE.fullmatch(text)
     text = _plain(negative.expand(r"-\1\2") if negative else text)
     match = _NUMBER.search(text)
@@ -211,9 +314,9 @@ def _plain(text: str) -> str:
     return _CONTINENTAL.sub(lambda match: match[0].replace(".", "").replace(",", "."), text)
 
 
-def _marked(text: str, *, formal: bool) -> re.Match[str] | None:
-    for marker in reversed(list(_MARKER.finditer(text))):
-        if bool(marker["formal"]) == formal and (number := _number_after(text, marker.end())):
+def _marked(text: str, markers: re.Pattern[str]) -> re.Match[str] | None:
+    for marker in reversed(list(markers.finditer(text))):
+        if number := _number_after(text, marker.end()):
             is_heading = marker[0] == "####" or "\n" in text[marker.end() : number.start()]
             if not (is_heading and _LIST_ITEM.match(text, number.start())):
                 return number
@@ -232,10 +335,22 @@ def _number_after(text: str, start: int) -> re.Match[str] | None:
     return None
 
 
-def _quantity(match: re.Match[str]) -> Quantity:
+def _is_a_term(text: str, start: int, end: int) -> bool:
+    """Say whether the number at this place is only a part of an expression."""
+    before = _TERM_BEFORE.search(text, max(0, start - _LOOK_AROUND), start)
+    return bool(before or _TERM_AFTER.match(text, end))
+
+
+def _quantity(match: re.Match[str] | None) -> Quantity | None:
+    if match is None or _is_a_term(match.string, *match.span()):
+        return None
     figure = Fraction(Decimal(match["digits"].replace(",", "") + (match["exponent"] or "")))
-    figure /= Fraction(Decimal(match["divisor"] or 1))
+    divisor = Fraction(Decimal(match["divisor"] or 1))
     sign = -1 if match["minus"] or match["late_minus"] else 1
+    graded = _ON_A_SCALE.search(match.string, max(0, match.start() - 50), match.start())
+    if match["over"] and (graded or "of" in match["over"]):  # both 4 and 0.8 match "Score: 4/5"
+        return Quantity(match[0], sign * figure, 1 / divisor)
+    figure = Fraction(Decimal(match["whole"] or 0)) + figure / divisor
     return Quantity(match[0], sign * figure, _UNITS.get((match["unit"] or "").lower(), Fraction(1)))
 
 
@@ -259,19 +374,19 @@ _STATEMENTS = [
     for pattern in (
         rf"\\boxed\s*\{{|<answer>|\bfinal[ _](?:{_NOUN}){_IS}",
         rf"\b(?:answer|(?:correct|best|right) (?:{_NOUN})){_IS}"
-        r"|(?:答案|答え|正解)(?:是|为|は|:)"
+        rf"|{_ANSWER_ABROAD}"
         r"|\bI(?:'d|'ll| would| will)? (?:choose|pick|select|go with)\b",
-        rf"\b(?:{_NOUN}){_IS}|^####",
+        rf"\b(?:{_NOUN}|{_GRADE}){_IS}|^####",
     )
 ]
 _FILLER = re.compile(
     r"""(?:[\s"'“”‘’*_`$:(\[{]|\\(?:text|math)\w*"""
-    r"|(?:option|choice|clearly|definitely|probably|therefore|most|likely|the|an?)\b)*+",
+    r"|(?:option|choice|clearly|definitely|probably|therefore|most|likely|the|an?|la|opción|opção)\b)*+",
     re.IGNORECASE,
 )
 _ALTERNATIVE = re.compile(r"""[\s"'*)\],]*+(?:or|and|/|&)[\s"'*(\[]*+(?:option )?\(?""", re.I)
 _COMMA = re.compile(r"""["'*)\]]*+,[\s"'*(\[]*+""")
-_ENDS_ITEM = re.compile(r"""["'*)\] ]*+(?:[,.\n]|or\b|and\b|\Z)""")
+_ENDS_ITEM = re.compile(r"""["'*)\]} ]*+(?:[,.\n]|or\b|and\b|\Z)""")
 _SENTENCE_BREAK = re.compile(r"[.!。\n]")
 _LOOK_AROUND = 40
 

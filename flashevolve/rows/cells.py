@@ -1,4 +1,4 @@
-"""Reads one cell of a table: as text, as plain JSON or as an image."""
+"""Reads one cell of a table: as text, as plain JSON, as a model's reply or as an image."""
 
 import ast
 import base64
@@ -7,6 +7,8 @@ import json
 import math
 import re
 import warnings
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
@@ -15,6 +17,7 @@ from flashevolve.errors import ConfigError
 from flashevolve.rows import table
 from flashevolve.rows.table import excerpt, name_key
 
+_DOCUMENTS = (".txt", ".md", ".json", ".yaml", ".yml")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -89,6 +92,109 @@ def _as_json(value: object) -> str:
     if isinstance(value, Numeral):
         return value.text
     return json.dumps(as_plain(value), ensure_ascii=False)
+
+
+def steps_of(path: str) -> list[str]:
+    """Split a path, such as `choices[0].text` or `choices.0.text`, into its keys."""
+    return re.sub(r"\[(-?\d+)\]", r".\1", path).split(".")
+
+
+def value_at(value: object, steps: Sequence[str]) -> object:
+    """Follow keys and list positions into a cell. Return None if they lead nowhere."""
+    for step in steps:
+        match as_structure(value):
+            case dict() as fields:
+                alike = (x for key, x in fields.items() if name_key(str(key)) == name_key(step))
+                value = fields[step] if step in fields else next(alike, None)
+            case list() as items if re.fullmatch(r"-?\d{1,9}", step):
+                value = items[int(step)] if -len(items) <= int(step) < len(items) else None
+            case _:
+                return None
+    return value
+
+
+def loaded(place: str, cell: object, folder: Path) -> object:
+    """Return the text of the file that a promptfoo value names, or any other value as it is.
+
+    The text may reach a model, so it must be in a plain document under the data's own folder.
+    """
+    if not (isinstance(cell, str) and cell.startswith("file://")):
+        return cell
+    try:
+        path = (folder / cell.removeprefix("file://")).resolve()
+        if path.suffix.lower() in _DOCUMENTS and path.is_relative_to(folder.resolve()):
+            table.check_bytes(str(path), path.stat().st_size)
+            return path.read_text("utf-8-sig").strip()
+        problem = f"Only {', '.join(_DOCUMENTS)} files under the data's folder are read"
+    except (OSError, ValueError) as error:
+        problem = str(error)
+    raise ConfigError(f"{place}: cannot load {excerpt(cell, 200)}. {problem}.")
+
+
+# Answers, as providers, tracing services and labelling tools wrap them
+
+
+_MODEL_ROLES = ("assistant", "gpt", "ai", "model")
+_REPLY_PARTS = ("text", "output_text", "thinking", "tool_use", "function_call", "reasoning")
+
+
+def reply_in(cell: object) -> list[object] | None:
+    """Return the model's turn in a logged response, as a conversation of one turn.
+
+    A call that failed gives an empty turn. Any other cell gives None.
+    """
+    match value := as_structure(cell):
+        case {"role": role} | {"from": role} | {"type": role} if role in _MODEL_ROLES:
+            if not value.keys().isdisjoint({"content", "value", "parts", "data", "tool_calls"}):
+                return [value if "from" in value else {"role": role, "content": None, **value}]
+        case {"lc": _, "id": [*_, "AIMessage" | "AIMessageChunk"]}:
+            return [value]
+        case {"object": "response", "output": inner} | {"error": {"message": _, "type": inner}}:
+            return reply_in(inner) or [{"role": "assistant", "content": ""}]
+        case {"text": str(text), "finish_reason": _} | {"text": str(text), "type": "Generation"}:
+            return [{"role": "assistant", "content": text}]
+        case [{"type": kind}, *_] if kind in _REPLY_PARTS:
+            parts = (value_at(each, ["content"]) or [each] for each in value)
+            return [{"role": "assistant", "content": [part for x in parts for part in x]}]
+        case [{"message": dict()} | {"content": dict()} | {"text": _} | list() as first, *_]:
+            return reply_in(first)
+        case [{"type": "message"} as only] | {"messages": [*_, only]}:
+            return reply_in(only)
+        case dict():
+            keys = "body result message choices candidates generations content output"
+            inner = (value.get(key) for key in keys.split())
+            return next(filter(None, (reply_in(x) for x in inner if not isinstance(x, str))), None)
+    return None
+
+
+def annotated(cell: object) -> object:
+    """Return what most of Label Studio's annotations of one task say, or None if they are split.
+
+    One control gives its value, and several an object. Any other cell comes back as it is.
+    """
+    match as_structure(cell):
+        case [{"result": list()}, *_] as annotations:
+            done = [x for x in annotations if isinstance(x, dict) and not x.get("was_cancelled")]
+        case _:
+            return cell
+    trusted = [each for each in done if each.get("ground_truth")] or done
+    said = [_controls(each.get("result") or []) for each in trusted]
+    votes = Counter(map(as_text, said))
+    return next((each for each in said if 2 * votes[as_text(each)] > len(said)), None)
+
+
+def _controls(results: list[object]) -> object:
+    found: dict[str, object] = {}
+    for result in results:
+        match result:
+            case {"from_name": str(name), "value": {"choices": [*texts]} | {"text": [*texts]}}:
+                found[name] = ", ".join(sorted(map(as_text, texts)))
+            case {"from_name": str(name), "value": {"rating": number} | {"number": number}}:
+                found[name] = number
+            case {"from_name": str(name), "value": region}:
+                earlier = found.get(name)
+                found[name] = [*earlier, region] if isinstance(earlier, list) else [region]
+    return dict(sorted(found.items())) if len(found) > 1 else next(iter(found.values()), None)
 
 
 # Images

@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from flashevolve._util.diagnostics import announce
 from flashevolve.errors import ConfigError
 from flashevolve.rows.answers import option_columns
-from flashevolve.rows.cells import ImageReader, as_text, is_image_name
+from flashevolve.rows.cells import ImageReader, as_text, is_image_name, value_at
 from flashevolve.rows.examples import (
     Example,
     Examples,
@@ -31,10 +32,19 @@ from flashevolve.rows.examples import (
     shared_system_turn,
     with_columns,
 )
-from flashevolve.rows.layout import Wanted, choose_layout, rubric_columns
+from flashevolve.rows.layout import Wanted, choose_layout, opened, rubric_columns
 from flashevolve.rows.readers import read_table
 from flashevolve.rows.row import Row, is_chat, own_images, shown_input, texts_under, turns_of
-from flashevolve.rows.table import Record, Table, excerpt, find_column, name_key
+from flashevolve.rows.table import (
+    REQUEST_NAME,
+    Record,
+    Table,
+    columns_named,
+    excerpt,
+    find_column,
+    named_like,
+    named_like_answers,
+)
 from flashevolve.rows.variables import variables_in
 from flashevolve.values import Json, plain
 
@@ -216,8 +226,10 @@ def load(
         prompt=prompt,
         strict=strict,
         needs_answer=name.text != "judge" and not schema,
+        answer_is_json=schema or name.text == "json",
+        others=[*variables_in(rubric), *keep, *filter(None, [group])],
     )
-    table = read_table(data, [each for each in (*inputs, answer) if each])
+    table = opened(read_table(data, [each for each in (*inputs, answer) if each]), wanted.names)
     layout = choose_layout(table, wanted, images := _images_beside(data))
     kept = [*rubric_columns(table, rubric), *(find_column(table, each) for each in keep)]
     maker = RowMaker(
@@ -225,14 +237,14 @@ def load(
     )
     main = maker.examples(table, images)
     system = shared_system_turn(main)
-    if not prompt and set(map(name_key, variables_in(system))) & set(map(name_key, table.columns)):
+    if not prompt and any(columns_named(table, name) for name in variables_in(system)):
         layout = choose_layout(table, attrs.evolve(wanted, prompt=system), images)
         maker = attrs.evolve(maker, layout=layout)
         main = maker.examples(table, images)
     grouped(main.every, table, group)
 
     def read(path: str) -> Examples:
-        other = read_table(path, layout.required)
+        other = opened(read_table(path, layout.required), [*layout.required, *wanted.others])
         examples = maker.examples(other, _images_beside(path))
         grouped(examples.every, other, group)
         return examples
@@ -385,12 +397,17 @@ def in_a_file_form(rows: Sequence[Any], prompt: str, keys: Iterable[str]) -> boo
     """Say whether rows lack text under `keys` because they hold chats, lists or the like."""
     if not all(isinstance(row, Mapping) for row in rows):
         return False
+    paths = [name.split(".") for name in variables_in(prompt) if "." in name]
+    if any(value_at(dict(rows[0]), steps) is not None for steps in paths):
+        return True
     unusual = [row for row in rows if not all(isinstance(row.get(key), str) for key in keys)]
     if not unusual:
         return False
     names = list(map(str, unusual[0]))
     return (
         any(is_chat(value) for value in unusual[0].values())
+        or any(isinstance(unusual[0].get(x), dict) for x in named_like(REQUEST_NAME, names))
+        or any(name.startswith("expected") for name in named_like_answers(names))
         or isinstance(unusual[0].get("answer", unusual[0].get("answers")), list | dict)
         or any(name.startswith("__expected") or is_image_name(name) for name in names)
         or bool(option_columns(names) or set(names) & set(variables_in(prompt)))
@@ -409,13 +426,17 @@ def converted(
     """Read rows as `flashevolve.data.load` reads a file's."""
     cells = [{str(key): value for key, value in row.items()} for row in given]
     columns = tuple(dict.fromkeys(key for row in cells for key in row))
-    table = Table(name, columns, [Record(f"row {n}", row) for n, row in enumerate(cells)])
+    is_text = any(isinstance(row.get("input"), str) for row in cells)
     wanted = Wanted(
-        inputs=["input"] if "input" in columns else [],
+        inputs=["input"] if is_text else [],
         answer="answer" if "answer" in columns else None,
         prompt=prompt,
         needs_answer=needs_answer,
+        answer_is_json=metric.text == "json",
+        others=variables_in(rubric),
     )
+    records = [Record(f"row {n}", row) for n, row in enumerate(cells)]
+    table = opened(Table(name, columns, records), wanted.names)
     images = ImageReader(Path())
     layout = choose_layout(table, wanted, images)
     kept = rubric_columns(table, rubric)
@@ -423,12 +444,15 @@ def converted(
     made = maker.examples(table, images)
     if unusable := next((each for each in made.every if not each.usable), None):
         raise ConfigError(f"{name}, {unusable.position} has an empty input or answer.")
+    for warning in () if is_text else (*layout.warnings, *table.warnings):
+        announce(warning)
     system = shared_system_turn(made)
     for example in made.every:
         drop_system_turn(example.row, system)
     if not metric.own:
         return [with_columns(example.row, kept) for example in made.every]
-    return [_remembering(each.row, row) for each, row in zip(made.every, given, strict=True)]
+    originals = {record.position: row for record, row in zip(records, given, strict=True)}
+    return [_remembering(each.row, originals[each.position]) for each in made.every]
 
 
 def _remembering(row: Any, given: Any) -> Any:

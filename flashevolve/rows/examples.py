@@ -2,20 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import attrs
 
 from flashevolve.errors import ConfigError
 from flashevolve.rows.answers import read_options, written
-from flashevolve.rows.cells import ImageReader, as_plain, as_structure, as_text
+from flashevolve.rows.cells import (
+    ImageReader,
+    annotated,
+    as_plain,
+    as_structure,
+    as_text,
+    loaded,
+    reply_in,
+    value_at,
+)
 from flashevolve.rows.layout import Layout
 from flashevolve.rows.row import Row, images_of, is_chat, labelled_lines, read_turns, turns_of
-from flashevolve.rows.table import Record, Table, excerpt, find_column, listing, name_key
+from flashevolve.rows.table import (
+    Record,
+    Table,
+    columns_named,
+    excerpt,
+    field_name,
+    find_column,
+    listing,
+    name_key,
+)
 from flashevolve.rows.variables import variables_in
 
 _IMAGE_IN_A_PROMPT = "[the attached image]"
@@ -85,11 +104,23 @@ class RowMaker:
 
     def _example(self, table: Table, record: Record, images: ImageReader) -> Example:
         layout, cells, place = self.layout, record.cells, f"{table.source}, {record.position}"
-        texts = {name: as_text(cells.get(name)) for name in layout.inputs}
+        labels = [field_name(name) if "." in name else name for name in layout.inputs]
+        if len(set(labels)) < len(labels):
+            labels = list(layout.inputs)
+        if layout.assertions:
+            cells = cells | {
+                name: loaded(place, cell, images.folder)
+                for name, cell in cells.items()
+                if name not in (*layout.images, *layout.assertions)
+            }
+        texts = {x: as_text(cells.get(name)) for x, name in zip(labels, layout.inputs, strict=True)}
         text = "".join(texts.values()) if len(texts) == 1 else labelled_lines(texts)
         row: Row = {"input": text, "answer": "", "additional_context": {}}
         if layout.chat:
             row |= self._conversation(place, cells, images, before=text)
+        if system := as_structure(cells.get(layout.system)):
+            turn = {"role": "system", "content": value_at(system, ["parts"]) or system}
+            row["turns"] = [*read_turns(place, [turn], images), *row.get("turns", ())]
         attached = [url for name in layout.images for url in images.urls(place, cells.get(name))]
         if attached:
             row["images"] = [*row.get("images", ()), *attached]
@@ -105,7 +136,8 @@ class RowMaker:
         if layout.answer and layout.answer != layout.chat:
             row |= self._answer(place, cells.get(layout.answer), images)
         if layout.assertions:
-            row |= _assertions([cells.get(name) for name in layout.assertions], cells)
+            load = functools.partial(loaded, place, folder=images.folder)
+            row |= _assertions([cells.get(name) for name in layout.assertions], cells, load)
         if layout.options:
             row |= self._question(place, cells, row)
         if layout.variables and not (layout.inputs or layout.chat or row["input"]):
@@ -122,8 +154,6 @@ class RowMaker:
     ) -> Row:
         layout, answer = self.layout, ""
         turns = read_turns(place, cells.get(layout.chat), images)
-        if system := next((as_text(v) for k, v in cells.items() if name_key(k) == "system"), ""):
-            turns.insert(0, {"role": "system", "content": system})
         replies = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
         ends_with_a_reply = replies[-1:] == [len(turns) - 1]
         if layout.answer == layout.chat and replies:
@@ -140,6 +170,7 @@ class RowMaker:
         return {"input": text, "answer": answer, **{k: v for k, v in optional.items() if v}}
 
     def _answer(self, place: str, cell: object, images: ImageReader) -> Row:
+        cell = reply_in(cell) or annotated(cell)
         typed = as_text(cell).strip()
         if is_chat(cell):
             return {"answer": read_turns(place, cell, images)[-1]["content"].strip()}
@@ -209,7 +240,9 @@ def _alternatives(value: object) -> list[str] | None:
     return list(filter(None, (as_text(each).strip() for each in value)))
 
 
-def _assertions(written: list[Any], cells: Mapping[str, object]) -> Row:
+def _assertions(
+    written: list[Any], cells: Mapping[str, object], load: Callable[[object], object]
+) -> Row:
     """Return a row's assertions in the notation of promptfoo's CSV files.
 
     Beside them go the columns that they name, and the other keys of those that were objects.
@@ -218,10 +251,13 @@ def _assertions(written: list[Any], cells: Mapping[str, object]) -> Row:
     texts, settings = [], []
     for each in listed:
         if isinstance(each, dict) and "type" in each:
-            texts.append(f"{each['type']}: {as_text(each.get('value'))}".removesuffix(": "))
+            value = as_text(load(each.get("value")))
+            texts.append(f"{each['type']}: {value}".removesuffix(": "))
             settings.append({key: as_plain(x) for key, x in each.items() if key != "value"})
         elif text := as_text(each).strip():
-            texts.append(text)
+            kind, _, value = map(str.strip, text.partition(":"))
+            is_file = value.startswith("file://")
+            texts.append(f"{kind}: {load(value)}" if is_file else text)
             settings.append({})
     row: Row = {"answer": "; ".join(texts), "assertions": texts}
     if any(settings):
@@ -246,10 +282,9 @@ def _plain(text: str) -> str:
 
 def _respelled(table: Table, layout: Layout, more: Collection[str]) -> Table:
     """Give a second file's columns the names that they have in the first."""
-    present = set(map(name_key, table.columns))
-    optional = [*layout.options[2:], *layout.assertions[1:]]
+    optional = [layout.system, *layout.options[2:], *layout.assertions[1:]]
     needed = [*layout.required, *more, *layout.options[:2], *layout.assertions[:1]]
-    wanted = [*needed, *(name for name in optional if name_key(name) in present)]
+    wanted = [*needed, *(name for name in optional if columns_named(table, name))]
     names = {found: name for name in wanted if (found := find_column(table, name)) != name}
     if not names:
         return table

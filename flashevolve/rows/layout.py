@@ -1,26 +1,55 @@
-"""Decides what each column of a table is for: input, answer, options, images or a variable."""
+"""Decides what each column of a table is for: input, answer, options, images or a variable.
+
+Exports and logs differ mostly in how they wrap a row, so none has a reader of its own. `opened`
+gives each field of an envelope a column named by its path, such as `inputs.ticket` or
+`request.messages`, and those columns are then guessed like any others. A guess that would leave
+out a column of sentences is refused.
+"""
 
 import difflib
 import itertools
 import re
+import shlex
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
 
 from flashevolve.errors import ConfigError
-from flashevolve.rows.answers import Reading, choose_reading, option_columns, read_options
-from flashevolve.rows.cells import ImageReader, as_structure, as_text, is_image_name
+from flashevolve.rows.answers import (
+    Reading,
+    choose_reading,
+    count_words,
+    option_columns,
+    read_options,
+)
+from flashevolve.rows.cells import (
+    ImageReader,
+    as_structure,
+    as_text,
+    is_image_name,
+    reply_in,
+    steps_of,
+    value_at,
+)
 from flashevolve.rows.row import is_chat, role_of
 from flashevolve.rows.table import (
+    REQUEST_NAME,
+    Record,
     Table,
     belong_together,
     candidates,
+    check_shape,
+    columns_named,
     excerpt,
+    field_name,
     find_column,
     is_answer_name,
+    is_inside,
+    is_produced_name,
     listing,
     name_key,
+    named_like,
     named_like_answers,
     named_like_inputs,
     only,
@@ -30,6 +59,24 @@ from flashevolve.rows.variables import variables_in
 _SAMPLE = 200  # rows that show what kind of cells a column has
 _ASSERTION_NAME = re.compile(r"__expected\d*|assert", re.IGNORECASE)
 _IGNORED_PROMPTFOO_NAME = re.compile(r"__(prefix|suffix|threshold|providerOutput|config.*)", re.I)
+_SYSTEM_NAME = re.compile("system ?(prompt|message|instruction)")
+_SETTING_NAME = re.compile("temperature|top p|stop( sequences)?|response format|generationconfig")
+_LOG_NAME = re.compile(
+    "meta(data.*)?|usage|scores|tags|error|model|method|url|drafts|predictions|(top|max) .*|stream"
+)
+# These say why an answer is right, so they are no part of the question.
+_REMARK_NAME = re.compile(
+    "(explanation|rationale|reasoning|solution|note)s?|rejected|non preferred.*"
+)
+_TRACE_ID_NAME = re.compile("(trace|span|dataset|custom) ?id|dataset ?name")
+# An export also holds steps that are no model calls, and items that were withdrawn.
+_WANTED_KINDS = {
+    "type": "GENERATION",
+    "run_type": "llm",
+    "span_attributes.type": "llm",
+    "status": "ACTIVE",
+}
+_WORDS_IN_PROSE = 3
 
 
 @attrs.frozen(kw_only=True)
@@ -37,7 +84,7 @@ class Wanted:
     """What the user said about the columns. An `answer` of "" means that there is none.
 
     `strict` refuses every variable that has no column. Otherwise a prompt in which none has one
-    is taken as plain text.
+    is taken as plain text. `others` are the columns that have a use, but not in the request.
     """
 
     inputs: Sequence[str] = ()
@@ -45,6 +92,13 @@ class Wanted:
     prompt: str = ""
     strict: bool = False
     needs_answer: bool = True
+    answer_is_json: bool = False
+    others: Sequence[str] = ()
+
+    @property
+    def names(self) -> list[str]:
+        """Return every name that may be a path."""
+        return [*self.inputs, self.answer or "", *variables_in(self.prompt), *self.others]
 
 
 @attrs.frozen(kw_only=True)
@@ -54,6 +108,7 @@ class Layout:
     inputs: tuple[str, ...] = ()
     answer: str = ""
     chat: str = ""
+    system: str = ""
     images: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     reading: Reading | None = None
@@ -72,12 +127,74 @@ class Layout:
         return tuple(filter(None, (*self.sent, self.answer, *self.variables.values())))
 
 
+def opened(table: Table, names: Iterable[str]) -> Table:
+    """Give a column to each field of an envelope, and to each of `names` that is a path."""
+    table = _model_calls(table)
+    for column in table.columns:
+        if REQUEST_NAME.fullmatch(name_key(column)):
+            table = _with_fields(table, column)
+    for column in filter(is_answer_name, table.columns if _request_fields(table.columns) else ()):
+        fields = _fields_of(table, column)
+        # LangSmith wraps every answer in an object. One with several fields may well be JSON.
+        if len(fields) == 1 or (column == "outputs" and any(map(is_answer_name, fields))):
+            table = _with_fields(table, column)
+    for name in names:
+        first, *steps = steps_of(name)
+        if steps and not columns_named(table, name) and columns_named(table, first):
+            table = _with_path(table, name, find_column(table, first), steps)
+    return table
+
+
+def _model_calls(table: Table) -> Table:
+    for path, kind in _WANTED_KINDS.items() if named_like(_TRACE_ID_NAME, table.columns) else ():
+        kept = [x for x in table.records if value_at(x.cells, path.split(".")) == kind]
+        if 0 < len(kept) < len(table.records):
+            warning = (
+                f"{table.source}: left out {len(table.records) - len(kept):,} of "
+                f"{len(table.records):,} rows, whose {path} is not {kind}."
+            )
+            return attrs.evolve(table, records=kept, warnings=(*table.warnings, warning))
+    return table
+
+
+def _fields_of(table: Table, column: str) -> list[str]:
+    if not _mostly(table, column, lambda cell: _is_an_object(cell) and not reply_in(cell)):
+        return []
+    cells = (as_structure(record.cells.get(column)) for record in table.records)
+    return list(dict.fromkeys(str(k) for cell in cells if isinstance(cell, dict) for k in cell))
+
+
+def _with_fields(table: Table, column: str) -> Table:
+    fields = _fields_of(table, column)
+    check_shape(table.source, len(table.records), len(table.columns) + len(fields))
+    for field in fields:
+        table = _with_path(table, path := f"{column}.{field}", column, [field])
+        if REQUEST_NAME.fullmatch(name_key(field)):
+            table = _with_fields(table, path)
+        # LangChain logs a batch of one conversation, and Langfuse a function's one argument.
+        is_boxed = field == "args" or (field == "messages" and not _mostly(table, path, is_chat))
+        if is_boxed and _mostly(table, path, _is_a_list_of_one):
+            table = _with_path(table, f"{path}.0", path, ["0"])
+    return table
+
+
+def _with_path(table: Table, path: str, column: str, steps: Sequence[str]) -> Table:
+    values = [value_at(record.cells.get(column), steps) for record in table.records]
+    if path in table.columns or all(value is None for value in values):
+        return table
+    pairs = zip(table.records, values, strict=True)
+    records = [Record(record.position, {**record.cells, path: value}) for record, value in pairs]
+    return attrs.evolve(table, columns=(*table.columns, path), records=records)
+
+
 def choose_layout(table: Table, wanted: Wanted, images: ImageReader) -> Layout:
     """Resolve the columns that the user named, and guess the rest."""
     named = tuple(dict.fromkeys(find_column(table, name) for name in wanted.inputs))
     answer = wanted.answer and find_column(table, wanted.answer)
+    chat = _chat_column(table, named, answer)
     layout = Layout(
-        chat=_chat_column(table, named, answer),
+        chat=chat,
+        system=_system_column(table, chat, (*named, answer, *variables_in(wanted.prompt))),
         images=_image_columns(table, named, answer, images),
         assertions=_assertion_columns(table, answer),
     )
@@ -111,34 +228,114 @@ def _with_options(
 def _with_text_columns(
     table: Table, wanted: Wanted, named: Sequence[str], layout: Layout
 ) -> Layout:
-    special = {layout.chat, *layout.images, *layout.options, *layout.assertions}
+    special = {layout.chat, layout.system, *layout.images, *layout.options, *layout.assertions}
     special |= {name for name in table.columns if layout.assertions and name.startswith("__")}
     taken = special | set(layout.variables.values())
     inputs = tuple(name for name in named if name not in taken)
-    free = [name for name in table.columns if name not in taken and name not in inputs]
+    free = _free_columns(table, wanted, {*taken, *inputs})
     answer = _answer_column(table, wanted, layout, free, has_input=bool(named or layout.sent))
-    if answer in named and answer != layout.chat:
-        raise ConfigError(f"{answer!r} is both an input and the answer. Name two columns.")
-    free = [name for name in free if name != answer]
-    warnings = [
-        f"{table.source}: promptfoo's column {name} is not used."
-        for name in table.columns
-        if _IGNORED_PROMPTFOO_NAME.fullmatch(name)
-    ]
+    for name in (*named, *layout.variables.values()):
+        if name != layout.chat and (answer == name or is_inside(answer, name)):
+            raise ConfigError(f"{name!r} is both an input and the answer. Name two columns.")
+    free = [name for name in free if name != answer and not is_inside(name, answer)]
     if not named and not layout.chat:
         inputs = _guessed_inputs(table, layout, free)
-        if not inputs and (unsent := candidates(free)):
-            warnings.append(
-                f"{table.source}: the model is not sent {listing(map(excerpt, unsent))}. To send "
-                "a column, name it with --input, or as a variable in the prompt."
-            )
+    layout = attrs.evolve(layout, inputs=inputs, answer=answer)
     unused = candidates([name for name in free if name not in inputs])
-    if unused and wanted.answer is None and not (answer or layout.assertions):
-        warnings.append(
+    return attrs.evolve(layout, warnings=tuple(_cautions(table, wanted, layout, unused)))
+
+
+def _free_columns(table: Table, wanted: Wanted, taken: set[str]) -> list[str]:
+    """Return the columns to guess among: those that hold anything, and fields for envelopes."""
+    paths = [name for name in table.columns if "." in name]
+    whole = taken | set(filter(is_answer_name, table.columns if wanted.answer_is_json else ()))
+    free = [
+        name
+        for name in table.columns
+        if name not in taken
+        and not any(is_inside(name, column) for column in whole)
+        and (name in whole or not any(is_inside(path, name) for path in paths))
+    ]
+    empty = (None, "", [], {})
+    filled = [x for x in free if any(each.cells.get(x) not in empty for each in table.records)]
+    return (
+        filled
+        if named_like_answers(filled)
+        else [*dict.fromkeys(filled + named_like_answers(free))]
+    )
+
+
+def _cautions(table: Table, wanted: Wanted, layout: Layout, unused: list[str]) -> Iterator[str]:
+    """Yield what the user should know of the columns with no role, or ask about them."""
+    for name in filter(_IGNORED_PROMPTFOO_NAME.fullmatch, table.columns):
+        yield f"{table.source}: promptfoo's column {name} is not used."
+    settings = named_like(_SETTING_NAME, unused) if layout.chat or _is_a_request(unused) else []
+    if settings:
+        yield (
+            f"{table.source}: the rows' {listing(settings)} will not be sent. To match production, "
+            "give --temperature, --schema or --extra-body."
+        )
+    used = {column for name in wanted.others for column in columns_named(table, name)}
+    unused = [x for x in unused if x not in {*used, *settings, *named_like(_LOG_NAME, [x])}]
+    if unused and wanted.answer is None and not (layout.answer or layout.assertions):
+        yield (
             f"{table.source}: replies are scored with no answer to compare them with. If one of "
             f"{listing(map(excerpt, unused))} holds it, name that column with --answer."
         )
-    return attrs.evolve(layout, inputs=inputs, answer=answer, warnings=tuple(warnings))
+    if wanted.inputs:
+        return
+    outranked = [x for x in unused if x not in named_like_answers([x, layout.answer])]
+    unsent = [x for x in unused if not (is_produced_name(x) and x in outranked)]
+    unsent = [x for x in unsent if not _is_repeated(table, x, layout.required)]
+    if named_like(_TRACE_ID_NAME, table.columns):  # the rest is the tracing service's own
+        unsent = [x for x in unsent if _request_fields([x]) or named_like_inputs([x])]
+    remarks = named_like(_REMARK_NAME, unsent)
+    if prose := [x for x in unsent if x not in remarks and _mostly(table, x, _is_prose)]:
+        sent = layout.sent or tuple(layout.variables.values())
+        raise ConfigError(
+            f"{table.source}: cannot tell whether the model needs {listing(map(excerpt, prose))}. "
+            f"To send it, give {_as_flags([*prose, *sent])}. To leave it out, give "
+            f"{_as_flags(sent)}."
+        )
+    if unsent:
+        yield (
+            f"{table.source}: the model is not sent {listing(map(excerpt, unsent))}. To send "
+            "a column, name it with --input, or as a variable in the prompt."
+        )
+
+
+def _as_flags(inputs: Iterable[str]) -> str:
+    return shlex.join(part for name in inputs for part in ("--input", name))
+
+
+def _is_repeated(table: Table, column: str, others: Sequence[str]) -> bool:
+    """Say whether a column only repeats text that other columns have."""
+    for record in table.records[:_SAMPLE]:
+        known = "\n".join(text for name in others for text in _texts(record.cells.get(name)))
+        if not all(text in known for text in _texts(record.cells.get(column))):
+            return False
+    return _mostly(table, column, _is_prose)
+
+
+def _is_prose(cell: object) -> bool:
+    return any(count_words(text) >= _WORDS_IN_PROSE for text in _texts(cell))
+
+
+def _texts(cell: object) -> list[str]:
+    value = as_structure(cell)
+    items = list(value.values()) if isinstance(value, dict) else value
+    if isinstance(items, list):
+        return [text for item in items for text in _texts(item)]
+    return [as_text(value).strip()]
+
+
+def _request_fields(columns: Iterable[str]) -> list[str]:
+    return [x for x in columns if field_name(x) != x and not x.startswith("output_")]
+
+
+def _is_a_request(columns: Iterable[str]) -> bool:
+    """Say whether the columns are those of a call to a provider, which has a model and settings."""
+    return any(name_key(field_name(name)) == "model" for name in columns)
 
 
 def _answer_column(
@@ -156,8 +353,9 @@ def _answer_column(
         return only(table, "answer", usual)
     # A column named like an input is the answer only when the user has ruled it out.
     inputs = [] if has_input else named_like_inputs(free)
-    rest = candidates([name for name in free if name not in inputs])
-    objects = [n for n in rest if "meta" not in n.lower() and _mostly(table, n, _is_an_object)]
+    inputs += _request_fields(free)
+    rest = [x for x in candidates(free) if x not in inputs and not named_like(_LOG_NAME, [x])]
+    objects = [name for name in rest if _mostly(table, name, _is_an_object)]
     if len(objects) == 1 and len(free) + has_input + len(layout.variables) > 1:
         return objects[0]
     if not wanted.needs_answer:
@@ -167,17 +365,30 @@ def _answer_column(
 
 def _guessed_inputs(table: Table, layout: Layout, free: Sequence[str]) -> tuple[str, ...]:
     """Guess the input column. Beside variables or images, a row may well have none."""
+    fields = _request_fields(candidates(free))
+    if fields and not layout.variables and _are_all_inputs(fields, free):
+        return tuple(fields)
     if usual := named_like_inputs(free):
         if belong_together(usual):
             return tuple(find_column(table, name) for name in usual)
         return (only(table, "input", usual),)
     if not (layout.variables or layout.images):
-        return (only(table, "input", candidates(free)),)
+        return (
+            only(table, "input", [x for x in candidates(free) if not x.lower().startswith("meta")]),
+        )
     if not layout.variables or named_like_inputs(list(layout.variables.values())):
         return ()
     filled = sum(_usual_words(table, name) for name in set(layout.variables.values()))
     longer = [name for name in candidates(free) if _usual_words(table, name) > filled]
     return (longer[0],) if len(longer) == 1 else ()
+
+
+def _are_all_inputs(fields: Sequence[str], free: Sequence[str]) -> bool:
+    """Say whether an envelope holds just what the model is given, and no settings or answers."""
+    names = {name_key(field_name(field)) for field in fields}
+    is_a_call = "model" in names and not names.isdisjoint({"input", "prompt"})
+    beside = set(named_like_inputs(free)) - set(fields)
+    return not (is_a_call or beside or any(map(is_answer_name, names)))
 
 
 def _variable_columns(table: Table, wanted: Wanted, layout: Layout) -> dict[str, str]:
@@ -191,10 +402,9 @@ def _variable_columns(table: Table, wanted: Wanted, layout: Layout) -> dict[str,
             usual = rest
         spare = [name for name in usual if not _is_variable(name, wanted.prompt)]
         answers |= set(spare or (usual if wanted.needs_answer else []))
-    keys = {name_key(name) for name in table.columns}
     found, missing = {}, []
     for name in variables_in(wanted.prompt):
-        column = find_column(table, name) if name_key(name) in keys else None
+        column = find_column(table, name) if columns_named(table, name) else None
         if column is None or column in answers:
             missing.append((name, column))
         else:
@@ -243,11 +453,21 @@ def _as_plain_text(name: str) -> str:
 
 def _chat_column(table: Table, named: Sequence[str], answer: str | None) -> str:
     chats = [name for name in named or table.columns if _mostly(table, name, is_chat)]
+    chats = [name for name in chats if named or not _mostly(table, name, _is_only_a_reply)]
     if len(chats) > 1:
-        others = [name for name in chats if name != answer and not is_answer_name(name)]
+        others = [name for name in chats if name != answer and not named_like_answers([name])]
         return only(table, "input", others)
     # A reply written as one turn, beside a question in plain text, is no conversation.
-    return "".join(name for name in chats if named or not is_answer_name(name))
+    return "".join(name for name in chats if named or not named_like_answers([name]))
+
+
+def _system_column(table: Table, chat: str, taken: Sequence[str | None]) -> str:
+    """Find the system turn. `system` and `instructions` count only in a call to a provider."""
+    rest = [name for name in table.columns if name not in taken]
+    found = named_like(_SYSTEM_NAME, rest)
+    if chat or _is_a_request(rest):
+        found += named_like(re.compile("system|instructions"), rest)
+    return "".join(found[:1])
 
 
 def _image_columns(
@@ -273,6 +493,14 @@ def _assertion_columns(table: Table, answer: str | None) -> tuple[str, ...]:
 def _ends_with_a_reply(cell: object) -> bool:
     turns = as_structure(cell)
     return isinstance(turns, list) and bool(turns) and role_of(turns[-1]) == "assistant"
+
+
+def _is_only_a_reply(cell: object) -> bool:
+    return _is_a_list_of_one(cell) and _ends_with_a_reply(cell)
+
+
+def _is_a_list_of_one(cell: object) -> bool:
+    return isinstance(items := as_structure(cell), list) and len(items) == 1
 
 
 def _is_an_object(cell: object) -> bool:

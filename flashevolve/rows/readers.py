@@ -22,10 +22,13 @@ from flashevolve._util.markup import unfence
 from flashevolve.errors import ConfigError
 from flashevolve.rows import table
 from flashevolve.rows.cells import Numeral, as_text, check_depth
+from flashevolve.rows.row import is_chat
 from flashevolve.rows.table import Record, Table, excerpt, listing, name_key, names_the_columns
 
 _WITH_SHEET = re.compile(r"(.+\.xls[xm])#(.+)", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{\[\]])')
+_YAML_START = re.compile(r"(?:(?:#.*|---|description: .*|)\n)*+(?:prompts|providers|tests):\s")
+_PROMPTFOO_KEY = re.compile(r"^(?:prompts|providers|tests|- vars):", re.MULTILINE)
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _MOST_GARBLED = 0.5  # of charset-normalizer's measure, which other alphabets pass as Windows-1252
 _SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
@@ -67,8 +70,22 @@ def _read_any(source: str, wanted: Sequence[str]) -> Table:
     text, warnings = to_text(source, content)
     text = unfence(text)
     is_json = Path(name).suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text)
+    if not is_json and (Path(name).suffix.lower() in (".yaml", ".yml") or _YAML_START.match(text)):
+        raise (
+            _promptfoo_config(source)
+            if _PROMPTFOO_KEY.search(text)
+            else ConfigError(f"{source} is YAML. Save the examples as CSV, JSON or JSONL.")
+        )
     read = read_json if is_json else read_delimited
     return attrs.evolve(read(source, text, wanted), warnings=warnings)
+
+
+def _promptfoo_config(source: str) -> ConfigError:
+    return ConfigError(
+        f"{source} is a promptfoo configuration, not a table of examples. Save its tests as a JSON "
+        "list or as CSV, with the assertions of defaultTest in each, and give its prompt as "
+        "--prompt-file."
+    )
 
 
 def read_text(name: str) -> tuple[str, tuple[str, ...]]:
@@ -137,6 +154,7 @@ def _chunks(name: str, file: BinaryIO) -> Iterator[bytes]:
 
 
 _SEPARATORS = "\t,;|"
+_NO_SEPARATOR = "\x1f"  # which no text holds, for a file of one column
 _SAMPLE_CHARACTERS = 1_000_000
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
 
@@ -148,7 +166,10 @@ def read_delimited(source: str, text: str, wanted: Sequence[str]) -> Table:
         separator, text = hint[1], text[hint.end() :]
     else:
         sample = text[:_SAMPLE_CHARACTERS]
-        separator = max(_SEPARATORS, key=lambda candidate: _fit(sample, candidate, wanted))
+        fits = {candidate: _fit(sample, candidate, wanted) for candidate in _SEPARATORS}
+        separator = (
+            max(fits, key=fits.__getitem__) if any(map(any, fits.values())) else _NO_SEPARATOR
+        )
     return table.to_table(source, _parse(source, text, separator), wanted)
 
 
@@ -157,11 +178,13 @@ def _fit(sample: str, separator: str, wanted: Sequence[str]) -> tuple[bool, int]
     reader = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
     rows = list(itertools.islice(filter(any, reader), 4 * table.HEADER_SEARCH_ROWS))
     named = any(names_the_columns(row, wanted) for row in rows[: table.HEADER_SEARCH_ROWS])
-    widths = Counter(len(row) for row in rows if len(row) > 1)
-    if named and rows and rows[0] == list(wanted) and len(wanted) == 1:
-        # A file of one column is best cut by a separator that it never uses.
-        return True, len(rows) - widths.total()
-    return named, max(widths.values(), default=0)
+    alike = max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
+    if named and len(wanted) != 1:
+        return True, alike
+    # Prose has commas and semicolons too, so a file may have one column though some rows are cut.
+    top = rows[0] if rows else []
+    is_header = len(top) == 1 and (names_the_columns(top, wanted) or table.named_like_inputs(top))
+    return (False, 0) if is_header or 2 * alike <= len(rows) else (named, alike)
 
 
 def _parse(source: str, text: str, separator: str) -> list[table.GridRow]:
@@ -419,6 +442,10 @@ def _items(source: str, document: object, wanted: Sequence[str]) -> list[Any]:
             return document
         case {"columns": list(header), "data": list(rows)}:
             return [header, *rows]
+        case {"tests": _, "defaultTest": _} | {"tests": _, "prompts": _}:
+            raise _promptfoo_config(source)
+        case dict() if _is_one_row(source, document, wanted):
+            return [document]
         case dict() if document and _holds_columns(document, wanted):
             return _transpose(source, document)
         case dict() if lists := _lists_of_rows(document, wanted):
@@ -431,6 +458,24 @@ def _items(source: str, document: object, wanted: Sequence[str]) -> list[Any]:
         case dict() if all(isinstance(value, dict) for value in document.values()):
             return list(document.values())
     return [document]
+
+
+def _is_one_row(source: str, document: dict[str, Any], wanted: Sequence[str]) -> bool:
+    """Say whether a file's only object is a row, though it may hold lists of objects."""
+    values = list(document.values())
+    if all(isinstance(x, list) and not (x and isinstance(x[0], dict)) for x in values):
+        return False
+    if len(values) > 1 and all(
+        isinstance(x, dict) and x.keys() == values[0].keys() for x in values
+    ):
+        return False
+    if names_the_columns(list(document), wanted) and not all(isinstance(x, list) for x in values):
+        return True
+    lists = (document[key][0] for key in _lists_of_rows(document, wanted))
+    holds_rows = any(names_the_columns(list(first), wanted) for first in lists)
+    return (source.lower().endswith((".jsonl", ".ndjson")) and not holds_rows) or any(
+        map(is_chat, values)
+    )
 
 
 def _holds_columns(document: dict[str, Any], wanted: Sequence[str]) -> bool:

@@ -112,6 +112,7 @@ _ROLES = {
     **dict.fromkeys(["assistant", "gpt", "ai", "model", "bot", "agent"], "assistant"),
     **dict.fromkeys(["tool", "function", "observation"], "tool"),
 }
+_MEDIA = ("input_audio", "file", "input_file", "document", "image", "fileData", "inlineData")
 
 
 def is_chat(cell: object) -> bool:
@@ -162,6 +163,16 @@ def _turn(place: str, given: object, images: ImageReader) -> Row:
 
 
 def _fields(turn: object) -> dict[str, Any]:
+    """Return a turn's fields, under the usual names if it is LangChain's or Gemini's."""
+    match turn:
+        case {"lc": _, "id": [*_, str(kind)], "kwargs": dict(inner)}:
+            return {"role": kind.removesuffix("Chunk").removesuffix("Message"), **inner}
+        case {"type": str(role), "data": dict(inner)} | ({"type": str(role)} as inner) if (
+            role in _ROLES and "content" in inner
+        ):
+            return {"role": role, **inner}
+        case {"role": _, "parts": parts}:
+            return {**turn, "content": parts}
     return {str(k).strip().lower(): v for k, v in turn.items()} if isinstance(turn, dict) else {}
 
 
@@ -178,13 +189,13 @@ def _image_in(part: object) -> Any:
 
 def _text_of(place: str, part: object) -> str:
     match part:
-        case {"type": _, "text": str(text)}:
-            return as_text(text)
-        case {"type": "thinking" | "redacted_thinking"}:
+        case {"type": "thinking" | "redacted_thinking" | "reasoning"} | {"thought": True}:
             return ""
-        case {"type": "input_audio" | "file" | "input_file" | "document" | "image" as kind}:
+        case {"text": str(text)} | {"type": "text", "content": str(text)}:
+            return as_text(text)
+        case dict() if kinds := [x for x in _MEDIA if x in part or x == part.get("type")]:
             raise ConfigError(
-                f"{place}: a turn holds a part of type {kind!r}, which cannot be sent. "
+                f"{place}: a turn holds a part of type {kinds[0]!r}, which cannot be sent. "
                 "Keep text, and images that have a URL or data."
             )
     return as_text(part)

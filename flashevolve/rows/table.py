@@ -98,20 +98,39 @@ _INPUT_NAME = re.compile(
 _ASKING_NAME = re.compile("question|instruction|query")
 _SUPPORTING_NAME = re.compile("(context|passage|document|input)s?")
 ANSWER_NAME = re.compile(
-    "(expected |correct |gold |true |final )?(answer|label|target|output|sentiment|class|"
-    "category|intent|response|completion|solution)s?|expected|gold|ground truth"
+    "(expected ?|correct |gold |true |final |preferred |model ?)?(answer|label|target|output|"
+    "sentiment|class|category|intent|response|completion|solution)s?|expected|gold|ground truth"
 )
+_EXPECTED_NAME = re.compile(r"(expected|correct |gold|ground truth|ideal|reference).*")
+_PRODUCED_NAME = re.compile(r"(model ?)?(output|response|completion)s?(\..+)?")
 _RARER_ANSWER_NAME = re.compile(
     "(ideal|reference|golden)s?( answers?| reply| response| output)?|answer ?(key|index|idx)|"
-    "correct( option| choice)?|(expected )?reply|expected json|tags?"
+    "correct( option| choice)?|(expected )?reply|expected json|tags?|chosen|annotations"
 )
-_BOOKKEEPING_NAME = re.compile(r"(.* )?(id|idx|index|key)|#|row|column \d+|unnamed: \d+")
+# Exports and logs wrap what was asked, or a whole row, in an object of one of these names.
+REQUEST_NAME = re.compile("(model ?)?inputs?|request( body)?|body|params|kwargs|vars|data|item")
+_ENVELOPES = re.compile(rf"(({REQUEST_NAME.pattern})\.)+|(in|out)put_(?!\d)", re.IGNORECASE)
+_BOOKKEEPING_NAME = re.compile(
+    r"(.* )?(id|idx|index|key)|#|row|column \d+|unnamed: \d+|(trace|span|dataset|record)id"
+    r"|(created|updated)( ?at)?|lead time|annotator"
+)
 
 
 def name_key(name: str) -> str:
     """Return a column's name without the differences that nobody means: case, spacing, width."""
     visible = re.sub("[\ufeff\u200b]", "", unicodedata.normalize("NFKC", name))
     return re.sub(r"[\s_-]+", " ", visible).strip().casefold()
+
+
+def field_name(column: str) -> str:
+    """Return a column's name without the envelopes around it: `ticket` for `inputs.ticket`."""
+    envelopes = _ENVELOPES.match(column)
+    return column[envelopes.end() :] if envelopes else column
+
+
+def is_inside(path: str, column: str) -> bool:
+    """Say whether a path leads into a column."""
+    return path.startswith(f"{column}.")
 
 
 def names_the_columns(cells: Sequence[str], wanted: Sequence[str]) -> bool:
@@ -122,11 +141,19 @@ def names_the_columns(cells: Sequence[str], wanted: Sequence[str]) -> bool:
     return any(map(_INPUT_NAME.fullmatch, keys)) and any(map(ANSWER_NAME.fullmatch, keys))
 
 
+def columns_named(table: Table, name: str) -> list[str]:
+    """Return the columns that `name` could mean, by the closest kind of match that there is."""
+    key = name_key(name)
+    return (
+        [column for column in table.columns if column == name]
+        or [column for column in table.columns if name_key(column) == key]
+        or [column for column in table.columns if name_key(field_name(column)) == key]
+    )
+
+
 def find_column(table: Table, name: str) -> str:
     """Return the table's own spelling of `name`."""
-    matches = [column for column in table.columns if column == name] or [
-        column for column in table.columns if name_key(column) == name_key(name)
-    ]
+    matches = columns_named(table, name)
     if len(matches) > 1:
         raise ConfigError(
             f"{table.source} has {len(matches)} columns named {name!r}. Rename all but one."
@@ -153,16 +180,34 @@ def belong_together(inputs: Sequence[str]) -> bool:
 
 
 def named_like_answers(columns: Sequence[str]) -> list[str]:
-    return named_like(ANSWER_NAME, columns) or named_like(_RARER_ANSWER_NAME, columns)
+    """Return the columns with the likeliest names. What was expected outranks what was produced."""
+    roots = {column: name_key(column).partition(".")[0] for column in columns}
+    answers = [column for column in columns if is_answer_name(roots[column])]
+    if any(_EXPECTED_NAME.fullmatch(roots[column]) for column in answers):
+        answers = [column for column in answers if not is_produced_name(column)]
+    if any(roots[column] in ("answer", "final answer") for column in answers):
+        answers = [column for column in answers if roots[column] != "solution"]
+    return (
+        [column for column in answers if ANSWER_NAME.fullmatch(roots[column])]
+        or answers
+        or [column for column in columns if is_answer_name(field_name(column))]
+        or [column for column in columns if column.startswith("output_")]
+    )
+
+
+def is_produced_name(column: str) -> bool:
+    return _PRODUCED_NAME.fullmatch(name_key(column)) is not None
 
 
 def named_like(usual: re.Pattern[str], columns: Sequence[str]) -> list[str]:
-    return [column for column in columns if usual.fullmatch(name_key(column))]
+    """Return the columns with a usual name or, failing that, the fields that have one."""
+    whole = [column for column in columns if usual.fullmatch(name_key(column))]
+    return whole or [column for column in columns if usual.fullmatch(name_key(field_name(column)))]
 
 
 def candidates(columns: Sequence[str]) -> list[str]:
     """Return the columns that are not ids or row numbers."""
-    return [name for name in columns if not _BOOKKEEPING_NAME.fullmatch(name_key(name))]
+    return [name for name in columns if not _BOOKKEEPING_NAME.fullmatch(name_key(field_name(name)))]
 
 
 def only(table: Table, role: str, found: Sequence[str]) -> str:
@@ -180,10 +225,11 @@ def only(table: Table, role: str, found: Sequence[str]) -> str:
 
 
 def _inventory(table: Table) -> str:
-    return (
-        f"Its columns are {listing(map(excerpt, table.columns))}. "
-        "(If those are values, add a first row that names the columns.)"
-    )
+    objects = ((name, x) for name, x in table.records[0].cells.items() if isinstance(x, dict))
+    hint = "(If those are values, add a first row that names the columns.)"
+    if paths := [excerpt(f"{name}.{key}") for name, fields in objects for key in fields]:
+        hint = f"A path names a field inside one, such as {listing(paths, most=6)}."
+    return f"Its columns are {listing(map(excerpt, table.columns))}. {hint}"
 
 
 # Grids, and their headers

@@ -258,7 +258,7 @@ def test_assertions_are_weighted():
 @pytest.mark.parametrize(
     ("assertion", "options", "message"),
     [
-        ({"value": "file://x.txt"}, {}, "names a file"),
+        ({"value": "file://x.txt"}, {}, "cannot load 'file://x.txt'"),
         ({"value": "{{town}}"}, {}, "not the name of a column"),
         ({"value": "{{q | upper}}"}, {}, "not the name of a column"),
         ({"transform": "output.trim()"}, {}, "transform is not supported"),
@@ -270,9 +270,9 @@ def test_assertions_are_weighted():
 )
 def test_an_assertion_that_would_be_misread_is_refused(assertion, options, message):
     asserted = [{"type": "not-contains", "value": "a", **assertion}]
-    dataset = read([{"vars": {"q": "France"}, "assert": asserted, "options": options}] * 2)
+    rows = [{"vars": {"q": "France"}, "assert": asserted, "options": options}] * 2
     with pytest.raises(ConfigError, match=message):
-        choose_metric(None, dataset)
+        choose_metric(None, read(rows))
 
 
 @pytest.mark.parametrize(

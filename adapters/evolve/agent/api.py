@@ -37,13 +37,13 @@ from flashevolve.policies import Reflective
 from flashevolve.policy import StalenessPolicy
 from flashevolve.result import Result
 from flashevolve.rows import dataset as splits
-from flashevolve.rows.cells import as_plain, as_structure, as_text
+from flashevolve.rows.cells import as_plain, as_structure, as_text, steps_of, value_at
 from flashevolve.rows.dataset import Dataset, listed
 from flashevolve.rows.examples import Example
 from flashevolve.rows.layout import rubric_columns
 from flashevolve.rows.readers import read_table
 from flashevolve.rows.row import is_chat
-from flashevolve.rows.table import Table, is_answer_name, listing, name_key
+from flashevolve.rows.table import Table, is_answer_name, is_inside, listing, name_key
 from flashevolve.runtime import host
 from flashevolve.runtime.job import Job
 from flashevolve.search.workflow import EditSearch
@@ -160,12 +160,17 @@ def with_records(dataset: Dataset, paths: Iterable[str | None], rubric: str = ""
     """Give each row that a metric scores the record that it was made of, less its answers."""
     records: dict[str, Json] = {}
     for table in map(read_table, filter(None, paths)):
-        scoring = {*map(name_key, (dataset.answer, *rubric_columns(table, rubric)))}
+        # An answer inside an object hides that object, but for the inputs that are in it too.
+        root = dataset.answer if dataset.answer in table.columns else steps_of(dataset.answer)[0]
+        beside = {name: steps_of(name) for name in dataset.inputs if is_inside(name, root)}
+        scoring = {*map(name_key, (root, *rubric_columns(table, rubric)))}
         scoring.update(filter(_ANSWER_COLUMN.fullmatch, map(name_key, table.columns)))
         scoring.difference_update(map(name_key, dataset.inputs))
         hidden = [name for name in table.columns if name_key(name) in scoring]
         for each in _examples(table):
-            records[f"{table.source}, {each.position}"] = _without(each.row["stdin"], hidden)
+            fields = {name: value_at(each.row["stdin"], steps) for name, steps in beside.items()}
+            record = _without(each.row["stdin"], hidden) | fields
+            records[f"{table.source}, {each.position}"] = record
     train, val, test = (
         [Loaded(row, stdin=_unanswered(records[dataset.place_of(row)], row)) for row in rows]
         for rows in (dataset.train, dataset.val, dataset.test)
