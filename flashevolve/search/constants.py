@@ -1,4 +1,4 @@
-"""Holds every tuned number of the search. None was fitted to a simulator."""
+"""Holds every tuned number of the search. Each has a reason that holds for real models."""
 
 NOISE = 1.0
 """Standard errors within which two candidates count as level. It is low because a wrong guess
@@ -20,10 +20,6 @@ ROUNDS = 5
 """The trials that a budget should pay for, which sets their size. In recorded runs with real
 models, nearly all of the gain comes in the first few steps."""
 
-FEWEST_ROWS = 16
-"""The smallest trial, where the rows and the budget allow it. Fewer rows show only a large gain.
-A tiny model's rewrites gain much or nothing, so their trials have just this many."""
-
 MOST_ROWS = 200
 """The largest first trial. Its standard error is about 0.025, which is under the gains that
 hold on new rows."""
@@ -31,6 +27,10 @@ hold on new rows."""
 FEWEST_FAILURES = 8
 """The failed examples that a reflection should see, so that it can tell a pattern from an
 accident."""
+
+FEWEST_ROWS = 2 * FEWEST_FAILURES
+"""The smallest trial, where the rows and the budget allow it: enough to have those failures if half
+of the rows fail. A tiny model's rewrites gain much or nothing, so theirs are this small."""
 
 MOST_FAILURES = 40
 """The failed examples that a reflection sees at most, unless the user sets the number. More would
@@ -48,9 +48,6 @@ WRITING_PRICE = 4
 REFLECTION_PRICE = 10
 """How much dearer the reflection model is taken to be than the task model, where prices are
 unknown. That is the usual step from a provider's small model to its large one."""
-
-AMPLE_VALIDATIONS = 20
-"""A budget that pays for this many more validations can afford one for every candidate."""
 
 QUORUM = 0.75
 """The share of a first run's rows, or of a round's reflections, that the next step waits for. The

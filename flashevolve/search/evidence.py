@@ -23,7 +23,7 @@ import attrs
 import numpy as np
 
 from flashevolve.pool import Artifact, Scores
-from flashevolve.search.constants import FEWEST_RIVALS, NOISE, TRAINING_WEIGHT
+from flashevolve.search.constants import CLEAR, FEWEST_RIVALS, NOISE, TRAINING_WEIGHT
 
 _DIGITS = 9  # sums are rounded, so that every machine replays a tie as a tie
 
@@ -62,8 +62,8 @@ class Comparison:
         if not self.squares:
             return 0.0
         pooled = trials + self
-        # No noise may have been seen yet, so the prior is half of one changed row.
-        prior = self.squares / (self.better + self.worse) / 2
+        # No noise may have been seen yet, so a prior makes one changed row just short of clear.
+        prior = self.squares / (self.better + self.worse) / CLEAR**2
         variance = min(self.squares, prior + 2 * pooled.losses * self.rows / pooled.rows)
         return self.total / math.sqrt(variance)
 

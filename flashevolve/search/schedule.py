@@ -97,7 +97,8 @@ class Schedule:
         return None
 
     def _is_ample(self) -> bool:
-        return self._left >= constants.AMPLE_VALIDATIONS * self._validation
+        """Say whether the budget pays for twice the usual rounds, each with its validation."""
+        return self._left >= 2 * constants.ROUNDS * self._round_calls()
 
     def _validates_at_once(self) -> bool:
         """Say whether to validate a candidate beside its trial, as it is likely to pass."""
@@ -137,7 +138,9 @@ class Schedule:
         met = set(self._head.met)
         rows = [row for row in search.rows if row not in met]
         if not search.rows:
-            size = min(max(self._left / constants.ROUNDS, constants.FEWEST_ROWS), self._spare / 2)
+            size = min(
+                max(self._spare / (constants.ROUNDS + 1), constants.FEWEST_ROWS), self._spare / 2
+            )
             most = constants.FEWEST_ROWS if config.compact else constants.MOST_ROWS
             rows = self._unseen_rows()[: int(max(1, min(size, most)))]
         elif not rows and len(search.rows) < len(config.task.train) and self._wants_more_rows():

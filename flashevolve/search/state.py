@@ -437,9 +437,9 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
             search, head=trial.candidate, backlog=tuple(backlog), fruitless=fruitless
         )
     elif not attempt.undo:
-        # A part may do well if the whole did harm, or mended most of what failed.
-        failures = sum(map(config.is_failure, parent.examples.values()))
-        is_mixed = lead < -NOISE or 2 * result.better > failures
+        # A part may do well if the whole mended most of what failed, or broke most of the rest.
+        failures = sum(config.perfect_score != score for score in parent.train.values())
+        is_mixed = 2 * result.better > failures or 2 * result.worse > result.rows - failures
         parts = _parts(trial, urgent=not attempt.splits and is_mixed)
         summaries = [search.edits[id].summary for id in trial.applied]
         outcome = f"fixed {result.better} examples and broke {result.worse}"

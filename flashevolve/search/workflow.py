@@ -169,15 +169,18 @@ class EditSearch(SearchConfig):
     def _blocks(self, search: Search, trial: Trial) -> list[Sequence[int]]:
         """Order a trial's rows. One that may well fail meets first the rows that could stop it."""
         attempt, parent = trial.attempt, search.candidates[trial.parent]
-        if not (search.has_failed or attempt.splits or attempt.undo or self.compact):
+        # Most later steps fail, but a round of several reflections has runs too slow to wait for.
+        is_likely = not trial.parent or search.round_size > 1 or bool(attempt.sources)
+        if is_likely and not (search.has_failed or attempt.splits or attempt.undo or self.compact):
             return [trial.rows]
         first = [row for row in trial.rows if parent.train.get(row) != self.perfect_score]
         rest = [row for row in trial.rows if row not in first]
         if attempt.undo:  # the rows that the seed failed show soonest what an edit is for
             seed = search.candidates[0].train
             rest.sort(key=lambda row: seed.get(row) == self.perfect_score)
-        middle = len(rest) // 2
-        return [rows for rows in (first, rest[:middle], rest[middle:]) if rows] or [[]]
+        size = max(FEWEST_ROWS, len(rest) // 3 + 1)
+        later = (rest[start : start + size] for start in range(0, len(rest), size))
+        return [rows for rows in (first, *later) if rows] or [[]]
 
     def _passes(self, search: Search, trial: Trial, result: Comparison) -> bool:
         if trial.attempt.undo:
