@@ -14,7 +14,7 @@ import attrs
 
 from flashevolve.errors import ConfigError
 from flashevolve.rows.cells import as_structure, as_text
-from flashevolve.rows.table import name_key
+from flashevolve.rows.table import field_name, name_key, named_like
 
 # Labels
 
@@ -173,9 +173,11 @@ _MARKERS = [
 ]
 _ON_A_SCALE = re.compile(rf"(?:{_GRADE}|(?:rate|give) (?:it|this))\D{{0,30}}\Z", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_UNIT = re.compile(
+_WRAPPING = re.compile(
     r"\\(?:text|mbox|mathrm)\w*\{[^{}\d]*\}(?:\^\d)?|\\(?:text|math)\w*|\\[,;! ]|[{}°]"
-    r"|(?<=\d) +(?!pi\b)[^\W\d]{2,}(?:[ /][^\W\d]+)*(?:\^\d)?(?=\s*\Z)"
+)
+_UNIT = re.compile(
+    r"(?<=\d) +(?!pi\b|\w+illion|thousand|[xyzin]\b)[^\W\d]+(?:[ /][^\W\d]+)*(?:\^\d)?\s*\Z"
 )
 # What joins a number to a larger expression, of which it is not the value.
 _OPERATOR = r"(?:[+×÷·±]|\\(?:times|cdot|div|pm)\b)"
@@ -183,9 +185,10 @@ _TERM_BEFORE = re.compile(
     rf"(?:[√^]|sqrt|\\[dt]?frac|\\(?:log|ln|sin|cos|tan)|\}}\{{|(?:[\d)}}π]|pi|\b[xyzn]) ?"
     rf"(?:{_OPERATOR}|[*/]))[ ({{]*\Z|(?:[}}π]|\b[xyzn]) ?- ?\Z"
 )
+_SYMBOL = r"(?:[√π]|\\(?:sqrt|pi|ln|log|sin|cos|tan|[dt]?frac)(?![a-z])|(?:sqrt|pi)\b)"
 _TERM_AFTER = re.compile(
-    r"[xyzin]\b|[²³]|\^(?!\{?\\circ)| ?(?:[√π]|\\?(?:sqrt|pi|ln|log|sin|cos|tan)\b|\\[dt]?frac)"
-    rf"| ?(?:{_OPERATOR}|[-*/]) ?(?:[\d(√π]|\\[a-z]|[xyzin]\b|pi\b|sqrt)| \d+[/⁄]\d"
+    rf"[xyzin]\b|[²³]|\^(?!\{{?\\circ)| ?{_SYMBOL}| \d+[/⁄]\d| ?- ?(?:\d*{_SYMBOL}|\d+[xyzin]\b|[xyz]\b)"
+    rf"| ?(?:{_OPERATOR}|[*/]) ?(?:[\d(]|{_SYMBOL}|[xyzin]\b)"
 )
 _LEAD_IN = re.compile(
     r"(?:[\s*_`$({\[~≈+]|\\[(\[]|\\(?:text|math)\w*|approximately|about|[a-z] ?=)*", re.IGNORECASE
@@ -247,16 +250,18 @@ def final_number(reply: str) -> Quantity | None:
     An expression, such as 3√2, gives None: none of its figures is its value.
     """
     text = _plain(reply)
-    if re.search(r"\d|\\pi", box := last_box(text)):
-        return _lone_number(_UNIT.sub("", box).rpartition("=")[2])
+    if re.search(r"[\d\\]", box := last_box(text)):
+        return _boxed_number(box)
     match = next(filter(None, (_marked(text, marker) for marker in _MARKERS)), None)
     return _quantity(match or next(reversed(list(_NUMBER.finditer(text))), None))
 
 
 def expected_number(answer: str) -> Quantity | None:
     """Read an answer that is one number, or a solution that ends in #### or a box."""
-    if last_box(answer) or _marked(_plain(answer), _MARKERS[0]):
-        return final_number(answer)
+    if box := last_box(text := _plain(answer)):
+        return _boxed_number(box)
+    if marked := _marked(text, _MARKERS[0]):
+        return _quantity(marked)
     return _lone_number(re.sub(r" \([^\W\d][^\d()]*\)\Z", "", answer))  # as in "9 (apples)"
 
 
@@ -285,6 +290,10 @@ def is_maths(answer: str) -> bool:
     """Say whether an answer is an expression and no plain number, or a solution that boxes one."""
     text = re.sub(r"\\\w+\{[a-zA-Z ]+\}", "", last_box(answer) or answer)
     return bool(_NOTATION.search(text)) and not (_PROSE.search(text) or expected_number(answer))
+
+
+def _boxed_number(box: str) -> Quantity | None:
+    return _lone_number(_UNIT.sub("", _WRAPPING.sub("", re.split(r"[=≈]|\\approx", box)[-1])))
 
 
 def _lone_number(answer: str) -> Quantity | None:
@@ -458,13 +467,15 @@ def option_columns(columns: Sequence[str]) -> tuple[str, ...]:
     """Return the columns named like A, B, C or option 1, option 2, or the one that lists them."""
     found = {}
     for column in columns:
-        if named := _OPTION_NAME.fullmatch(name_key(column)):
+        if named := _OPTION_NAME.fullmatch(
+            name_key(field_name(column) if "." in column else column)
+        ):
             found[named[1] or named[2]] = column
     for marks in (LETTERS.lower(), range(26), range(1, 27)):
         run = [found.get(str(mark)) for mark in marks]
         if len(run := run[: [*run, None].index(None)]) >= 2:
             return tuple(filter(None, run))
-    return tuple(column for column in columns if _LIST_NAME.fullmatch(name_key(column)))[:1]
+    return tuple(named_like(_LIST_NAME, columns)[:1])
 
 
 def read_options(cells: Sequence[object]) -> Options:

@@ -135,7 +135,6 @@ def loaded(place: str, cell: object, folder: Path) -> object:
 
 
 _MODEL_ROLES = ("assistant", "gpt", "ai", "model")
-_REPLY_PARTS = ("text", "output_text", "thinking", "tool_use", "function_call", "reasoning")
 
 
 def reply_in(cell: object) -> list[object] | None:
@@ -144,22 +143,30 @@ def reply_in(cell: object) -> list[object] | None:
     A call that failed gives an empty turn. Any other cell gives None.
     """
     match value := as_structure(cell):
-        case {"role": role} | {"from": role} | {"type": role} if role in _MODEL_ROLES:
-            if not value.keys().isdisjoint({"content", "value", "parts", "data", "tool_calls"}):
-                return [value if "from" in value else {"role": role, "content": None, **value}]
+        case {"role": role, "content": _} | {"role": role, "parts": _} | {"from": role, "value": _}:
+            return [value] if role in _MODEL_ROLES else None
+        case {"role": "assistant", "tool_calls": _}:
+            return [{"content": None, **value}]
+        case {"type": "ai", "content": _} | {"type": "ai", "data": {"content": _}}:
+            return [value]
         case {"lc": _, "id": [*_, "AIMessage" | "AIMessageChunk"]}:
             return [value]
-        case {"object": "response", "output": inner} | {"error": {"message": _, "type": inner}}:
-            return reply_in(inner) or [{"role": "assistant", "content": ""}]
+        case {"object": "response", "output": list(items)}:
+            said = (value_at(x, ["content"]) if value_at(x, ["role"]) else [x] for x in items)
+            parts = [part for each in said if isinstance(each, list) for part in each]
+            return [{"role": "assistant", "content": parts}]
+        case {"error": {"message": _, "type": _} | {"message": _, "code": _}}:
+            return [{"role": "assistant", "content": ""}]
         case {"text": str(text), "finish_reason": _} | {"text": str(text), "type": "Generation"}:
             return [{"role": "assistant", "content": text}]
-        case [{"type": kind}, *_] if kind in _REPLY_PARTS:
-            parts = (value_at(each, ["content"]) or [each] for each in value)
-            return [{"role": "assistant", "content": [part for x in parts for part in x]}]
+        case [{"type": "text" | "output_text", "text": _} | {"type": "thinking" | "tool_use"}, *_]:
+            return [{"role": "assistant", "content": value}]
+        case [{"type": "reasoning" | "message"}, *_]:
+            return reply_in({"object": "response", "output": value})
         case [{"message": dict()} | {"content": dict()} | {"text": _} | list() as first, *_]:
             return reply_in(first)
-        case [{"type": "message"} as only] | {"messages": [*_, only]}:
-            return reply_in(only)
+        case {"messages": [*_, last]}:
+            return reply_in(last)
         case dict():
             keys = "body result message choices candidates generations content output"
             inner = (value.get(key) for key in keys.split())

@@ -105,7 +105,7 @@ _EXPECTED_NAME = re.compile(r"(expected|correct |gold|ground truth|ideal|referen
 _PRODUCED_NAME = re.compile(r"(model ?)?(output|response|completion)s?(\..+)?")
 _RARER_ANSWER_NAME = re.compile(
     "(ideal|reference|golden)s?( answers?| reply| response| output)?|answer ?(key|index|idx)|"
-    "correct( option| choice)?|(expected )?reply|expected json|tags?|chosen|annotations"
+    "correct( option| choice)?|(expected )?reply|expected json|tags?|annotations"
 )
 # Exports and logs wrap what was asked, or a whole row, in an object of one of these names.
 REQUEST_NAME = re.compile("(model ?)?inputs?|request( body)?|body|params|kwargs|vars|data|item")

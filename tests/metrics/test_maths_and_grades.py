@@ -50,6 +50,9 @@ def test_no_figure_of_an_expression_is_its_value(metric, answer, reply):
         ("12", r"\boxed{12 \text{ cm}^2}"),
         ("12", r"\boxed{\textbf{12}}"),
         ("12", r"\boxed{12 apples}"),
+        ("5", r"\boxed{\text{5 m}}"),
+        ("1500000", r"\boxed{x \approx 1.5 million}"),
+        ("12", "There are 12 log cabins."),
         ("90", r"\boxed{90^\circ}"),
         ("1500", r"The answer is 1.5 \times 10^{3}."),
         ("9 (apples)", "She has 9."),
@@ -74,6 +77,11 @@ def test_a_number_in_other_notation(answer, reply):
 )
 def test_a_grade_is_not_its_scale(metric, reply):
     assert [score(metric, answer, reply) for answer in "12345"] == [0, 0, 0, 1, 0]
+
+
+@pytest.mark.parametrize("reply", ["3-4", "3/4", "Score: 3 or 4"])
+def test_a_choice_of_grades_is_no_grade(reply):
+    assert [score(DIGITS, answer, reply) for answer in "34"] == [0, 0]
 
 
 @pytest.mark.parametrize(
