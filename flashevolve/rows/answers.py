@@ -187,7 +187,8 @@ _TERM_BEFORE = re.compile(
 )
 _SYMBOL = r"(?:[√π]|\\(?:sqrt|pi|ln|log|sin|cos|tan|[dt]?frac)(?![a-z])|(?:sqrt|pi)\b)"
 _TERM_AFTER = re.compile(
-    rf"[xyzin]\b|[²³]|\^(?!\{{?\\circ)| ?{_SYMBOL}| \d+[/⁄]\d| ?- ?(?:\d*{_SYMBOL}|\d+[xyzin]\b|[xyz]\b)"
+    rf"[xyzin]\b|[²³]|\^(?!\{{?\\circ)| ?{_SYMBOL}| \d+[/⁄]\d"
+    rf"| ?- ?(?:\d*{_SYMBOL}|\d+[xyzin]\b|[xyz]\b)"
     rf"| ?(?:{_OPERATOR}|[*/]) ?(?:[\d(]|{_SYMBOL}|[xyzin]\b)"
 )
 _LEAD_IN = re.compile(
