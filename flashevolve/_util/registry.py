@@ -1,18 +1,12 @@
-"""Finds things by name: plug-ins through entry points, and objects that runs in one loop share."""
+"""Finds providers, algorithms and policies by name, through entry points."""
 
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable
 from importlib import metadata
-from typing import Any, TypeVar
-
-import trio
+from typing import Any
 
 from flashevolve.errors import ConfigError
-
-T = TypeVar("T")
 
 
 @functools.cache
@@ -33,15 +27,3 @@ def load(group: str, name: str, *, hint: str) -> Any:
 
 def staleness_policy(name: str) -> Any:
     return load("staleness", name, hint=f"there is no staleness policy {name!r}; choose sync,")()
-
-
-def per_loop(make: Callable[[str], T]) -> Callable[[str], T]:
-    """Cache a function's results for each loop, for as long as somebody holds them."""
-    tables = trio.lowlevel.RunVar[weakref.WeakValueDictionary[str, T] | None](make.__name__)
-
-    def shared(name: str) -> T:
-        if (table := tables.get(None)) is None:
-            tables.set(table := weakref.WeakValueDictionary())
-        return table.setdefault(name, make(name))
-
-    return shared

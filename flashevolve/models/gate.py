@@ -15,6 +15,7 @@ import heapq
 import itertools
 import math
 import random
+import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import (
@@ -24,13 +25,12 @@ from contextlib import (
     nullcontext,
     suppress,
 )
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import attrs
 import trio
 
 from flashevolve._util.diagnostics import describe_error, logger
-from flashevolve._util.registry import per_loop
 from flashevolve.backend import Backend, Reply, Request
 from flashevolve.errors import ModelError, ModelUnavailable, RequestRefused, TransientError
 from flashevolve.models.usage import checked_reply
@@ -143,6 +143,21 @@ _WATCH_SECONDS, _WATCH_PATIENCE = 1.0, 15.0
 
 OnProbe = Callable[[Request, Reply], object]
 Metered = Callable[[], AbstractContextManager[object]]
+
+
+T = TypeVar("T")
+
+
+def per_loop(make: Callable[[str], T]) -> Callable[[str], T]:
+    """Cache a function's results for each loop, for as long as somebody holds them."""
+    tables = trio.lowlevel.RunVar[weakref.WeakValueDictionary[str, T] | None](make.__name__)
+
+    def shared(name: str) -> T:
+        if (table := tables.get(None)) is None:
+            tables.set(table := weakref.WeakValueDictionary())
+        return table.setdefault(name, make(name))
+
+    return shared
 
 
 @per_loop

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import attrs
 import trio
 
-from flashevolve._util.registry import per_loop
 from flashevolve.backend import Request
+from flashevolve.models.gate import per_loop
 from flashevolve.models.usage import estimated_tokens
 
 _KINDS = ("requests", "tokens", "input-tokens", "output-tokens")

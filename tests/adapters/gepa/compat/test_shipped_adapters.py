@@ -25,10 +25,10 @@ def test_the_default_adapter():
     assert result.best_outputs_valset[0][-1][1] == {"full_assistant_response": "right"}
 
 
-def test_the_default_adapter_under_the_lesson_search():
+def test_the_default_adapter_under_the_default_search():
     given = {"adapter": DefaultAdapter(lessons.solver), "reflection_lm": lessons.adding_lessons}
     job = prepare({"prompt": lessons.SEED}, lessons.rows(8), **given, max_metric_calls=80)
-    assert len(simulate(job).result.pool.best.data["lessons"]) == lessons.TOPICS
+    assert simulate(job).result.best_score == 1
 
 
 def test_the_rag_adapter():
