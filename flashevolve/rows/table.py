@@ -112,7 +112,7 @@ REQUEST_NAME = re.compile("(model ?)?inputs?|request( body)?|body|params|kwargs|
 _ENVELOPES = re.compile(rf"(({REQUEST_NAME.pattern})\.)+|(in|out)put_(?!\d)", re.IGNORECASE)
 _BOOKKEEPING_NAME = re.compile(
     r"(.* )?(id|idx|index|key)|#|row|column \d+|unnamed: \d+|(trace|span|dataset|record)id"
-    r"|(created|updated)( ?at)?|lead time|annotator"
+    r"|dataset ?name|(created|updated)( ?at)?|lead time|annotator"
 )
 
 
@@ -297,6 +297,8 @@ def _find_header(grid: Sequence[GridRow], wanted: Sequence[str]) -> int:
             return index
     top = grid[:HEADER_SEARCH_ROWS]
     usual = statistics.median_high(row.filled for row in top)
+    if usual == 1 and " " in "".join(top[0].cells):  # a title above a file of one column
+        return next((n for n, row in enumerate(top) if named_like_inputs(row.cells)), 0)
     # An index column has no name, so the header may be one cell short.
     least = usual - 1 if usual > 2 else usual
     return next(index for index, row in enumerate(top) if row.filled >= least)

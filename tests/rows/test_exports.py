@@ -258,7 +258,7 @@ def test_a_short_column_or_a_worked_solution_is_left_out_with_a_warning():
     assert "not sent 'solution', 'level'" in dataset.warnings[0]
 
 
-@pytest.mark.parametrize("header", ["prompt", "ticket", "Ask; then wait"])
+@pytest.mark.parametrize("header", ["prompt", "ticket", "Ask; then wait", "Made in May\n\nprompt"])
 def test_a_file_of_one_column_is_not_cut(header):
     lines = ["Hi; I am lost", "Well, hello", '"Yes, ""that"""', "Bye"]
     Path("a.csv").write_text("\n".join([header, *lines]))
