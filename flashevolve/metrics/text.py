@@ -22,6 +22,7 @@ from flashevolve.rows.answers import (
     LETTER,
     Options,
     Quantity,
+    bare_number,
     expected_number,
     final_expression,
     final_labels,
@@ -177,6 +178,7 @@ for line in sys.stdin:
     pair = [parse(r"$\boxed{%s}$" % x, [LatexExtractionConfig()]) for x in json.loads(line)]
     print(int(verify(*pair)), flush=True)
 """
+_LONGEST_EXPRESSION = 1_000
 _comparing = threading.Lock()
 
 
@@ -192,9 +194,11 @@ def _equal(*expressions: str) -> bool:
     wanted, given = (re.sub(r"(?<!\\)\$|\\[()]", "", x).strip() for x in expressions)
     if wanted.split() == given.split():
         return True
-    numbers = expected_number(wanted), expected_number(given)
+    numbers = expected_number(wanted), bare_number(given)
     if numbers[0] and numbers[1] and "," not in wanted + given:  # "1,2" may be two roots
         return numbers[0].matches(numbers[1])
+    if len(given) > _LONGEST_EXPRESSION:
+        return False
     pair = [re.sub(r"√(\d+|\w)", r"\\sqrt{\1}", x).replace("π", r"\pi ") for x in (wanted, given)]
     with _comparing:
         process = _comparer()

@@ -174,7 +174,7 @@ _MARKERS = [
 _ON_A_SCALE = re.compile(rf"(?:{_GRADE}|(?:rate|give) (?:it|this))\D{{0,30}}\Z", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _WRAPPING = re.compile(
-    r"\\(?:text|mbox|mathrm)\w*\{[^{}\d]*\}(?:\^\d)?|\\(?:text|math)\w*|\\[,;! ]|[{}°]"
+    r"\\(?:text|mbox|mathrm)\w*\{[^{}\d]*\}(?:\^\d)?|\\(?:text|math)\w*|\\[,;! ]|[{}°]|\*\*(?=[\d$])(?<![\w)]\*\*)"
 )
 _UNIT = re.compile(
     r"(?<=\d) +(?!pi\b|\w+illion|thousand|[xyzin]\b)[^\W\d]+(?:[ /][^\W\d]+)*(?:\^\d)?\s*\Z"
@@ -182,8 +182,8 @@ _UNIT = re.compile(
 # What joins a number to a larger expression, of which it is not the value.
 _OPERATOR = r"(?:[+×÷·±]|\\(?:times|cdot|div|pm)\b)"
 _TERM_BEFORE = re.compile(
-    rf"(?:[√^]|sqrt|\\[dt]?frac|\\(?:log|ln|sin|cos|tan)|\}}\{{|(?:[\d)}}π]|pi|\b[xyzn]) ?"
-    rf"(?:{_OPERATOR}|[*/]))[ ({{]*\Z|(?:[}}π]|\b[xyzn]) ?- ?\Z"
+    rf"(?:[√^]|sqrt|\\[dt]?frac|\\(?:log|ln|sin|cos|tan)|\}}\{{|(?:[\d)}}π]|pi|(?<![a-zA-Z])[a-z]) ?"
+    rf"(?:{_OPERATOR}|[*/]))[ ({{]*\Z|(?:[}}π]|(?<![a-z])[xyz]) ?- ?\Z"
 )
 _SYMBOL = r"(?:[√π]|\\(?:sqrt|pi|ln|log|sin|cos|tan|[dt]?frac)(?![a-z])|(?:sqrt|pi)\b)"
 _TERM_AFTER = re.compile(
@@ -252,7 +252,7 @@ def final_number(reply: str) -> Quantity | None:
     """
     text = _plain(reply)
     if re.search(r"[\d\\]", box := last_box(text)):
-        return _boxed_number(box)
+        return bare_number(box)
     match = next(filter(None, (_marked(text, marker) for marker in _MARKERS)), None)
     return _quantity(match or next(reversed(list(_NUMBER.finditer(text))), None))
 
@@ -260,7 +260,7 @@ def final_number(reply: str) -> Quantity | None:
 def expected_number(answer: str) -> Quantity | None:
     """Read an answer that is one number, or a solution that ends in #### or a box."""
     if box := last_box(text := _plain(answer)):
-        return _boxed_number(box)
+        return bare_number(box)
     if marked := _marked(text, _MARKERS[0]):
         return _quantity(marked)
     return _lone_number(re.sub(r" \([^\W\d][^\d()]*\)\Z", "", answer))  # as in "9 (apples)"
@@ -284,7 +284,7 @@ def final_expression(reply: str) -> str:
     found = [x for x in _DELIMITED.findall(text) if x.strip()] or [
         x for x in _PROSE.split(text) if re.search(r"[\d\\π^]", x)
     ]
-    return str((found or [text])[0 if start else -1]).strip().strip("*:,").rstrip(".")
+    return str((found or [text])[0 if start else -1]).strip(" \n*:,/").rstrip(".*")
 
 
 def is_maths(answer: str) -> bool:
@@ -293,8 +293,9 @@ def is_maths(answer: str) -> bool:
     return bool(_NOTATION.search(text)) and not (_PROSE.search(text) or expected_number(answer))
 
 
-def _boxed_number(box: str) -> Quantity | None:
-    return _lone_number(_UNIT.sub("", _WRAPPING.sub("", re.split(r"[=≈]|\\approx", box)[-1])))
+def bare_number(maths: str) -> Quantity | None:
+    """Return the number that some maths comes down to, less its units, if it is just one."""
+    return _lone_number(_UNIT.sub("", _WRAPPING.sub("", re.split(r"[=≈]|\\approx", maths)[-1])))
 
 
 def _lone_number(answer: str) -> Quantity | None:

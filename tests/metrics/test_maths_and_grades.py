@@ -29,6 +29,7 @@ def score(metric, answer, reply):
         ("2", "The answer is 2^{10}"),
         ("1", r"\boxed{x + 1}"),
         ("3", "The answer is 3 + 4i."),
+        ("1", "So it is 2x + 1"),
         ("2", "2 1/2 cups"),
         ("2", "2½ cups"),
         ("2", r"\boxed{2\frac{1}{2}}"),
@@ -105,6 +106,7 @@ def test_an_answer_is_stated_in_any_common_language(ending):
         ("x^2 - 1", r"With $x = 1$, the answer is \((x-1)(x+1)\), as $1$ is a root.", "x^2 + 1"),
         (r"(3, \frac{1}{2})", "(3, 0.5)", "(0.5, 3)"),
         (r"\frac{1}{3}", "It comes to 2/6 of the cake.", "0.33"),
+        ("18", "So 9 x 2 = **18** dollars.", "18x"),
         (r"\text{Evelyn}", "Evelyn", "Carla"),
     ],
 )
