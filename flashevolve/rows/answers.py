@@ -174,7 +174,8 @@ _MARKERS = [
 _ON_A_SCALE = re.compile(rf"(?:{_GRADE}|(?:rate|give) (?:it|this))\D{{0,30}}\Z", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _WRAPPING = re.compile(
-    r"\\(?:text|mbox|mathrm)\w*\{[^{}\d]*\}(?:\^\d)?|\\(?:text|math)\w*|\\[,;! ]|[{}°]|\*\*(?=[\d$])(?<![\w)]\*\*)"
+    r"\\(?:text|mbox|mathrm)\w*\{[^{}\d]*\}(?:\^\d)?"
+    r"|\\(?:text|math)\w*|\\[,;! ]|[{}°]|\*\*(?=[\d$])(?<![\w)]\*\*)"
 )
 _UNIT = re.compile(
     r"(?<=\d) +(?!pi\b|\w+illion|thousand|[xyzin]\b)[^\W\d]+(?:[ /][^\W\d]+)*(?:\^\d)?\s*\Z"
@@ -182,7 +183,8 @@ _UNIT = re.compile(
 # What joins a number to a larger expression, of which it is not the value.
 _OPERATOR = r"(?:[+×÷·±]|\\(?:times|cdot|div|pm)\b)"
 _TERM_BEFORE = re.compile(
-    rf"(?:[√^]|sqrt|\\[dt]?frac|\\(?:log|ln|sin|cos|tan)|\}}\{{|(?:[\d)}}π]|pi|(?<![a-zA-Z])[a-z]) ?"
+    rf"(?:[√^]|sqrt|\\[dt]?frac|\\(?:log|ln|sin|cos|tan)|\}}\{{"
+    rf"|(?:[\d)}}π]|pi|(?<![a-zA-Z])[a-z]) ?"
     rf"(?:{_OPERATOR}|[*/]))[ ({{]*\Z|(?:[}}π]|(?<![a-z])[xyz]) ?- ?\Z"
 )
 _SYMBOL = r"(?:[√π]|\\(?:sqrt|pi|ln|log|sin|cos|tan|[dt]?frac)(?![a-z])|(?:sqrt|pi)\b)"
