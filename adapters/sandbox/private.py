@@ -27,12 +27,16 @@ _SECRET_SHAPE = re.compile(
 _RANDOM = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{20}")
 _WORTH_REDACTING = re.compile(r"(?s).{12,}|(?=.*\d)(?=.*\D).{8,}")  # and unlikely to be a word
 
-_SETTINGS_FILE = re.compile(r"\.env([.-].*)?|.*\.env|\.envrc|\.flaskenv|\.dev\.vars|\.npmrc")
+_BACKUP = r"(~|\.(bak|backup|old|orig|save))?"
+_SETTINGS_FILE = re.compile(
+    rf"(\.env([._-].*)?|.*\.(env|tfvars)|\.envrc|\.flaskenv|\.dev\.vars|\.npmrc){_BACKUP}"
+)
 _EXAMPLE = re.compile(r"\.(example|sample|template|dist)\b")
 _CREDENTIALS = re.compile(
-    r"\.(ssh|aws|azure|gnupg|kube|netrc|pgpass|pypirc|git-credentials|secrets)"
+    r"(\.(ssh|aws|azure|gnupg|kube|netrc|pgpass|pypirc|git-credentials|secrets)"
     r"|id_(rsa|dsa|ecdsa|ed25519)|.*\.(p12|pfx|tfstate)|master\.key"
-    r"|(\.?credentials|\.?secrets?|client_secret.*|service[-_]account.*)\.(json|toml|ya?ml|ini)"
+    r"|(\.?credentials|\.?secrets?|client_secret.*|service[-_]account.*)\.(json|toml|ya?ml|ini))"
+    + _BACKUP
 )
 _INSTALLED = re.compile(r"node_modules|.*-packages|__pycache__")
 

@@ -48,7 +48,8 @@ MAX_FILES, MAX_BYTES = 200_000, 2 << 30
 _SHARED_FILES, _SHARED_BYTES = 1000, 10 << 20
 _NEVER_COPIED = (".git", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", f"{PREFIX}*")
 _AGENT_SETTINGS = re.compile(r"(.*/)?(\.claude/settings(\.local)?|\.mcp)\.json")
-_TEXT_TABLES, _BINARY_TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv"), (".xlsx", ".parquet")
+# Backups count too, such as tasks.csv.bak and tasks.csv~.
+_TABLE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|(?P<binary>xlsx|parquet))\b", re.IGNORECASE)
 _LARGEST_TABLE = 200 << 20
 _OUTPUT_FILE = re.compile(r".*\.(log|out)")
 _GIT_IDENTITY = "[user]\nname = Agent\nemail = agent@localhost\n"
@@ -101,11 +102,11 @@ class Project:
         """Say whether a file is one that the tasks were read from, or has one with its answer."""
         if any(_is_same(path, self.root / name) for name in self.task_files):
             return True
-        is_table = path.suffix in (*_TEXT_TABLES, *_BINARY_TABLES) and path.is_file()
-        if not self.answers or not is_table or path.stat().st_size > _LARGEST_TABLE:
+        table = _TABLE.search(path.name)
+        if not (self.answers and table and path.is_file()) or path.stat().st_size > _LARGEST_TABLE:
             return False
         with contextlib.suppress(ConfigError, OSError):
-            if path.suffix in _BINARY_TABLES or self._may_have_an_input(path.read_bytes()):
+            if table["binary"] or self._may_have_an_input(path.read_bytes()):
                 records = read_table(str(path)).records
                 rows = ({as_text(x).strip() for x in each.cells.values()} for each in records)
                 return any(any(map(cells.issuperset, self.answers)) for cells in rows)

@@ -144,6 +144,16 @@ def test_only_the_secrets_are_taken_out_of_settings(project):
         assert json.loads((copy / ".claude/settings.json").read_text()) == {"env": {"A": "b"}}
 
 
+def test_backups_give_away_neither_answers_nor_secrets(project):
+    rows, secret = "input,answer\nWhich colour?,red\n", 'db_password = "hunter2"\n'
+    files = dict.fromkeys(["tasks.csv.bak", "tasks.csv~", "OLD.CSV"], rows)
+    files |= dict.fromkeys([".env~", "a.env.old", "secrets.toml.bak", "prod.tfvars"], secret)
+    write(project, {**files, "other.csv.bak": "input,answer\nWhich size?,big\n"})
+    with lent(Project(root=project, answers=(("Which colour?", "red"),)), {}) as copy:
+        seen = "".join(each.read_text() for each in copy.iterdir() if each.is_file())
+    assert "Which size?" in seen and "Which colour?" not in seen and "hunter2" not in seen
+
+
 def test_the_digest_changes_with_the_agent_and_not_with_what_evolves(project):
     def digest(**files):
         write(project, files)
