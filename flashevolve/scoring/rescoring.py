@@ -139,6 +139,9 @@ class _Walk:
         ):
             with contextlib.suppress(ValueError):  # it is not set yet
                 cells[name] = cell.cell_contents
+        if _is_ours(function.__globals__.get("__name__", "")) and hasattr(function, "__wrapped__"):
+            yield from self.through(function.__wrapped__)  # a resume loads it without our wrapper
+            return
         if not _is_users(function.__module__):  # it may wrap one of theirs
             yield function.__qualname__
             yield from self._module(function.__module__)
@@ -269,8 +272,8 @@ def _replier(described: Json) -> list[Json]:
 def by_todays_code(job: Job) -> Job:
     """Return the job with its version, so that its log shows when the scoring code has changed.
 
-    The log of an `eval` that other code scored is set aside, and its replies are used again. Any
-    other difference from that log is left for the resume to refuse.
+    The log of an `eval` that other code scored, or that a user's metric has finished, is set aside,
+    and its replies are used again. Any other difference is left for the resume to refuse.
     """
     if (folder := job.run_dir) is None:
         return job
@@ -301,4 +304,6 @@ def _is_outdated(job: Job, history: History) -> bool:
 
     models = {role: describe_model(model) for role, model in job.models.items()}
     is_same_question = asked(then, state.models) == asked(now, models)
-    return bool(is_same_question and state.scoring_version != job._scoring_version)
+    # A user's metric may read files or variables, which no version covers.
+    may_differ = state.pool.confirmed and any(serialization.code_in(now))
+    return bool(is_same_question and (may_differ or state.scoring_version != job._scoring_version))

@@ -50,9 +50,10 @@ def test_a_mended_metric_scores_both_sides_again_for_nothing(
     assert len(provider.calls) == calls and command(capsys, "replay run")[0]["agrees"]
 
 
-def test_validation_scores_of_earlier_code_decide_nothing(provider, set_marks, capsys):
+@pytest.mark.parametrize("search", ["default", "paper"])
+def test_validation_scores_of_earlier_code_decide_nothing(provider, set_marks, capsys, search):
     set_marks(0, 0)
-    line = f"{SEARCHES['paper']} {OWN} --max-metric-calls 30"
+    line = f"{SEARCHES[search]} {OWN} --max-metric-calls 30"
     assert command(capsys, line)[0]["decision"] == "keep_seed"
     assert command(capsys, "resume run")[0]["decision"] == "keep_seed"
     set_marks(1, 0)
@@ -123,7 +124,17 @@ def test_python_follows_a_metric_that_has_no_file_of_its_own(provider):
         return found.mean
 
     assert [mean(0.25), mean(0.25), mean(0.75)] == [0.25, 0.25, 0.75]
-    assert len(provider.calls) == 12 and len(list(Path("run/replaced").iterdir())) == 1
+    assert len(provider.calls) == 12
+
+
+def test_a_gate_follows_a_file_that_its_metric_reads(provider, capsys):
+    Path("metric.py").write_text(
+        "from pathlib import Path\ndef score(*_): return float(Path('mark').read_text())"
+    )
+    for mark, status in (("1", 0), ("0", 1), ("1", 0)):
+        Path("mark").write_text(mark)
+        command(capsys, f"{EVAL} {OWN} --min-score 0.5", status)
+    assert len(provider.calls) == 12
 
 
 def test_a_metric_may_ask_the_reflection_model(provider, capsys):
