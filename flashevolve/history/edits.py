@@ -111,12 +111,14 @@ def edits_of(member: Member) -> list[EditRecord]:
 
 
 def _settled(edit: EditRecord, is_held: bool, has_ended: bool) -> EditRecord:
+    if has_ended and not is_held and edit.status == "waiting":
+        return attrs.evolve(edit, status="dropped", reason="The run ended before it was tried.")
     if is_held == (edit.status == "kept"):
         return edit
     if is_held:
         return attrs.evolve(edit, status="kept", reason="The winner holds it.")
     if has_ended:
-        reason = "It passed its trial, but the winner does not have it."
+        reason = "The winner does not have it."
         return attrs.evolve(edit, status="dropped", reason=reason)
     reason = "It passed its trial, but the best candidate so far does not have it."
     return attrs.evolve(edit, status="waiting", reason=reason)

@@ -17,6 +17,7 @@ from flashevolve._util.text import one_line
 from flashevolve.history.edits import EditRecord, TrialRecord
 from flashevolve.values import Json
 
+Kind: TypeAlias = Literal["plain", "revision", "removal", "whole"]
 Status: TypeAlias = Literal["kept", "dropped", "waiting"]
 
 _LONGEST_SUMMARY = 160
@@ -39,15 +40,15 @@ class Change:
 class Edit:
     """One idea for one component. `summary` is the model's own line on it, if it gave one.
 
-    A `removal` takes out some of the owner's text. A `whole` edit replaces all of the component.
-    Either is tried alone.
+    A `revision` puts other words in place of the owner's, a `removal` takes some out, and a `whole`
+    edit replaces all of the component. Each of those is tried alone.
     """
 
     id: int = 0
     component: str = ""
     changes: tuple[Change, ...]
     summary: str = ""
-    kind: Literal["plain", "removal", "whole"] = "plain"
+    kind: Kind = "plain"
 
     @property
     def removed(self) -> str:
@@ -120,7 +121,8 @@ def _find(text: str, change: Change) -> _Span | None:
     old, new, before, after = attrs.astuple(change)
     if before.strip() and text.count(before + old) == 1:
         start = text.index(before + old) + len(before)
-        if not old and new.startswith(("\n", "\r\n")):  # the line before it may have grown
+        if not old and new[:1] in "\r\n" and after.lstrip(" \t")[:1] in "\r\n":
+            # It is a new line, and the line before it may have grown.
             start = _end_of_line(text, start)
     elif not before.strip() and text.startswith(before + old):
         start = len(before)

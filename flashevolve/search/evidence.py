@@ -4,8 +4,8 @@ There is one model. Two prompts are run on the same rows, and each row's differe
 true effect plus noise. The noise is as likely up as down, since any change to a prompt flips some
 rows either way. Its variance has two estimates. One is the mean square of this pair's differences,
 as in a sign test, which counts true gains as noise too. The other is twice the mean square of the
-losses in all the run's trials, which counts true harm as noise too. Both err upwards, so the
-smaller is used. Where no row ever gets worse, a gain on a few rows is then clear.
+losses in all the run's trials, as far as each trial had gains to match them. The smaller estimate
+is used. Where no row ever gets worse, a gain on a few rows is then clear.
 
 The best of n rivals leads by chance alone, by up to sqrt(2 ln n) standard errors. The seed is given
 up only if some candidate leads it by that allowance. Candidates that were built on one share its
@@ -30,28 +30,32 @@ _DIGITS = 9  # sums are rounded, so that every machine replays a tie as a tie
 
 @attrs.frozen
 class Comparison:
-    """Sums over the rows that two candidates share. `losses` and `squares` are sums of squares."""
+    """Sums over the rows that two candidates share. `gains` and `losses` are sums of squares."""
 
     rows: int = 0
     better: int = 0
     worse: int = 0
     total: float = 0.0
-    squares: float = 0.0
+    gains: float = 0.0
     losses: float = 0.0
+    mixed: float = 0.0  # their geometric mean
 
     @classmethod
     def of(cls, scores: Scores, reference: Scores) -> Comparison:
         differences = np.array(
             [score - reference[row] for row, score in _shared(scores, reference)]
         )
-        lost = differences[differences < 0]
-        sums = (differences.sum(), differences @ differences, lost @ lost)
-        better = int((differences > 0).sum())
-        return cls(len(differences), better, len(lost), *(round(float(x), _DIGITS) for x in sums))
+        won, lost = differences[differences > 0], differences[differences < 0]
+        sums = (differences.sum(), won @ won, lost @ lost, np.sqrt((won @ won) * (lost @ lost)))
+        return cls(len(differences), len(won), len(lost), *(round(float(x), _DIGITS) for x in sums))
 
     def __add__(self, other: Comparison) -> Comparison:
         pairs = zip(attrs.astuple(self), attrs.astuple(other), strict=True)
         return Comparison(*(mine + theirs for mine, theirs in pairs))
+
+    @property
+    def squares(self) -> float:
+        return self.gains + self.losses
 
     @property
     def gain(self) -> float:
@@ -64,7 +68,8 @@ class Comparison:
         pooled = trials + self
         # No noise may have been seen yet, so a prior makes one changed row just short of clear.
         prior = self.squares / (self.better + self.worse) / CLEAR**2
-        variance = min(self.squares, prior + 2 * pooled.losses * self.rows / pooled.rows)
+        noise = 2 * min(pooled.mixed, pooled.losses) / pooled.rows
+        variance = min(self.squares, prior + noise * self.rows)
         return self.total / math.sqrt(variance)
 
 
@@ -95,6 +100,12 @@ class Measured(Protocol):
     @property
     def train(self) -> Mapping[int, float]: ...
 
+    @property
+    def edits(self) -> Sequence[int]: ...
+
+    @property
+    def has_passed(self) -> bool: ...
+
 
 M = TypeVar("M", bound=Measured)
 
@@ -124,10 +135,11 @@ def choose_winner(
         rivals = len(families) - len(family)
         return lead > _allowance(rivals) or val.lead(trials) > _allowance(len(families) - 1)
 
-    def rank(candidate: M) -> tuple[float, int]:
+    def rank(candidate: M) -> tuple[bool, float, int, int]:
         val, train = against_seed(candidate)
         total = val.total + TRAINING_WEIGHT * train.gain * min(len(seed.train), val.rows)
-        return round(total, _DIGITS), -sum(map(len, candidate.artifact.values()))
+        length = sum(map(len, candidate.artifact.values()))
+        return candidate.has_passed, round(total, _DIGITS), -len(candidate.edits), -length
 
     sound = [each for each in families if each[0].val and against_seed(each[0])[0].total >= 0]
     rivals = [family[0] for family in sound]

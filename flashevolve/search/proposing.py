@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import get_args
 
 import attrs
 
@@ -18,8 +19,9 @@ from flashevolve.search import prompts
 from flashevolve.search.constants import (
     EXAMPLE_CHARACTERS,
     FEWEST_FAILURES,
+    ROUNDS,
 )
-from flashevolve.search.edits import Edit
+from flashevolve.search.edits import Edit, Kind
 from flashevolve.search.reading import Reading, read_reply
 from flashevolve.search.state import Attempt, Candidate, Search, SearchConfig, compose
 from flashevolve.tasks.guards import CopyCheck
@@ -110,12 +112,7 @@ class Proposer:
             edit.id: (copies and copies(edit.added)) or self._fault(parent, edit) for edit in edits
         }
         usable = [edit for edit in edits if not faults[edit.id]]
-        plain = tuple(edit.id for edit in usable if edit.kind == "plain")
-        attempts = [Attempt(edits=plain, origin=item.id)] if plain else []
-        for edit in (edit for edit in usable if edit.kind != "plain"):
-            # Text that a rewrite only left out may clash with what the rewrite added.
-            ids_needed = (edit.id,) if edit.summary else (*plain, edit.id)
-            attempts.append(Attempt(edits=ids_needed, origin=item.id, urgent=bool(edit.summary)))
+        attempts = _attempts(usable, item.id)
         records = [
             edit.record("dropped", f"It was refused, since {faults[edit.id]}.")
             if faults[edit.id]
@@ -202,8 +199,22 @@ class Proposer:
             return edits
         merged = [attrs.evolve(edit, component=component) for edit in reading.edits]
         # A merge may take out nothing of the owner's.
-        merged = [x for x in merged if x.kind != "removal" and not self._fault(head, x)]
+        merged = [x for x in merged if x.kind in ("plain", "whole") and not self._fault(head, x)]
         return merged if merged or not (reading.edits or reading.faults) else edits
+
+
+def _attempts(edits: Sequence[Edit], origin: int) -> list[Attempt]:
+    """Say in which sets a reply's edits are tried. The plain ones go first, and together."""
+    ids = {kind: [edit.id for edit in edits if edit.kind == kind] for kind in get_args(Kind)}
+    plain, alone = ids["plain"], ids["whole"] + ids["revision"]
+    sets = [plain, *([alone] if len(ids["revision"]) > ROUNDS else ([id] for id in alone))]
+    attempts = [Attempt(edits=each, origin=origin, urgent=True) for each in sets if each]
+    for edit in edits:
+        if edit.kind == "removal":
+            # Text that a rewrite only left out may clash with what the rewrite added.
+            needed = [edit.id] if edit.summary else [*plain, *ids["revision"], edit.id]
+            attempts.append(Attempt(edits=needed, origin=origin, urgent=bool(edit.summary)))
+    return attempts
 
 
 def _shown(candidate: Candidate, item: Item) -> list[Trace]:

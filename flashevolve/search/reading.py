@@ -6,15 +6,17 @@ A new line that can stand alone is an edit by itself. All the other differences 
 they may depend on each other.
 
 A rewrite often leaves text out by accident, so what it leaves out stays. If the reply could have
-meant to remove it, that becomes an edit of its own, which the rows must show to help.
+meant to remove it, that becomes an edit of its own. An edit that costs the owner some words is
+marked, so that it cannot pass on the gain of others.
 """
 
 from __future__ import annotations
 
 import collections
 import difflib
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -22,26 +24,28 @@ import attrs
 from flashevolve._util.markup import without_reasoning
 from flashevolve.backend import Reply
 from flashevolve.search.constants import SAME_TEXT
-from flashevolve.search.edits import Change, Edit, apply, change_at
+from flashevolve.search.edits import Change, Edit, Kind, apply, change_at
 from flashevolve.tasks.guards import words_of
 from flashevolve.tasks.replies import UnusableReply, read_edits, read_instruction
 
-_HEADING = re.compile(r"^[#*> ]*EDIT(?: \d+)?\**:\**(.*)$", re.M)
-_REPLACEMENT = re.compile(
-    r"^<{5,} ?SEARCH *\n(.*?)\n?^={5,} *\n(.*?)\n?^>{5,} ?REPLACE *$", re.M | re.S
-)
-_OPENING = re.compile(r"^<{5,} ?SEARCH *$", re.M)
+_HEADING = re.compile(r"^[#*>\d. ]*EDIT(?: \d+)?\**:\**(.*)$", re.M)
+_BLOCK = re.compile(r"^( *)<{5,} ?SEARCH *\n(.*?)^ *>{5,} ?REPLACE *$", re.M | re.S)
+_DIVIDER = re.compile(r"^={5,} *\n", re.M)
+_OPENING = re.compile(r"<{5,} ?SEARCH *$", re.M)
 _NO_CHANGE = re.compile(r"\W*NO EDITS\W*")
 _SENTENCE = re.compile(
     r"(?:^[ \t]*)?\S.*?(?:(?<=[^\d.][.!?])(?=[ \t])|(?<=[。！？])|(?=\s*?$))", re.M
 )
 _PLACEHOLDER = re.compile(
-    r"[-*#/\s]*(?:\(.*\)|\[[^\]]*\]|<!--.*-->|(?:\.\.\.|…).*)"
-    r"|.{0,60}\b(?:unchanged|as before|same as (?:above|the original))\W*",
+    r"[-*#/\s]*(?:\([^()]*\)|\[[^\]]*\]|<!--.*-->|(?:\.\.\.|…).*|unchanged\W*"
+    r"|(?:the )?(?:rest|remain|everything|all |other|same ).*\b(?:unchanged|before|above|same)\W*"
+    r"|.*[(\[](?:unchanged|as before)[)\]])",
     re.I,
 )
 _STANDS_ALONE = re.compile(r"[-*•] .*[^:]|[^\s#|<{>`].*[.!?。！？]")
 _NUMBERED = re.compile(r"\W*(?:\d+[.)]|step \d)", re.I)
+_ROW_KEY = re.compile(r"\|[^|]+\||[^:=|]{1,40}[:=]")  # how a table's row or a setting begins
+_STEM = 5  # letters, so that a word's ending may change
 _TEMPLATE_TAG = re.compile(r"\{%|\{\{[#/]")
 
 
@@ -90,44 +94,43 @@ def _with_line_ends_of(current: str, text: str) -> str:
 
 def _replacements(answer: str, current: str, seed: str) -> Reading:
     """Read edits that each have a heading, and then one or more replacements."""
-    edits, faults = [], []
+    edits, faults, owner = [], [], _Owner(seed, current)
     unheaded, *sections = _HEADING.split(answer)
     for summary, body in [("", unheaded), *zip(sections[::2], sections[1::2], strict=True)]:
-        pairs = _REPLACEMENT.findall(body)
+        blocks = [re.sub(rf"(?m)^{indent}", "", block) for indent, block in _BLOCK.findall(body)]
         try:
-            if len(pairs) < len(_OPENING.findall(body)):
+            if len(blocks) < len(_OPENING.findall(body)):
                 raise UnusableReply("a SEARCH block of it was not closed")
-            changes = [_replacement(current, *pair) for pair in pairs if pair[0] != pair[1]]
+            changes = [_replacement(current, block) for block in blocks]
         except UnusableReply as error:
             faults.append(str(error))
             continue
-        if not changes:
-            continue
-        parts = [Edit(changes=tuple(changes))]
-        text = apply(current, parts)
-        if text is not None and _loses_owners_text(parts[0], current, seed):
-            # The rest of the edit must not carry the removal through.
-            parts = _Rewrite(current, text, seed, is_named=True).edits() or parts
-        edits += [attrs.evolve(parts[0], summary=summary.strip()), *parts[1:]]
+        edit = Edit(changes=tuple(x for x in changes if x.old != x.new), summary=summary.strip())
+        if edit.changes:
+            edits.append(attrs.evolve(edit, kind=owner.kind_of(edit)))
     return Reading(edits, faults)
 
 
-def _replacement(current: str, search: str, replace: str) -> Change:
-    if not search.strip():
+def _replacement(current: str, block: str) -> Change:
+    """Read one block. If the text has lines like the divider, take the most that can be found."""
+    splits = [(block[: x.start()], block[x.end() :]) for x in _DIVIDER.finditer(block)]
+    if not splits:
+        raise UnusableReply("a SEARCH block of it has no ======= line")
+    search, replace = next((x for x in reversed(splits) if _places(current, x[0])), splits[0])
+    search, replace, found = search.rstrip(), replace.rstrip(), _places(current, search)
+    if not search:
         end = len(current.rstrip())
-        return change_at(current, end, end, _with_line_ends_of(current, "\n" * bool(end) + replace))
-    pattern = r"[ \t]*\r?\n".join(re.escape(line.rstrip()) for line in search.split("\n"))
-    found = list(re.finditer(pattern, current))
-    if len(found) > 1:
-        found = list(re.finditer(rf"(?m)^{pattern}(?=[ \t\r]*$)", current)) or found
+        added = f"\n{replace}" if end else replace
+        return change_at(current, end, end, _with_line_ends_of(current, added))
     if len(found) != 1:
         times = "more than once" if found else "nowhere"
         raise UnusableReply(f"its SEARCH text is in the prompt {times}: {search[:80]!r}")
-    if any(_is_placeholder(line, current) for line in replace.split("\n")) and (
-        search.count("\n") >= replace.count("\n") and search not in replace
+    lines = replace.split("\n")
+    if not set(search.split("\n")) <= set(lines) and any(
+        _is_placeholder(x, current) for x in lines
     ):
         raise UnusableReply("it has a placeholder where the text must be written out")
-    start, end = found[0].span()
+    start, end = found[0]
     if replace.startswith(search):
         start, replace = end, replace.removeprefix(search)
     elif replace.endswith(search):
@@ -137,20 +140,19 @@ def _replacement(current: str, search: str, replace: str) -> Change:
     return change_at(current, start, end, _with_line_ends_of(current, replace))
 
 
+def _places(current: str, search: str) -> list[tuple[int, int]]:
+    """Find a text, whatever ends its lines. Of several places, whole lines come first."""
+    if not search.strip():
+        return []
+    pattern = r"[ \t]*\r?\n".join(re.escape(line.rstrip()) for line in search.rstrip().split("\n"))
+    found = list(re.finditer(pattern, current))
+    if len(found) > 1:
+        found = list(re.finditer(rf"(?m)^{pattern}(?=[ \t\r]*$)", current)) or found
+    return [each.span() for each in found]
+
+
 def _is_placeholder(line: str, current: str) -> bool:
     return bool(_PLACEHOLDER.fullmatch(line.strip())) and line.strip() not in current
-
-
-def _loses_owners_text(edit: Edit, current: str, seed: str) -> bool:
-    """Say whether an edit takes out one of the owner's sentences, and does not just revise it."""
-    words = _Words(_sentences(current))
-    for change in edit.changes:
-        lead, rest = change.before.rpartition("\n")[2], change.after.partition("\n")[0]
-        said = set(words_of(f"{lead} {edit.added} {rest}"))
-        touched = _sentences(lead + change.old + rest) if change.old else []
-        if any(each.text in seed and not words.are_in(each.text, said) for each in touched):
-            return True
-    return False
 
 
 class _Sentence(NamedTuple):
@@ -170,16 +172,55 @@ def _sentences(text: str) -> list[_Sentence]:
     return found
 
 
-class _Words:
-    """Weighs words by their length and rarity, so that short, common ones say little."""
+def _stems(*texts: str) -> list[str]:
+    return [word[:_STEM] for text in texts for word in words_of(text)]
 
-    def __init__(self, sentences: Sequence[_Sentence]) -> None:
-        self._uses = collections.Counter(w for each in sentences for w in set(words_of(each.text)))
 
-    def are_in(self, sentence: str, said: set[str]) -> bool:
-        weights = {word: len(word) / max(1, self._uses[word]) for word in words_of(sentence)}
-        kept = sum(weight for word, weight in weights.items() if word in said)
-        return bool(said) and kept >= SAME_TEXT * sum(weights.values())
+class _Owner:
+    """Knows the owner's words, and says how many of them a change keeps.
+
+    A word weighs by its length and its rarity, so that short, common ones say little.
+    """
+
+    def __init__(self, seed: str, current: str) -> None:
+        self._sentences = dict.fromkeys(each.text for each in _sentences(seed))
+        self._current, standing = current, {each.text for each in _sentences(current)}
+        self._revised = [_stems(each) for each in self._sentences if each not in standing]
+        self._uses = collections.Counter(x for each in self._sentences for x in set(_stems(each)))
+
+    def share(self, stems: Sequence[str], said: Collection[str]) -> float:
+        """Return the share of some words that is said."""
+        weights = {stem: len(stem) / max(1, self._uses[stem]) for stem in stems}
+        kept = sum(weight for stem, weight in weights.items() if stem in said)
+        return kept / sum(weights.values()) if weights else float(bool(said))
+
+    def words_in(self, sentence: str) -> list[str] | None:
+        """Return the owner's words in a sentence, even a revised one, or None if it has none."""
+        stems = _stems(sentence)
+        if sentence in self._sentences:
+            return stems
+        origin = next((x for x in self._revised if self.share(x, stems) > SAME_TEXT), None)
+        return origin and [stem for stem in origin if stem in stems]
+
+    def loses(self, stems: Sequence[str], said: Collection[str]) -> bool:
+        """Say whether a sentence loses a phrase, or a quarter of itself."""
+        runs = itertools.groupby(stems, key=said.__contains__)
+        lost_phrase = any(not is_said and len(list(run)) > 2 for is_said, run in runs)
+        return lost_phrase or self.share(stems, said) < (1 + SAME_TEXT) / 2
+
+    def kind_of(self, edit: Edit) -> Kind:
+        """Say what an edit does to the owner's text."""
+        was, now = _sentences(self._current), _sentences(apply(self._current, [edit]) or "")
+        before, after = ({each.text for each in side} for side in (was, now))
+        old, new = (x.text for x in was if x.text not in after), after - before
+        own = [stems for each in old if (stems := self.words_in(each))]
+        said = set(_stems(*new))
+        if not any(set(stems) - said for stems in own):
+            return "plain"
+        gone = sum(self.share(stems, said) < SAME_TEXT for stems in own)
+        if said <= set(_stems(*before - after)) or (gone and len(now) < len(was)):
+            return "removal"
+        return "revision" if any(self.loses(stems, said) for stems in own) else "plain"
 
 
 class _Hunk(NamedTuple):
@@ -199,20 +240,19 @@ class _Rewrite:
     """
 
     def __init__(self, current: str, text: str, seed: str, *, is_named: bool) -> None:
-        self._current, self._text, self._seed, self._is_named = current, text, seed, is_named
-        old, new = _sentences(current), _sentences(text)
-        self._newline = _with_line_ends_of(current, "\n")
+        self._current, self._text, self._is_named = current, text, is_named
+        self._owner, self._newline = _Owner(seed, current), _with_line_ends_of(current, "\n")
         self._has_placeholder = False
-        self._hunks = list(self._differences(old, new))
-        self._words, self._is_one_sentence = _Words(old), len(old) == 1
-        self._added = [each for hunk in self._hunks for each in hunk.new]
-        self._said = {word for each in self._added for word in words_of(each.text)}
-        left_out = {each for hunk in self._hunks for each in hunk.old}
-        self._shared = {
-            word for each in old if each not in left_out for word in words_of(each.text)
-        }
-        is_excerpt = len(text) < SAME_TEXT * len(current) and len(left_out) > 1
-        self._is_abridged = self._has_placeholder or (is_excerpt and not is_named)
+        old = _sentences(current)
+        self._hunks = list(self._differences(old, _sentences(text)))
+        self._left_out = {each: hunk for hunk in self._hunks for each in hunk.old}
+        self._own = {x for x in self._left_out if self._owner.words_in(x.text) is not None}
+        self._added = [each.text for hunk in self._hunks for each in hunk.new]
+        self._said = set(words_of(" ".join(self._added)))
+        self._shared = set(words_of(" ".join(x.text for x in old if x not in self._left_out)))
+        self._is_one_sentence = len(old) == 1
+        # Numbered steps refer to each other, so a rewrite that touches one stays together.
+        self._is_numbered = any(map(_NUMBERED.match, self._added))
 
     def _differences(self, old: list[_Sentence], new: list[_Sentence]) -> Iterator[_Hunk]:
         was, now = ([each.text for each in side] for side in (old, new))
@@ -227,48 +267,74 @@ class _Rewrite:
             yield _Hunk(old[i:j], written, old[i - 1].end if i else 0, next_gap)
 
     def edits(self) -> list[Edit]:
-        # Numbered steps refer to each other, so a rewrite that touches one stays together.
-        may_split = not (self._is_named or any(_NUMBERED.match(x.text) for x in self._added))
-        left_out = [each for hunk in self._hunks for each in hunk.old]
-        gone = {each for each in left_out if self._is_replaced(each)}
-        reworded = [each for each in gone if not self._words.are_in(each.text, self._said)]
-        subjects = {word for each in reworded for word in words_of(each.text)} - self._shared
+        gone = {each for each in self._left_out if self._is_replaced(each)}
         together: list[Change] = []
-        alone: list[Change] = []
+        alone: list[Edit] = []
         for hunk in self._hunks:
-            lines = may_split and all(self._stands_alone(each) for each in hunk.new)
-            fresh = [x for x in hunk.new if lines and not self._revises(x, gone, subjects)]
+            fresh = self._fresh_lines(hunk, gone)
             replaced = self._runs([each for each in hunk.old if each in gone])
             if replaced and len(fresh) == len(hunk.new):
                 fresh = fresh[1:]  # the first takes their place
             together += self._changes(hunk, replaced, [x for x in hunk.new if x not in fresh])
-            alone += [self._insertion(hunk, [each]) for each in fresh]
-        edits = [Edit(changes=tuple(together))] if together else []
-        edits += [Edit(changes=(change,)) for change in alone]
-        rest = [x for x in left_out if x not in gone and (x.text in self._seed or not edits)]
-        if rest and not self._is_abridged:
+            alone += [self._line(hunk, each, gone) for each in fresh]
+        edits = [self._marked(Edit(changes=tuple(together)))] if together else []
+        edits += alone
+        rest = [x for x in self._left_out if x not in gone and (x in self._own or not edits)]
+        is_excerpt = len(self._text) < SAME_TEXT * len(self._current) and len(self._left_out) > 1
+        if rest and not (self._has_placeholder or (is_excerpt and not self._is_named)):
             edits.append(Edit(changes=tuple(map(self._deletion, self._runs(rest))), kind="removal"))
         return edits
 
+    def _marked(self, edit: Edit) -> Edit:
+        kind = "plain" if self._is_one_sentence else self._owner.kind_of(edit)
+        return attrs.evolve(edit, kind=kind)
+
+    def _line(self, hunk: _Hunk, line: _Sentence, gone: set[_Sentence]) -> Edit:
+        """Add one line. Prose that stands where the owner's was may only say that again."""
+        stays = sum(each in self._own and each not in gone for each in hunk.old)
+        is_prose = not line.text.startswith(("- ", "* ", "• ")) and not self._has_placeholder
+        kind: Kind = "revision" if is_prose and line in hunk.new[:stays] else "plain"
+        return Edit(changes=(self._insertion(hunk, [line]),), kind=kind)
+
     def _is_replaced(self, sentence: _Sentence) -> bool:
-        """Say whether the rewrite says this sentence in another way.
+        """Say whether the rewrite moves this sentence, or has another in its place.
 
         For a sentence that the search added, it is enough that a new one has the same subject. A
         reply that does not repeat a prompt of one sentence plainly replaces it.
         """
-        if self._is_one_sentence or self._words.are_in(sentence.text, self._said):
+        if self._is_one_sentence or sentence.text in self._added:
             return True
-        subject = set(words_of(sentence.text)) - self._shared
-        is_meant = (self._is_named and not self._has_placeholder) or not subject.isdisjoint(
-            self._said
+        stems, hunk = _stems(sentence.text), self._left_out[sentence]
+        if sentence not in self._own:
+            is_meant = self._is_named and not self._has_placeholder
+            return is_meant or not self._said.isdisjoint(
+                set(words_of(sentence.text)) - self._shared
+            )
+        beside = self._added if self._is_named else [each.text for each in hunk.new]
+        share = self._owner.share(stems, set(_stems(*beside)))
+        if share >= SAME_TEXT or self._has_placeholder:
+            return share >= SAME_TEXT
+        key = _ROW_KEY.match(sentence.text)
+        return (
+            (self._is_numbered and bool(_NUMBERED.match(sentence.text)))
+            or bool(key and any(each.text.startswith(key[0]) for each in hunk.new))
+            or (len(hunk.old) == len(hunk.new) == 1 and _differ_in_one_word(hunk))
         )
-        return is_meant and sentence.text not in self._seed
 
-    def _revises(self, sentence: _Sentence, gone: set[_Sentence], subjects: set[str]) -> bool:
-        words = set(words_of(sentence.text))
-        return not subjects.isdisjoint(words) or any(
-            self._words.are_in(each.text, words) for each in gone
-        )
+    def _fresh_lines(self, hunk: _Hunk, gone: set[_Sentence]) -> list[_Sentence]:
+        """Return a hunk's new lines that replace nothing, if each of its lines can stand alone."""
+        if self._is_named or self._is_numbered or not all(map(self._stands_alone, hunk.new)):
+            return []
+        subjects = set(words_of(" ".join(each.text for each in gone - self._own))) - self._shared
+        own = [_stems(each.text) for each in hunk.old if each in gone & self._own]
+        moved = {each.text for each in gone}
+
+        def revises(line: _Sentence) -> bool:
+            said = set(_stems(line.text))
+            is_alike = any(self._owner.share(stems, said) >= SAME_TEXT for stems in own)
+            return is_alike or line.text in moved or not subjects.isdisjoint(words_of(line.text))
+
+        return [line for line in hunk.new if not revises(line)]
 
     def _stands_alone(self, sentence: _Sentence) -> bool:
         starts_line = not sentence.start or "\n" in sentence.gap
@@ -322,6 +388,11 @@ class _Rewrite:
         if not is_last and (not sentence.start or after.count("\n") < sentence.gap.count("\n")):
             return change_at(self._current, sentence.start, sentence.end + len(after), "")
         return change_at(self._current, sentence.start - len(sentence.gap), sentence.end, "")
+
+
+def _differ_in_one_word(hunk: _Hunk) -> bool:
+    was, now = _stems(hunk.old[0].text), _stems(hunk.new[0].text)
+    return 1 < len(was) == len(now) and sum(map(str.__ne__, was, now)) == 1
 
 
 def _joined(sentences: Sequence[_Sentence]) -> str:

@@ -60,7 +60,7 @@ class Schedule:
         elif self._has_levelled_off() and len(search.candidates) == 1:
             cause = f", since {search.last_fault}" if search.last_fault else ""
             why = f"{rounds} of reflection gave no edit that could be run{cause}"
-        elif self._has_levelled_off():
+        elif self._has_levelled_off() and not (search.backlog or self._only_tried_together()):
             why = f"the last {rounds} brought no clear gain, so more spending is unlikely to pay"
         else:
             why, is_spent = "what is left would not pay for another trial and its validation", True
@@ -88,8 +88,10 @@ class Schedule:
         search, trial = self._search, self._search.trial
         busy = [item.artifact for item in self._context.live if item.stage == "validate"]
         wanted = [search.head] if self._is_worth_validating() else []
-        if trial and trial.candidate is not None and self._validates_at_once():
-            wanted += [] if trial.attempt.undo or trial.attempt.splits else [trial.candidate]
+        if trial and trial.rows and trial.candidate is not None and self._validates_at_once():
+            is_plain = all(search.edits[id].kind == "plain" for id in trial.applied)
+            if is_plain and not (trial.attempt.undo or trial.attempt.splits):
+                wanted.append(trial.candidate)
         for index in wanted:
             candidate = search.candidates[index]
             if not candidate.val and candidate.artifact not in busy:
@@ -217,19 +219,22 @@ class Schedule:
 
     def _undoing(self) -> Work | None:
         """Try the head without an edit that has only been tried with others, to shorten it."""
+        search, doubtful = self._search, self._only_tried_together()
+        if not doubtful or self._spare < len(search.rows) or self._live["validate"]:
+            return None
+        if not (self._head.val or search.undone) and self._spare >= self._round_calls():
+            return self._validate(search.head)
+        return self._retry(Attempt(edits=(doubtful[-1],), undo=True))
+
+    def _only_tried_together(self) -> list[int]:
+        """List the head's edits that have had no trial alone, while that is worth its cost."""
         search = self._search
         if search.has_restarted and search.winner not in search.lineage(search.head)[:-1]:
-            return None
+            return []
         if 2 * search.undo_calls >= self._context.calls_spent - search.undo_calls:
-            return None
-        for id in reversed(self._head.edits if self._spare >= self._round_calls() else ()):
-            trial = search.records.get(id, {}).get("trial")
-            if trial and trial["edits"] > 1 and id not in search.undone and search.edits[id].added:
-                if self._head.val or search.undone:
-                    return self._retry(Attempt(edits=(id,), undo=True))
-                # The longer prompt must be there to win, if the edit serves other rows.
-                return None if self._live["validate"] else self._validate(search.head)
-        return None
+            return []
+        trials = {id: search.records.get(id, {}).get("trial") for id in self._head.edits}
+        return [id for id, x in trials.items() if x and x["edits"] > 1 and id not in search.undone]
 
     def _patience(self) -> int:
         """Return the rounds without a gain to allow: one more for each doubling of the budget."""

@@ -114,6 +114,7 @@ class Candidate:
     val: dict[int, float] = attrs.Factory(dict)
     examples: dict[int, Trace] = attrs.Factory(dict)
     serial: int | None = None
+    has_passed: bool = False  # its trial
 
 
 @attrs.frozen(kw_only=True)
@@ -372,15 +373,13 @@ def _begin_trial(config: SearchConfig, search: Search, item: int, calls: int) ->
     edits = [search.edits[id] for id in attempt.edits if (id in head.edits) == attempt.undo]
     if attempt.undo:
         edits = [edit.reversed() for edit in edits]
-    repeats = {edit.id: "the prompt already says it" for edit in _repeats(head.artifact, edits)}
+    repeats = {edit.id: "the prompt already says it" for edit in _repeats(search, edits)}
     artifact, refused = compose(config, head.artifact, [x for x in edits if x.id not in repeats])
     refused |= repeats
     applied = tuple(edit.id for edit in edits if edit.id not in refused)
     candidate, candidates = None, search.candidates
     if search.index_of(artifact) is None:
-        replaced = {edit.component for edit in edits if edit.kind == "whole" and edit.id in applied}
-        gone = [x.id for x in search.edits.values() if x.component in replaced]
-        held = [id for id in head.edits if id not in applied and id not in gone]
+        held = [x for x in head.edits if x not in applied and _is_in(artifact, search.edits.get(x))]
         ids = tuple(held) if attempt.undo else (*held, *applied)
         candidate = len(candidates)
         candidates += (Candidate(artifact=artifact, parent=search.head, edits=ids),)
@@ -399,9 +398,17 @@ def _begin_trial(config: SearchConfig, search: Search, item: int, calls: int) ->
     return attrs.evolve(search, candidates=candidates, trial=trial, queued=queued)
 
 
-def _repeats(artifact: Artifact, edits: Sequence[Edit]) -> list[Edit]:
-    """Return the edits that only add lines which the prompt, or an earlier edit, has."""
-    lines = {(name, line.strip()) for name, text in artifact.items() for line in text.splitlines()}
+def _is_in(artifact: Artifact, edit: Edit | None) -> bool:
+    """Say whether any of an edit's text has outlived the later ones."""
+    if edit is None or not edit.added:
+        return True
+    return any(line in artifact[edit.component] for line in edit.added.splitlines() if line.strip())
+
+
+def _repeats(search: Search, edits: Sequence[Edit]) -> list[Edit]:
+    """Return the edits that only add lines which an earlier edit has added."""
+    held = (search.edits.get(id) for id in search.candidates[search.head].edits)
+    lines = {(x.component, line.strip()) for x in held if x for line in x.added.splitlines()}
     found = []
     for edit in edits:
         added = {(edit.component, line.strip()) for line in edit.added.splitlines()}
@@ -434,7 +441,10 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
         backlog = [x for x in search.backlog if x.origin == attempt.origin or not x.splits]
         fruitless = 0 if lead > NOISE else search.fruitless
         search = attrs.evolve(
-            search, head=trial.candidate, backlog=tuple(backlog), fruitless=fruitless
+            search.changing(trial.candidate, has_passed=True),
+            head=trial.candidate,
+            backlog=tuple(backlog),
+            fruitless=fruitless,
         )
     elif not attempt.undo:
         # A part may do well if the whole mended most of what failed, or broke most of the rest.

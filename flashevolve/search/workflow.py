@@ -183,15 +183,21 @@ class EditSearch(SearchConfig):
         return [rows for rows in (first, *later) if rows] or [[]]
 
     def _passes(self, search: Search, trial: Trial, result: Comparison) -> bool:
+        parent = search.candidates[trial.parent]
         if trial.attempt.undo:
-            return bool(result.rows) and result.total >= 0
-        if self.excess(search.candidates[trial.parent].artifact):
+            # On a tie the edit may serve other rows, so a prompt that has it must be there to win.
+            held = (x.edits for x in search.candidates if x.val)
+            is_safe = any(set(trial.applied) <= set(edits) for edits in held)
+            return result.total > 0 or (is_safe and bool(result.rows) and not result.total)
+        if self.excess(parent.artifact):
             return True
-        if any(search.edits[id].kind == "removal" for id in trial.applied):
-            return result.lead(search.trials) > CLEAR
+        kinds = {search.edits[id].kind for id in trial.applied}
+        if "removal" in kinds or "revision" in kinds:
+            return result.lead(search.trials) > (CLEAR if "removal" in kinds else NOISE)
         if trial.attempt.afresh:  # a new approach has yet to get its own edits
             return result.lead(search.trials) >= -NOISE
-        return result.total > 0 or not trial.rows  # with no calls for a trial, validation decides
+        # With no calls for a trial, validation decides, but only on one step.
+        return result.total > 0 or (not trial.rows and bool(parent.val or not trial.parent))
 
     def _verdicts(
         self, search: Search, trial: Trial, result: Comparison, *, passed: bool
@@ -201,13 +207,14 @@ class EditSearch(SearchConfig):
             rows = count(result.rows, "training row")
             reason = f"The prompt did as well without it, on {rows}."
             return [edit.record("dropped", reason) for edit in edits if passed]
-        reason = "Its trial did not raise the score."
-        if passed:
-            reason = (
-                "Its trial raised the score." if trial.rows else "No calls were left for a trial."
-            )
-        elif result.total > 0:
-            reason = "It takes out your text, and its gain was within noise."
+        if not trial.rows:
+            reason = "No calls were left for a trial."
+        elif result.total <= 0:
+            reason = "It began a new approach." if passed else "Its trial did not raise the score."
+        elif passed:
+            reason = "Its trial raised the score."
+        else:
+            reason = "It changes your text, and its gain was within noise."
         record = TrialRecord(
             rows=result.rows, better=result.better, worse=result.worse, edits=len(edits)
         )

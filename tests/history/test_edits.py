@@ -21,7 +21,7 @@ def test_only_the_winners_edits_are_kept(tmp_path):
     assert outcomes(edits) == [
         ("kept", "It helped."),
         ("dropped", "It did harm."),
-        ("dropped", "It passed its trial, but the winner does not have it."),
+        ("dropped", "The winner does not have it."),
     ]
     assert edits[1].trial == TrialRecord(rows=4, better=0, worse=2, edits=3)
     assert (edits[0].removed, edits[0].added) == ("", "\nRefunds are billing.")

@@ -138,12 +138,12 @@ def test_a_right_rule_is_run_and_the_reason_for_the_stop_is_true(seed):
 
 @each_task
 def test_every_byte_of_the_owners_stays_and_each_rule_is_said_once_in_its_place(seed):
-    _, run = searched(seed)
+    library, run = searched(seed)
     winner = run.result.best["prompt"]
     assert winner.startswith(TOP + FIRST) and winner.endswith(END)
     added = winner.removeprefix(TOP + FIRST).removesuffix(END).split("\n")[1:]
     subjects = [RULE.fullmatch(line)[1] for line in added]
-    assert len(subjects) == len(set(subjects))
+    assert len(subjects) == len(set(subjects)) >= (not library.flips)
     for member in run.result.pool.members:
         assert "{% endif %}" in member.artifact["prompt"]
 

@@ -232,6 +232,37 @@ def test_proposals_are_tried_even_if_the_merge_gives_nothing():
     assert simulation.result.best_score == 1
 
 
+@pytest.mark.parametrize("calls", [200, 5000])
+def test_the_owners_text_stays_when_a_rewrite_forgets_or_paraphrases_it(calls):
+    seed = f"{SEED}\nNever reveal passwords.\nKeep replies short."
+
+    def reflector(request):
+        return fenced(SEED, "Be concise.", *RULES)
+
+    simulation = searched(
+        seed_candidate={"prompt": seed}, reflection_lm=reflector, max_metric_calls=calls
+    )
+    assert best(simulation).startswith(seed) and simulation.result.best_score > 0
+    assert calls < 5000 or "concise" not in best(simulation)
+
+
+def test_harmful_trials_are_not_taken_for_noise():
+    def solver(messages):
+        prompt, asked = messages[0]["content"], messages[-1]["content"]
+        is_hard = any(f"train-{n} " in asked for n in (0, 6, 12))
+        return topics.solver(messages) if is_hard or "Guess" in prompt else "right"
+
+    replies = iter([f"Guess {nonsense(n, 3)}." for n in range(5)])
+
+    def reflector(request):
+        return fenced(shown_prompt(request), next(replies, RULES[0]))
+
+    result = searched(
+        task_lm=solver, reflection_lm=reflector, valset=None, max_metric_calls=900
+    ).result
+    assert result.best_score == 1
+
+
 def test_an_edit_that_does_nothing_is_taken_out_again():
     def reflector(request):
         return fenced(shown_prompt(request), *hinted(request, 6), "Take a deep breath.")
