@@ -36,7 +36,8 @@ right its whole kind. Do not quote an example, or give the answer to one.
 - Be brief and concrete. Say each thing once, at the place where the system needs it, in the \
 prompt's own language and style. If a line is unclear or wrong, change that line, and do not add \
 another beside it.
-- Keep the rest as it is, since it may serve cases that these examples do not test.
+- Keep the rest as it is, since it may serve cases that these examples do not test. If a \
+sentence must go, take it out in an edit of its own.
 {rules}
 {form}
 
