@@ -22,48 +22,30 @@ from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
 from flashevolve.rows.dataset import Dataset
+from flashevolve.rows.prompt_files import PromptFile
 from flashevolve.values import Json
 from flashevolve.workflow import Plan, Workflow
 
 _DEFAULT_VALIDATIONS, _LEAST_DEFAULT_CALLS = 12, 300
 
 
-@attrs.frozen
-class PromptFile:
-    """The file that a seed came from: its name, and how it lays its text out.
-
-    The winner is written with the same `start`, line ends and `end`, so that a diff shows only
-    the words that changed.
-    """
-
-    name: str
-    start: str = ""
-    newline: str = "\n"
-    end: str = ""
-
-    def holding(self, text: str) -> str:
-        body = text.strip().replace("\r\n", "\n").replace("\n", self.newline)
-        return f"{self.start}{body}{self.end}"
-
-    @classmethod
-    def in_notes(cls, notes: Json) -> PromptFile | None:
-        """Return the file, if the run evolves the prompt itself and read it from one."""
-        info = RunInfo.of(notes)
-        return (
-            cls(**info.prompt_file) if info.prompt_file and info.format.noun == "prompt" else None
-        )
-
-
 def text_and_diff(result: Result, notes: Json) -> dict[str, str]:
-    """Return each component of the winner as a file, and one diff against the seed."""
-    seed = result.pool.members[0].artifact
-    if len(result.best) == 1:
-        [(component, new)] = result.best.items()
-        name, old = f"{component}.txt", seed.get(component, "")
-        if file := PromptFile.in_notes(notes):
-            name, old, new = file.name, file.holding(old), file.holding(new)
-        suffix = PurePosixPath(name).suffix.replace(".diff", ".txt") or ".txt"
-        return {f"best{suffix}": new, "best.diff": unified_diff(name, old, new)}
+    """Return the winner as the files that it came from, or else by component, and one diff."""
+    seed, best = result.pool.members[0].artifact, result.best
+    file, of_tools = PromptFile.in_notes(notes), PromptFile.in_notes(notes, of_tools=True)
+    if file or of_tools:
+        written, diff = {}, ""
+        for stem, each in (("best", file or PromptFile("", end="\n")), ("best.tools", of_tools)):
+            if each:
+                usual = ".json" if each is of_tools else ".txt"
+                suffix = PurePosixPath(each.name).suffix.replace(".diff", ".txt") or usual
+                written[stem + suffix] = new = each.holding(best)
+                if each.name or not file:  # a diff of a file that is not there would not apply
+                    diff += unified_diff(each.name or stem + suffix, each.holding(seed), new)
+        return {**written, "best.diff": diff}
+    if len(best) == 1:
+        [(name, new)] = best.items()
+        return {"best.txt": new, "best.diff": unified_diff(f"{name}.txt", seed.get(name, ""), new)}
     diffs = (unified_diff(name, seed.get(name, ""), text) for name, text in result.best.items())
     files = {f"best/{name}": text for name, text in result.best.items()}
     return {**files, "best.diff": "".join(diffs)}
@@ -89,6 +71,7 @@ class Brief:
     `models` has the roles task and reflection, and judge if the metric needs one. `staleness` is a
     policy's name, a policy of the user's own, or None. `options` has every flag, among them the
     algorithm's own. `start` is an earlier run's winner, which must become the workflow's seed.
+    `components` are the prompt or its messages, and the descriptions of any tools.
     """
 
     prompt: str
@@ -101,6 +84,9 @@ class Brief:
     hint: str = attrs.field(default="", kw_only=True)
     max_prompt_tokens: int | None = attrs.field(default=None, kw_only=True)
     start: Artifact | None = attrs.field(default=None, kw_only=True)
+    components: Artifact = attrs.field(
+        default=attrs.Factory(lambda self: {"prompt": self.prompt}, takes_self=True), kw_only=True
+    )
 
 
 @attrs.frozen(kw_only=True)
@@ -135,6 +121,9 @@ class Algorithm:
 
     has_finalists: ClassVar[bool] = False
     """Whether `finalists` may name members, which the estimate of a run's cost then allows for."""
+
+    takes_messages: ClassVar[bool] = False
+    """Whether its seed is `Brief.components`, so that it can be given messages and tools."""
 
     inherited: ClassVar[tuple[str, ...]] = ()
     """Those of its own options that `--from` takes from the earlier run, unless they are given."""

@@ -11,9 +11,10 @@ from flashevolve.metrics.selection import (
     metric_warnings,
     score_range,
 )
-from flashevolve.metrics.structured import Items, JsonFields, read_schema
+from flashevolve.metrics.structured import Items, JsonFields, ToolCalls, read_schema
 from flashevolve.metrics.text import Choice, Contains, Exact, Label, Math, Number
 from flashevolve.rows.dataset import Dataset, load
+from flashevolve.rows.prompt_files import components_of
 from flashevolve.rows.row import Row
 
 __all__ = [
@@ -32,7 +33,9 @@ __all__ = [
     "Number",
     "Row",
     "Scaled",
+    "ToolCalls",
     "choose_metric",
+    "components_of",
     "describe_scoring",
     "load",
     "metric_warnings",

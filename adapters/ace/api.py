@@ -121,7 +121,9 @@ def prepare(
     tiny = {role: is_small(models[role]) if compact is None else compact for role in models}
     models |= judge_models(metric, default=models["reflection"])
     instruction = instruction or "Answer the question."
-    task = prompt_task(trainset, valset, metric, seed=instruction, labelled=labels)
+    task = prompt_task(
+        trainset, valset, metric, seed=instruction, labelled=labels, sends_tools=False
+    )
     if (scale := score_range(task.metric)) and perfect_score > 1:
         raise ConfigError(
             f"with a score range, perfect_score is a share of it, from 0 to 1; got {perfect_score}"

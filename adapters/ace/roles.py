@@ -28,7 +28,7 @@ from flashevolve.rows.row import (
     shown_input,
     variable_values,
 )
-from flashevolve.rows.variables import variables_in
+from flashevolve.rows.templates import needed
 from flashevolve.values import Json
 
 # Prompts
@@ -160,7 +160,7 @@ class Prompts:
         advice = clip(advice, MAX_TEXT)
         if (own := filled(self.instruction, row)) == self.instruction:
             return own, _question(row["input"], row, advice)
-        text, used = row["input"], variables_in(self.instruction)
+        text, used = row["input"], needed(self.instruction)
         if row.get("template") is True:  # its input only lists the variables
             text = labelled_lines({k: v for k, v in variable_values(row).items() if k not in used})
         text = "\n\n".join(filter(None, [own, text]))
@@ -185,7 +185,7 @@ class Prompts:
         return "\n\n".join(f"{name}:\n{clip(str(x), limit)}" for name, x in parts if x)
 
     def _input(self, row: Json) -> str:
-        names, values = variables_in(self.instruction), variable_values(row)
+        names, values = needed(self.instruction), variable_values(row)
         used = {name: values[name] for name in names if name in values}
         return shown_input({"variables": used, **row})
 

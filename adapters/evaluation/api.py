@@ -7,7 +7,7 @@ import math
 import os
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -20,9 +20,10 @@ from flashevolve.history.result_format import ResultFormat, why_stopped
 from flashevolve.log.files import Folder
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.models.model import ModelLike
+from flashevolve.pool import Artifact
 from flashevolve.result import Result
 from flashevolve.rows.dataset import group_label, groups_of
-from flashevolve.rows.row import shown_input
+from flashevolve.rows.row import shown_input, together
 from flashevolve.runtime.host import Host
 from flashevolve.runtime.job import Job
 from flashevolve.scoring import statistics as noise
@@ -32,6 +33,9 @@ from flashevolve.scoring.rescoring import by_todays_code
 from flashevolve.tasks.inputs import metric_name
 from flashevolve.tasks.task import PromptTask, prompt_task
 from flashevolve.values import Json, plain
+
+Prompt: TypeAlias = str | Mapping[str, str] | Sequence[Mapping[str, Any]]
+"""A text, a candidate's components, or a list of messages."""
 
 _ROUNDING = 1e-9  # so that a mean of exactly the least score passes
 
@@ -218,10 +222,11 @@ def _is_no_worse(found: noise.Comparison) -> Check:
 
 def evaluate(
     rows: Folder | Sequence[Mapping[str, Any]],
-    prompt: str | Sequence[str],
+    prompt: Prompt | Sequence[Prompt],
     model: ModelLike | Sequence[ModelLike],
     *,
     metric: Any = None,
+    tools: Sequence[Mapping[str, Any]] = (),
     min_score: float | None = None,
     fail_if_worse: bool = False,
     group: str | None = None,
@@ -236,13 +241,15 @@ def evaluate(
     A row with no verdict fails either gate. Rows with one value in the column `group` count as one
     observation. The same call with the same `run_dir` resumes, and if the metric has changed it
     scores the recorded replies again. Raises `RunFailed` unless every row is run.
+    A prompt may be a list of messages. `tools` are offered with every row.
     """
-    prompts, models = _listed(prompt), _listed(model)
+    prompts, models = _components(prompt), _listed(model)
     notes: dict[str, Json] = {}
     if isinstance(rows, str | os.PathLike):
         dataset = data.load(
             os.fspath(rows),
-            prompt="\n".join(prompts),
+            prompt=together(prompts),
+            tools=tools,
             rubric=getattr(metric, "rubric", ""),
             metric=metric_name(metric),
             split=False,
@@ -254,6 +261,8 @@ def evaluate(
         if not all(group in row for row in rows):
             raise ConfigError(f"group names a key that every row has, got {group!r}")
         notes["groups"] = [group_label(row[group]) for row in rows]
+    if tools and "places" not in notes:
+        rows = [{**row, "tools": tools} for row in rows]
     workflow, roles = plan(rows, prompts, models, metric)
     names = ["the first", "the second"] if workflow.variants > 1 else ["the prompt"]
     notes |= gate_notes(workflow, names, min_score, fail_if_worse)
@@ -270,7 +279,7 @@ def evaluate(
 
 def plan(
     rows: Sequence[Mapping[str, Any]],
-    prompts: Sequence[str],
+    prompts: Sequence[Artifact],
     models: Sequence[ModelLike],
     metric: Any,
 ) -> tuple[Evaluation, dict[str, ModelLike]]:
@@ -278,9 +287,9 @@ def plan(
     for name, given in (("prompts", prompts), ("models", models)):
         if len(given) not in (1, 2):
             raise ConfigError(f"an evaluation takes one or two {name}, got {len(given)}")
-    task = prompt_task(rows, None, metric, seed="\n".join(prompts), names=("rows", "rows"))
+    task = prompt_task(rows, None, metric, seed=together(prompts), names=("rows", "rows"))
     workflow = Evaluation(
-        seed={"prompt": prompts[-1]},
+        seed=prompts[-1],
         task=attrs.evolve(task, train=[]),
         baseline_prompt=prompts[0] if len(prompts) > 1 else None,
         baseline_model="baseline" if len(models) > 1 else None,
@@ -306,6 +315,15 @@ def gate_notes(
             )
     gate = {"names": list(names), "min_score": min_score, "fail_if_worse": fail_if_worse}
     return {"command": "eval", **gate, **ResultFormat(score_range=scale).as_notes()}
+
+
+def _components(given: Any) -> list[Artifact]:
+    """Return each variant as components. A list of messages is one variant."""
+    if isinstance(given, str | Mapping):
+        return [{"prompt": given} if isinstance(given, str) else dict(given)]
+    if any(isinstance(each, Mapping) and "role" in each for each in given):
+        return [data.components_of(given)]
+    return [variant for each in given for variant in _components(each)]
 
 
 def _listed(given: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import re
 import textwrap
@@ -37,6 +38,8 @@ from flashevolve.history.result_format import RunInfo
 from flashevolve.log.files import save
 from flashevolve.models.model import Model
 from flashevolve.result import Result
+from flashevolve.rows.row import together
+from flashevolve.rows.tools import tools_of
 from flashevolve.runtime.job import Job
 from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.tasks.task import PromptTask
@@ -110,6 +113,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--prompt", "TEXT", text, "the same, as text"),
     ):
         add(flag, dest="prompts", action="append", type=kind, metavar=metavar, help=summarized)
+    add("--tools", type=Path, metavar="FILE", help="tools to offer with every row")
     add("--min-score", type=number, metavar="X", help="exit with 1 if the mean is worse than this")
     add("--fail-if-worse", action="store_true", help="exit with 1 if the second is clearly worse")
     add("--junit", type=Path, metavar="FILE", help="write JUnit XML, for CI")
@@ -148,24 +152,33 @@ def _failure(status: int, error: str) -> Answer:
 
 def _planned(options: argparse.Namespace) -> tuple[Job, data.Dataset]:
     given = options.prompts or []
-    prompts = [
-        inputs.read_prompt(str(each))[0] if isinstance(each, Path) else inputs.typed_prompt(each)
+    loaded = [
+        inputs.read_prompt(str(each))
+        if isinstance(each, Path)
+        else ({"prompt": inputs.typed_prompt(each)}, None)
         for each in given
     ]
+    prompts, files = [prompt for prompt, _ in loaded], [file for _, file in loaded]
+    of_tools = inputs.read_tools_file(str(options.tools)) if options.tools else None
+    tools = inputs.offered_tools(*files, of_tools)
     scoring = inputs.Scoring.of(options)
-    strict = any(isinstance(each, Path) for each in given)
-    dataset = inputs.load(options, scoring, "\n".join(prompts), strict=strict, split=False)
-    if not prompts and not dataset.system_prompt:
+    more = {"tools": tools, "strict": any(files), "split": False}
+    dataset = inputs.load(options, scoring, together(prompts), **more)
+    if not (prompts or dataset.system_prompt or any(map(tools_of, dataset.val))):
         raise ConfigError("name the prompt to score, with --prompt-file FILE or --prompt TEXT")
     metric_name, metric = scoring.metric_for(dataset, options)
     sources = options.model or [DEFAULT_MODEL]
-    tasks = [
-        flags.with_settings({"task": inputs.suited(Model(source), metric)}, options)["task"]
-        for source in sources
-    ]
+    tasks = [inputs.suited(Model(source), metric) for source in sources]
+    if any(file and file.contents.settings for file in files):  # each variant has its own
+        pairs = [(tasks[0], files[0]), (tasks[-1], files[-1])]
+        if (variants := max(len(tasks), len(files))) <= len(pairs):
+            tasks = list(itertools.starmap(inputs.as_in_production, pairs[:variants]))
+    tasks = [flags.with_settings({"task": task}, options)["task"] for task in tasks]
     if len(set(sources)) > 1:
         tasks[0] = attrs.evolve(tasks[0], price=options.baseline_price)
-    workflow, roles = plan(dataset.val, prompts or [dataset.system_prompt], tasks, metric)
+    workflow, roles = plan(
+        dataset.val, prompts or [{"prompt": dataset.system_prompt}], tasks, metric
+    )
     models = {"task": tasks[-1], **({"baseline": tasks[0]} if "baseline" in roles else {})}
     if "judge" in roles:
         source = options.judge_model or sources[0]
@@ -175,7 +188,9 @@ def _planned(options: argparse.Namespace) -> tuple[Job, data.Dataset]:
         models |= flags.with_settings(judge, unpriced)
     notes = gate_notes(workflow, _names(given, sources), options.min_score, options.fail_if_worse)
     notes |= {"metric": metric_name, "places": list(map(dataset.place_of, dataset.val))}
-    return new_job(options, workflow, models, notes, default=Budget()), dataset
+    job = new_job(options, workflow, models, notes, default=Budget())
+    dry_run.require_tools(job, dataset.val)
+    return job, dataset
 
 
 def _names(prompts: Sequence[Path | str], models: Sequence[str]) -> list[str]:

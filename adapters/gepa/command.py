@@ -36,7 +36,7 @@ class GepaAlgorithm(SearchAlgorithm):
         if named == "lessons" or (named is None and brief.staleness != "sync"):
             return super().workflow(brief)
         return prepare(
-            {"prompt": brief.prompt},
+            dict(brief.components),
             brief.dataset.train,
             brief.dataset.val,
             task_lm=brief.models["task"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 from collections import defaultdict
@@ -17,10 +18,10 @@ from flashevolve.adapters.gepa.paper.stages import records_by_component
 from flashevolve.adapters.gepa.result import PoolView, by_id
 from flashevolve.adapters.gepa.stoppers import GEPAState
 from flashevolve.adapters.gepa.user_adapter import UserData
-from flashevolve.errors import CallFailed
+from flashevolve.errors import CallFailed, ConfigError
 from flashevolve.items import Item, Work
 from flashevolve.metrics.judge import Judge, verdict_of
-from flashevolve.metrics.scoring import is_pure
+from flashevolve.metrics.scoring import is_pure, text_of
 from flashevolve.pool import Artifact, Member, Pool
 from flashevolve.rows.row import messages
 from flashevolve.search.proposing import Proposer
@@ -114,17 +115,18 @@ class _Replies:
 
     def __init__(self, task: PromptTask, subject: Subject) -> None:
         artifact, places = subject
-        self._task, prompt = task, "\n\n".join(artifact.values())
+        self._task = task
         self._unanswered: dict[int, list[Place]] = defaultdict(list)
         for place in places:  # rows with one request take its replies in turn
-            self._unanswered[_hash(messages(prompt, self._row(place)))].append(place)
+            with contextlib.suppress(ConfigError):  # its template failed, so nothing was sent
+                self._unanswered[_hash(messages(artifact, self._row(place)))].append(place)
         self._answered: dict[str, tuple[Place, str]] = {}  # by the branch that asked
 
     def traces(self, call: ev.ModelCalled) -> dict[Place, Trace]:
         """Return the trace that a call completes. A user's evaluator completes its own."""
         metric, branch, reply = self._task.metric, call.key.rpartition(".")[0], call.reply
         if call.charge and (alike := self._unanswered[_hash(call.request["messages"])]):
-            self._answered[branch] = alike.pop(0), reply.text if reply else ""
+            self._answered[branch] = alike.pop(0), text_of(reply) if reply else ""
         if branch not in self._answered:
             return {}
         place, text = self._answered[branch]

@@ -44,6 +44,7 @@ from flashevolve.result import Result
 from flashevolve.rows.answers import distinct_labels
 from flashevolve.rows.dataset import keys_of, listed, unseen
 from flashevolve.rows.row import images_of, variable_values
+from flashevolve.rows.templates import is_jinja
 from flashevolve.rows.variables import variables_in
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
@@ -69,8 +70,18 @@ def make_task(
     if not isinstance(instruction, str):
         raise ConfigError(f"instruction must be text, got a {type(instruction).__name__}")
     (first, train), (second, val) = sets.items()
+    if is_jinja(instruction):
+        raise ConfigError(
+            "a harness writes its own prompts, so it cannot keep a Jinja template. Use plain "
+            "variables, such as {name}, or the default search."
+        )
     made = prompt_task(
-        train, [] if val is None else val, metric, seed=instruction, names=(first, second)
+        train,
+        [] if val is None else val,
+        metric,
+        seed=instruction,
+        names=(first, second),
+        sends_tools=False,
     )
     offered = variable_values(made.train[0])
     task = HarnessRows(

@@ -80,6 +80,7 @@ def optimize(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the prompt").add_argument
     add("--prompt-file", type=path, metavar="FILE", help="the prompt to start from")
     add("--prompt", type=text, metavar="TEXT", help="the same, as text")
+    add("--tools", type=path, metavar="FILE", help="tools to offer with every row")
     add("--from", type=path, metavar="DIR", help="start from this run's winner and its settings")
     add("--hint", type=text, metavar="TEXT", help='for every rewrite, as in "keep it formal"')
     add("--max-prompt-tokens", type=whole, metavar="N", help="refuse any prompt that is longer")

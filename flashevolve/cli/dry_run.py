@@ -24,12 +24,16 @@ from flashevolve.cli.terminal import content_text, indented
 from flashevolve.errors import ConfigError, ModelUnavailable, RunFailed
 from flashevolve.history.result_format import ResultFormat, RunInfo
 from flashevolve.log.files import LOG_NAME
+from flashevolve.models.gate import NO_TOOLS
 from flashevolve.models.model import connect
 from flashevolve.models.prices import price_of
+from flashevolve.rows.cells import as_text
 from flashevolve.rows.row import Row, shown_input
+from flashevolve.rows.tools import tools_of
 from flashevolve.runtime import host
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.startup import beginning
+from flashevolve.values import Json
 from flashevolve.workflow import Plan, Workflow
 
 # Estimates what a job will take. docs/reference/commands.md states the same assumptions.
@@ -84,6 +88,13 @@ def require_room(job: Job, rows: Sequence[Row]) -> None:
             f"validating the seed and one candidate takes at least {amount}, which is over the "
             "budget. Raise it, or validate on fewer rows."
         )
+
+
+def require_tools(job: Job, rows: Sequence[Row]) -> None:
+    """Refuse a model that could not be sent the rows' tools."""
+    for role in job.models.keys() & {"task", "baseline"} if any(map(tools_of, rows)) else ():
+        if not getattr(connect(job.models[role]), "takes_tools", False):
+            raise ConfigError(f"{job.models[role].source}: {NO_TOOLS}.")
 
 
 def held_out_cost(job: Job) -> str:
@@ -146,7 +157,7 @@ def _metric_call(job: Job, rows: Sequence[Row]) -> tuple[int, float]:
 
 def _tokens_of(row: Row) -> int:
     earlier = (str(turn.get("content")) for turn in row.get("turns", ()))
-    return count_tokens("".join([*earlier, str(row["input"])]))
+    return count_tokens("".join([*earlier, str(row["input"]), *map(str, tools_of(row))]))
 
 
 def _cost(job: Job, role: str, tokens: tuple[int, int]) -> float:
@@ -180,7 +191,7 @@ def preview(
     for model in job.models.values():
         connect(model)
     beginning(job)
-    row, request = dataset.val[0], _request(first_row, job)
+    row, (request, tools) = dataset.val[0], _request(first_row, job)
     scoring = data.describe_scoring(metric, row)
     fields = {
         "columns": {"inputs": dataset.inputs, "answer": dataset.answer, "guessed": dataset.guessed},
@@ -191,13 +202,14 @@ def preview(
         "models": {role: str(model.source) for role, model in job.models.items()},
         "budget": attrs.asdict(job.budget),
         "request": request,
+        **({"tools": tools} if tools else {}),
         "warnings": dataset.warnings,
         "error": None,
         "rows": dataset.rows,
     }
     paragraphs = [
         summary.table([*_plan_lines(job, dataset), *own_lines]),
-        "\n".join(_request_lines(request, row)),
+        "\n".join(_request_lines(request, tools, row)),
         f"How its reply will be scored:\n{indented(clip(scoring, _LONGEST_TEXT))}",
         "Nothing was sent or written.",
     ]
@@ -219,17 +231,19 @@ def split_sizes(dataset: data.Dataset) -> str:
     return f"{train:,} training, {val:,} validation, {test:,} held out"
 
 
-def _request(workflow: Workflow, job: Job) -> list[Message]:
+def _request(workflow: Workflow, job: Job) -> tuple[list[Message], list[Json]]:
     """Catch the workflow's own first request, with a model that then stops the run."""
     caught: list[Message] = []
+    offered: list[Json] = []
 
-    def catch(messages: list[Message]) -> str:
-        caught[:] = caught or messages
+    def catch(messages: list[Message], tools: Sequence[Json] = ()) -> str:
+        if not caught:
+            caught[:], offered[:] = messages, tools
         raise ModelUnavailable("this is a dry run")
 
     with contextlib.suppress(RunFailed):
         host.run(Job(workflow, dict.fromkeys(job.models, catch)))
-    return caught
+    return caught, offered
 
 
 def _plan_lines(job: Job, dataset: data.Dataset) -> Iterator[summary.Line]:
@@ -256,10 +270,14 @@ def _proposals(expected: Estimate) -> str:
     return f"about {expected.proposals:,} (roughly {expected.low:,} to {expected.high:,})"
 
 
-def _request_lines(request: list[Message], row: data.Row) -> Iterator[str]:
+def _request_lines(request: list[Message], tools: Sequence[Json], row: data.Row) -> Iterator[str]:
     yield "One request:"
     for message in request:
-        text = content_text(message["content"])
+        text = content_text(message["content"] or as_text(message.get("tool_calls")))
         yield f"  {message['role']}:\n{indented(clip(text, _LONGEST_TEXT))}"
+    if tools:
+        functions = (tool["function"] for tool in tools)
+        text = "\n".join(f"{each['name']}: {each.get('description', '')}" for each in functions)
+        yield f"  tools:\n{indented(clip(text, _LONGEST_TEXT))}"
     if row["answer"]:
         yield f"Its right answer:\n{indented(clip(row['answer'], _LONGEST_TEXT))}"

@@ -105,7 +105,7 @@ def add_budget(parser: ArgumentParser) -> None:
 
 
 _FORMATS = "CSV, TSV, JSON, JSONL, xlsx or Parquet, or hf:OWNER/NAME[:CONFIG][#SPLIT]"
-_METRICS = "label, choice, number, exact, contains, list, set, json, assertions, judge"
+_METRICS = "label, choice, number, exact, contains, list, set, json, calls, assertions, judge"
 
 
 def add_data_flags(parser: ArgumentParser, *, required: bool) -> None:

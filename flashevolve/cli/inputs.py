@@ -16,18 +16,22 @@ import attrs
 from flashevolve import data
 from flashevolve._util.diagnostics import describe_error
 from flashevolve._util.text import count_tokens
-from flashevolve.algorithm import PromptFile
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.log.loading import import_code
 from flashevolve.metrics.base import PureMetric
 from flashevolve.models.model import Model, is_small
 from flashevolve.policy import StalenessPolicy
+from flashevolve.pool import Artifact
 from flashevolve.rows import readers
+from flashevolve.rows.prompt_files import PromptFile, contents_of
+from flashevolve.rows.row import turns_in
+from flashevolve.rows.templates import is_jinja
+from flashevolve.rows.tools import read_tools
 from flashevolve.values import Json
 
 _TOKENS_AROUND_A_LABEL = 8
-_FILE_NAME = re.compile(r"\S+\.(md|txt|prompt|j2|jinja2?)", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\S+\.(md|txt|prompty?|j2|jinja2?|json|ya?ml)", re.IGNORECASE)
 
 
 def typed_prompt(text: str) -> str:
@@ -40,18 +44,62 @@ def typed_prompt(text: str) -> str:
     return text
 
 
-def read_prompt(name: str) -> tuple[str, PromptFile]:
-    """Return a file's prompt, and the layout in which to write its successor."""
-    content, text = _read(name, "prompt")
+def read_prompt(name: str) -> tuple[Artifact, PromptFile]:
+    """Return a file's prompt as components, and the layout in which to write its successor."""
+    text, file = _laid_out(name, "prompt")
+    if components := contents_of(name, text).components:
+        if not turns_in(components):
+            raise ConfigError(f"{name} has tools, and no message. Give it as --tools {name}")
+        return components, attrs.evolve(file, source=text)
+    if re.search(r"\.(j2|jinja2?)$", name) and "{%" in text and not is_jinja(text):
+        raise ConfigError(
+            f"{name} has Jinja's tags only inside fenced code, where they would be sent as text. "
+            "To have them rendered, add a comment such as {# Jinja #} outside it."
+        )
+    start, end = text[: len(text) - len(text.lstrip())], text[len(text.rstrip()) :]
+    start, end = (each.replace("\n", file.newline) for each in (start, end))
+    return {"prompt": text.strip()}, attrs.evolve(file, start=file.start + start, end=end)
+
+
+def read_tools_file(name: str) -> PromptFile:
+    text, file = _laid_out(name, "tools")
+    if not (file := attrs.evolve(file, source=text)).contents.settings.get("tools"):
+        raise ConfigError(
+            f"{name} has no list of tools in JSON or YAML. Write each as "
+            '{"name": "get_order", "description": "...", "parameters": {...}}.'
+        )
+    return file
+
+
+def offered_tools(*files: PromptFile | None) -> list[Json]:
+    """Return the tools that these files have, which go with every row."""
+    found = [
+        read_tools(file.name, listed)
+        for file in files
+        if file and (listed := file.contents.settings.get("tools"))
+    ]
+    if any(each != found[0] for each in found):
+        raise ConfigError("the files have different lists of tools. Keep one list.")
+    return found[0] if found else []
+
+
+def as_in_production(task: Model, file: PromptFile | None) -> Model:
+    """Give the task model the settings that a prompt's file has, such as its temperature."""
+    extra = dict(file.contents.settings) if file else {}
+    extra.pop("tools", None)
+    own = {name: extra.pop(name) for name in ("temperature", "max_tokens") if name in extra}
+    return attrs.evolve(task, **own, extra={**task.extra, **extra})
+
+
+def _laid_out(name: str, what: str) -> tuple[str, PromptFile]:
+    content, text = _read(name, what)
     mark = "\ufeff" if content.startswith(codecs.BOM_UTF8) else ""
     newline = "\r\n" if b"\r\n" in content else "\n"
-    start, end = text[: len(text) - len(text.lstrip())], text[len(text.rstrip()) :]
     path = Path(os.path.abspath(Path(name).expanduser()))  # noqa: PTH100
     shown = (
         path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else path.name
     )
-    start, end = (each.replace("\n", newline) for each in (start, end))
-    return text.strip(), PromptFile(shown, mark + start, newline, end)
+    return text, PromptFile(shown, mark, newline)
 
 
 def _read(name: str, what: str) -> tuple[bytes, str]:
@@ -101,7 +149,9 @@ class Scoring:
         return name, metric
 
 
-def load(options: argparse.Namespace, scoring: Scoring, prompt: str, **more: Any) -> data.Dataset:
+def load(
+    options: argparse.Namespace, scoring: Scoring, prompt: str | Artifact, **more: Any
+) -> data.Dataset:
     """Read DATA, with the columns that the prompt, the rubric and the metric need."""
     dataset = data.load(
         options.data,

@@ -16,7 +16,7 @@ import attrs
 
 from flashevolve import events as ev
 from flashevolve._util.text import count, encodable, one_line, visible
-from flashevolve.algorithm import PromptFile, algorithm_of
+from flashevolve.algorithm import algorithm_of
 from flashevolve.cli import summary
 from flashevolve.cli.command import Answer
 from flashevolve.cli.progress import TICK_SECONDS, Monitor, diagnostics_as_notes, shown
@@ -42,6 +42,7 @@ from flashevolve.report.page import HEADER, page
 from flashevolve.report.run import RunRecord, read
 from flashevolve.report.summary import edit_outcome
 from flashevolve.result import Result
+from flashevolve.rows.prompt_files import PromptFile
 from flashevolve.runtime import replaying
 from flashevolve.values import Json, plain
 
@@ -324,21 +325,22 @@ def _best(run: RunRecord, path: Path | None, options: argparse.Namespace) -> Ans
     text = program or exports.as_text(best.artifact)
     fields = {"best": text, "components": dict(best.artifact), "member": best.serial}
     fields["best_score"] = run.form.shown(mean)
-    by_component = path is not None and path.suffix.lower() == ".json"
+    file = _file_like(path, run.began.notes)
+    is_laid_out = file is not None and bool(file.source)
+    by_component = path is not None and path.suffix.lower() == ".json" and not is_laid_out
     if best is run.seed and options.member is None:
         note("This is the seed: nothing has beaten it.")
     if program and not by_component:
         return _program(text, path, f"member {best.serial}", fields, options.overwrite)
-    if not by_component and (path or not options.json):
+    if not (by_component or is_laid_out) and (path or not options.json):
         _warn_of_losses(best.artifact, encodable(text) if path else visible(text))
     if path is None:
         return Answer(text, fields)
-    file = PromptFile.in_notes(run.began.notes)
 
     def write(artifact: Artifact) -> str:
         if by_component:
             return exports.as_json(artifact)
-        return file.holding(exports.as_text(artifact)) if file else exports.as_text(artifact)
+        return file.holding(artifact) if file else exports.as_text(artifact)
 
     # A file that holds the seed is more likely the user's own than an export.
     later = (member for member in run.members.values() if member.serial != run.seed.serial)
@@ -351,6 +353,15 @@ def _best(run: RunRecord, path: Path | None, options: argparse.Namespace) -> Ans
         if error.is_in_the_way:
             raise ConfigError(f"{error} --overwrite replaces it.") from None
         raise
+
+
+def _file_like(path: Path | None, notes: Json) -> PromptFile | None:
+    """Return the file whose layout an export takes: the tools', if it has that name."""
+    file, of_tools = PromptFile.in_notes(notes), PromptFile.in_notes(notes, of_tools=True)
+    if path and of_tools and path.name == Path(of_tools.name or "tools.json").name:
+        return of_tools
+    is_other_kind = file and file.source and Path(path or "").suffix != Path(file.name).suffix
+    return None if is_other_kind else file
 
 
 def _chosen(run: RunRecord, wanted: int | str | None) -> tuple[Member, float | None]:

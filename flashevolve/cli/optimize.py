@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import shlex
 from collections.abc import Iterable, Iterator
 
@@ -11,7 +12,7 @@ import attrs
 from flashevolve import data
 from flashevolve._util import registry
 from flashevolve._util.text import count
-from flashevolve.algorithm import Brief, PromptFile, algorithm_named, default_algorithm, notes_for
+from flashevolve.algorithm import Brief, algorithm_named, default_algorithm, notes_for
 from flashevolve.cli import dry_run, flags, inputs
 from flashevolve.cli.command import Answer
 from flashevolve.cli.flags import DEFAULT_MODEL
@@ -25,7 +26,10 @@ from flashevolve.history.result_format import RunInfo
 from flashevolve.models.model import Model, rebuild_model
 from flashevolve.pool import Artifact
 from flashevolve.result import Result
+from flashevolve.rows import tools
 from flashevolve.rows.dataset import keys_of, unseen
+from flashevolve.rows.prompt_files import PromptFile
+from flashevolve.rows.row import prompt_of, turns_in
 from flashevolve.runtime.job import Job
 from flashevolve.scoring import held_out
 from flashevolve.scoring.decision import decide
@@ -46,6 +50,7 @@ class EarlierRun:
     winner: Artifact
     info: RunInfo
     prompt_file: PromptFile | None
+    tools_file: PromptFile | None
     models: Json
     seen: frozenset[str]
 
@@ -58,7 +63,8 @@ class EarlierRun:
         winner = info.format.winner(state.pool).artifact
         seen = frozenset([*info.seen, *keys_of(_searched_rows(state.began.workflow))])
         _warn_if_unproven(history.result(), notes, folder)
-        return cls(folder, winner, info, PromptFile.in_notes(notes), state.models, seen)
+        files = PromptFile.in_notes(notes), PromptFile.in_notes(notes, of_tools=True)
+        return cls(folder, winner, info, *files, state.models, seen)
 
     @property
     def settings(self) -> dict[str, Json]:
@@ -145,21 +151,38 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
     options.seed = options.seed or 0
     given, file = _prompt(options, earlier)
     sets = {"val": options.val, "test": options.test, "seed": options.seed}
-    dataset = inputs.load(options, scoring, given or "", strict=file is not None, **sets)
+    of_tools = (
+        earlier.tools_file if earlier and earlier.tools_file and earlier.tools_file.name else None
+    )
+    of_tools = inputs.read_tools_file(options.tools) if options.tools else of_tools
+    sets |= {"strict": file is not None, "tools": inputs.offered_tools(file, of_tools)}
+    dataset = inputs.load(options, scoring, given or "", **sets)
     dataset = earlier.without_leaks(dataset) if earlier else dataset
     metric_name, metric = scoring.metric_for(dataset, options)
-    prompt = (dataset.system_prompt or _DEFAULT_PROMPT) if given is None else given
+    components = given or {"prompt": dataset.system_prompt or _DEFAULT_PROMPT}
+    has_tools = any(map(tools.tools_of, dataset.used))
+    if (has_tools or turns_in(components)) and not algorithm.takes_messages:
+        raise ConfigError(
+            f"{options.algorithm} writes its own requests, so it cannot send "
+            f"{'tools' if has_tools else 'a list of messages'}. Leave out --algorithm."
+        )
+    if has_tools and not earlier:
+        components = {**components, **tools.descriptions(dataset.train, dataset.val)}
+    if not sets["tools"]:
+        of_tools = _tools_as_a_file(dataset.train, components)
+    prompt = prompt_of(components)
     brief = Brief(
         prompt,
         dataset,
         metric,
-        _models(options, metric, earlier),
+        _models(options, metric, earlier, file),
         options.staleness,
         options.seed,
         options,
         hint=options.hint or "",
         max_prompt_tokens=options.max_prompt_tokens,
         start=earlier.winner if earlier else None,
+        components=components,
     )
     workflow = algorithm.workflow(brief)
     if earlier and dict(workflow.seed) != dict(earlier.winner):
@@ -173,16 +196,26 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
         test=dataset.test,
         seen=sorted(earlier.seen) if earlier else [],
         prompt_file=file,
+        **({"tools_file": of_tools} if of_tools else {}),
         settings={**settings, "prompt": prompt, "scoring": scoring},
     )
     job = new_job(options, workflow, brief.models, notes)
+    dry_run.require_tools(job, dataset.used)
     dry_run.require_room(job, dataset.val)
     return job, brief
 
 
+def _tools_as_a_file(rows: Iterable[Json], components: Artifact) -> PromptFile | None:
+    """Return a file with no name, which lists those of the rows' tools that are components."""
+    every = {tool["function"]["name"]: tool for row in rows for tool in tools.tools_of(row)}
+    listed = [tool for name, tool in every.items() if tools.component_of(name) in components]
+    source = json.dumps(listed, indent=2, ensure_ascii=False)
+    return PromptFile("", source=f"{source}\n") if listed else None
+
+
 def _prompt(
     options: argparse.Namespace, earlier: EarlierRun | None
-) -> tuple[str | None, PromptFile | None]:
+) -> tuple[Artifact | None, PromptFile | None]:
     """Return the prompt that the flags give, if any, and its file."""
     if options.prompt is not None and options.prompt_file:
         raise ConfigError("give either --prompt or --prompt-file, not both")
@@ -190,18 +223,18 @@ def _prompt(
     if earlier and earlier.info.format.noun == "prompt":
         if is_given:
             raise ConfigError("--from starts from that run's winner, so give no other prompt")
-        return "\n\n".join(earlier.winner.values()), earlier.prompt_file
+        return earlier.winner, earlier.prompt_file
     if options.prompt_file:
         return inputs.read_prompt(options.prompt_file)
     if earlier and not is_given:
         if "prompt" not in earlier.settings:
             raise ConfigError(f"{earlier.folder} did not note its prompt. Give it with --prompt.")
-        return earlier.settings["prompt"], None
-    return inputs.typed_prompt(options.prompt) if is_given else None, None
+        return {"prompt": earlier.settings["prompt"]}, None
+    return {"prompt": inputs.typed_prompt(options.prompt)} if is_given else None, None
 
 
 def _models(
-    options: argparse.Namespace, metric: object, earlier: EarlierRun | None
+    options: argparse.Namespace, metric: object, earlier: EarlierRun | None, file: PromptFile | None
 ) -> dict[str, Model]:
     models = flags.named_models(options, DEFAULT_MODEL, judge=isinstance(metric, data.Judge))
     if earlier and not options.model:
@@ -212,5 +245,5 @@ def _models(
         if "judge" in models.keys() - earlier.models.keys() and not options.judge_model:
             models["judge"] = models["reflection"]
     else:
-        models["task"] = inputs.suited(models["task"], metric)
+        models["task"] = inputs.as_in_production(inputs.suited(models["task"], metric), file)
     return flags.with_settings(models, options)

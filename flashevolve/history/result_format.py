@@ -100,6 +100,7 @@ class RunInfo:
     seen: list[str]
     settings: dict[str, Json]
     prompt_file: dict[str, str]
+    tools_file: dict[str, str]
     format: ResultFormat
 
     @classmethod
@@ -117,6 +118,7 @@ class RunInfo:
             seen=noted("seen", list) or [],
             settings=noted("settings", dict) or {},
             prompt_file=noted("prompt_file", dict) or {},
+            tools_file=noted("tools_file", dict) or {},
             format=ResultFormat.in_notes(notes),
         )
 

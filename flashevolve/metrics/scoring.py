@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flashevolve._util.diagnostics import announce, announce_unused
 from flashevolve._util.markup import without_reasoning
+from flashevolve.backend import Reply
 from flashevolve.context import Context
 from flashevolve.metrics import judge
 from flashevolve.metrics.base import PureMetric, Scaled, bad_score, is_score, parts_of, to_unit
+from flashevolve.metrics.json_replies import NO_JSON, parsed
 from flashevolve.metrics.judge import Judge
 from flashevolve.models.model import Model
 from flashevolve.rows.dataset import as_given
+from flashevolve.rows.tools import written
 from flashevolve.usercode.executor import awaited
 from flashevolve.values import Json
 
@@ -31,9 +34,27 @@ class Verdict(NamedTuple):
 
 
 class Answer(str):
-    """A reply as a user's metric gets it. `with_reasoning` is all that the model wrote."""
+    """A reply as a user's metric gets it. `with_reasoning` is all that the model wrote.
+
+    `tool_calls` has each call's `name` and `arguments`. If there are any, the text is their JSON.
+    """
 
     with_reasoning: str
+    tool_calls: Sequence[Json] = ()
+
+
+def text_of(reply: Reply) -> str:
+    """Return a reply as it is scored and shown."""
+    if not reply.tool_calls:
+        return reply.text
+    calls = [{"name": x.name, "arguments": _arguments(x.arguments)} for x in reply.tool_calls]
+    answer = Answer(written(calls))
+    answer.tool_calls = calls
+    return answer
+
+
+def _arguments(text: str) -> Json:
+    return text if (value := parsed(text)) is NO_JSON else value
 
 
 def is_pure(metric: object) -> bool:
@@ -66,7 +87,7 @@ def call_user_metric(metric: Any, row: Any, name: str, text: str) -> Any:
     The result is a verdict's fields, or an awaitable of them if the function gave an awaitable.
     """
     answer = Answer(without_reasoning(text))
-    answer.with_reasoning = text
+    answer.with_reasoning, answer.tool_calls = text, getattr(text, "tool_calls", ())
     given = (metric.function if isinstance(metric, Scaled) else metric)(as_given(row), answer)
     if not hasattr(given, "__await__"):
         return _checked(metric, row, name, given)

@@ -16,6 +16,7 @@ from flashevolve.metrics.judge import Judge
 from flashevolve.metrics.structured import (
     Items,
     JsonFields,
+    ToolCalls,
     expected_json,
     list_kind,
     schema_faults,
@@ -81,7 +82,7 @@ def _check_signature(reference: str, function: Callable[..., Any]) -> None:
 
 METRIC_NAMES = (
     "label", "exact", "contains", "number", "math", "choice", "list", "set", "json", "assertions",
-    "judge",
+    "judge", "calls",
 )  # fmt: skip
 
 # The built-in metrics return (score, feedback). A user's may return anything, so check it.
@@ -145,6 +146,8 @@ def choose_metric(
 def default_name(rows: Sequence[Row]) -> str:
     """Return the name of the built-in metric that suits these rows."""
     answers = [row["answer"] for row in rows]
+    if any(row.get("calls") for row in rows):
+        return "calls"
     if any("assertions" in row for row in rows) or 2 * sum(map(is_assertion, answers)) > len(rows):
         return "assertions"
     if any("options" in row for row in rows) or _mostly(list(map(_names_an_option, rows))):
@@ -193,6 +196,7 @@ def built_in(
         "set": Items(ordered=False),
         "json": JsonFields(schema),
         "assertions": Assertions(),
+        "calls": ToolCalls(),
     }[name]
     check_rows(metric, rows, place_of)
     return metric
@@ -200,7 +204,7 @@ def built_in(
 
 def check_rows(metric: object, rows: Sequence[Row], place_of: Callable[[Row], str]) -> None:
     """Refuse the first row whose answer a metric for options, JSON or assertions cannot read."""
-    if isinstance(metric, Choice | JsonFields | Assertions):
+    if isinstance(metric, Choice | JsonFields | Assertions | ToolCalls):
         for row in rows:
             try:
                 metric.describe(row)

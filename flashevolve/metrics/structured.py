@@ -21,6 +21,7 @@ from flashevolve.rows.answers import expected_number, label_key, statement_ends
 from flashevolve.rows.cells import as_plain, as_structure, as_text
 from flashevolve.rows.readers import read_text
 from flashevolve.rows.table import excerpt, listing
+from flashevolve.rows.tools import written
 from flashevolve.values import Json, plain
 
 _MOST_SCHEMA_FAULTS = 10
@@ -330,3 +331,71 @@ def _unmatched(items: Sequence[str], others: Sequence[str]) -> list[str]:
         if left[key] < 0:
             found.append(item)
     return found
+
+
+@attrs.frozen
+class ToolCalls(PureMetric):
+    """Scores the share of calls that have the right name and arguments, in any order.
+
+    An extra call costs as a missing one does. Where the answer is text, it is right to call none.
+    """
+
+    def __call__(self, row: Mapping[str, Any], reply: str) -> tuple[float, str]:
+        # Text that looks like a call is none, since no program would run it.
+        wanted, extra, faults = self._wanted(row), list(getattr(reply, "tool_calls", ())), []
+        if not wanted:
+            if extra:
+                return 0.0, f"It should have answered without a tool, but called {written(extra)}."
+            return (1.0, "Correct.") if reply.strip() else (0.0, "The reply is empty.")
+        most, missing = max(len(wanted), len(extra)), []
+        for call in wanted:
+            if right := next((each for each in extra if not _call_faults(call, each)), None):
+                extra.remove(right)
+            else:
+                missing.append(call)
+        for call in missing:
+            if near := next((each for each in extra if each["name"] == call["name"]), None):
+                extra.remove(near)
+                faults.append(
+                    f"In the call of {call['name']}: {' '.join(_call_faults(call, near))}"
+                )
+            else:
+                faults.append(f"It should have called {call['name']}.")
+        faults += [f"It should not have made this call of {each['name']}." for each in extra]
+        return (len(wanted) - len(missing)) / most, " ".join(faults) or "Correct."
+
+    def describe(self, row: Mapping[str, Any]) -> str:
+        if wanted := self._wanted(row):
+            return f"The share of these calls that it makes, less for others: {written(wanted)}"
+        return "1 if it answers in text, and calls no tool."
+
+    def _wanted(self, row: Mapping[str, Any]) -> list[Json]:
+        if "calls" not in row:
+            raise ConfigError("it offers no tools. Give them in the rows, or with --tools FILE")
+        return list(row.get("calls", ()))
+
+
+def _call_faults(wanted: Json, given: Json) -> list[str]:
+    if wanted["name"] != given["name"]:
+        return ["It is another tool."]
+    if not isinstance(given["arguments"], dict):
+        return ["Its arguments are no JSON object."]
+    if "arguments" not in wanted or _is_accepted(wanted.get("accepted"), given["arguments"]):
+        return []
+    faults = list(filter(None, _compared("", wanted["arguments"], given["arguments"])))
+    return faults or (["An argument is missing."] if "accepted" in wanted else [])
+
+
+def _is_accepted(accepted: Json, given: Json) -> bool:
+    """Compare with BFCL's values: several for each field, and "" if it may be absent."""
+    if isinstance(accepted, dict) and isinstance(given, dict):
+        return given.keys() <= accepted.keys() and all(
+            any(
+                _is_accepted(x, given.get(key, ""))
+                for x in (each if type(each) is list else [each])
+            )
+            for key, each in accepted.items()
+        )
+    if isinstance(accepted, list) and isinstance(given, list):
+        return len(accepted) == len(given) and all(map(_is_accepted, accepted, given))
+    return _same(accepted, given)

@@ -21,6 +21,8 @@ from flashevolve.log.files import NotSaved, save
 from flashevolve.pool import Artifact
 from flashevolve.report.run import RunRecord
 from flashevolve.result import Result
+from flashevolve.rows.row import turns_in
+from flashevolve.rows.tools import is_component
 from flashevolve.values import Json
 
 Cell: TypeAlias = str | float | bool | None
@@ -38,6 +40,9 @@ _WRITTEN = ".written"
 
 
 def as_text(artifact: Artifact) -> str:
+    """Join a candidate's components. Messages and tools are named, since they are sent apart."""
+    if turns_in(artifact) or any(map(is_component, artifact)):
+        return "\n\n".join(f"[{name}]\n{text.strip()}" for name, text in artifact.items())
     return "\n\n".join(artifact.values())
 
 

@@ -34,7 +34,16 @@ from flashevolve.rows.examples import (
 )
 from flashevolve.rows.layout import Wanted, choose_layout, opened, rubric_columns
 from flashevolve.rows.readers import read_table
-from flashevolve.rows.row import Row, is_chat, own_images, shown_input, texts_under, turns_of
+from flashevolve.rows.row import (
+    Row,
+    is_chat,
+    is_whole_request,
+    own_images,
+    prompt_of,
+    shown_input,
+    texts_under,
+    turns_of,
+)
 from flashevolve.rows.table import (
     REQUEST_NAME,
     Record,
@@ -45,6 +54,8 @@ from flashevolve.rows.table import (
     named_like,
     named_like_answers,
 )
+from flashevolve.rows.templates import needed
+from flashevolve.rows.tools import is_tool_column, read_tools
 from flashevolve.rows.variables import variables_in
 from flashevolve.values import Json, plain
 
@@ -200,7 +211,8 @@ def load(
     val: str | None = None,
     test: str | None = None,
     seed: int = 0,
-    prompt: str = "",
+    prompt: str | Mapping[str, str] = "",
+    tools: Sequence[Mapping[str, Any]] = (),
     strict: bool = False,
     rubric: str = "",
     metric: str | MetricName | None = None,
@@ -216,15 +228,18 @@ def load(
     as `choose_metric` takes it, and `schema` says that one will be given. Only a user's own metric
     gets every other column; `keep` names more to keep. Without `split`, all rows are in `val`.
     Rows with one value in the column `group` go to one set, and count as one observation.
+    `tools` are offered with every row, in place of its own.
     """
+    seed_prompt = {"prompt": prompt} if isinstance(prompt, str) else prompt
     name = MetricName.parse(metric)
     if name == MetricName():
         name = MetricName("judge" if rubric else "json" if schema else "")
     wanted = Wanted(
         inputs=inputs,
         answer=answer,
-        prompt=prompt,
+        prompt=prompt_of(seed_prompt),
         strict=strict,
+        is_whole=is_whole_request(seed_prompt),
         needs_answer=name.text != "judge" and not schema,
         answer_is_json=schema or name.text == "json",
         others=[*variables_in(rubric), *keep, *filter(None, [group])],
@@ -233,11 +248,15 @@ def load(
     layout = choose_layout(table, wanted, images := _images_beside(data))
     kept = [*rubric_columns(table, rubric), *(find_column(table, each) for each in keep)]
     maker = RowMaker(
-        layout=layout, metric=name, also_as_columns=kept, needs_answer=wanted.needs_answer
+        layout=layout,
+        metric=name,
+        also_as_columns=kept,
+        needs_answer=wanted.needs_answer,
+        offered=read_tools("tools", list(tools)),
     )
     main = maker.examples(table, images)
     system = shared_system_turn(main)
-    if not prompt and any(columns_named(table, name) for name in variables_in(system)):
+    if not wanted.prompt and any(columns_named(table, name) for name in needed(system)):
         layout = choose_layout(table, attrs.evolve(wanted, prompt=system), images)
         maker = attrs.evolve(maker, layout=layout)
         main = maker.examples(table, images)
@@ -393,16 +412,19 @@ def text_rows(name: str, given: Any, keys: Iterable[str]) -> list[Row]:
     return [_with_image_urls(f"{name}[{index}]", row) for index, row in enumerate(rows)]
 
 
-def in_a_file_form(rows: Sequence[Any], prompt: str, keys: Iterable[str]) -> bool:
+def in_a_file_form(rows: Sequence[Any], seed: Mapping[str, str], keys: Iterable[str]) -> bool:
     """Say whether rows lack text under `keys` because they hold chats, lists or the like."""
     if not all(isinstance(row, Mapping) for row in rows):
         return False
-    paths = [name.split(".") for name in variables_in(prompt) if "." in name]
+    if any(is_tool_column("tools", [x.get("tools")]) and "calls" not in x for x in rows):
+        return True
+    variables = needed(prompt_of(seed))
+    paths = [name.split(".") for name in variables if "." in name]
     if any(value_at(dict(rows[0]), steps) is not None for steps in paths):
         return True
     unusual = [row for row in rows if not all(isinstance(row.get(key), str) for key in keys)]
     if not unusual:
-        return False
+        return is_whole_request(seed) and not any("variables" in row for row in rows)
     names = list(map(str, unusual[0]))
     return (
         any(is_chat(value) for value in unusual[0].values())
@@ -410,14 +432,14 @@ def in_a_file_form(rows: Sequence[Any], prompt: str, keys: Iterable[str]) -> boo
         or any(name.startswith("expected") for name in named_like_answers(names))
         or isinstance(unusual[0].get("answer", unusual[0].get("answers")), list | dict)
         or any(name.startswith("__expected") or is_image_name(name) for name in names)
-        or bool(option_columns(names) or set(names) & set(variables_in(prompt)))
+        or bool(option_columns(names) or set(names) & set(variables))
     )
 
 
 def converted(
     name: str,
     given: Sequence[Any],
-    prompt: str,
+    seed: Mapping[str, str],
     *,
     metric: MetricName,
     needs_answer: bool,
@@ -430,7 +452,8 @@ def converted(
     wanted = Wanted(
         inputs=["input"] if is_text else [],
         answer="answer" if "answer" in columns else None,
-        prompt=prompt,
+        prompt=prompt_of(seed),
+        is_whole=is_whole_request(seed),
         needs_answer=needs_answer,
         answer_is_json=metric.text == "json",
         others=variables_in(rubric),

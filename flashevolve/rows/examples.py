@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from flashevolve.errors import ConfigError
+from flashevolve.rows import templates, tools
 from flashevolve.rows.answers import read_options, written
 from flashevolve.rows.cells import (
     ImageReader,
@@ -24,7 +26,15 @@ from flashevolve.rows.cells import (
     value_at,
 )
 from flashevolve.rows.layout import Layout
-from flashevolve.rows.row import Row, images_of, is_chat, labelled_lines, read_turns, turns_of
+from flashevolve.rows.row import (
+    Row,
+    images_of,
+    is_chat,
+    labelled_lines,
+    listed_turns,
+    read_turns,
+    turns_of,
+)
 from flashevolve.rows.table import (
     Record,
     Table,
@@ -38,6 +48,7 @@ from flashevolve.rows.table import (
 from flashevolve.rows.variables import variables_in
 
 _IMAGE_IN_A_PROMPT = "[the attached image]"
+_HAS_ONLY_TEXT = re.compile(r"\.(csv|tsv|tab|txt|xls[xm])\b", re.IGNORECASE)
 
 
 @attrs.frozen
@@ -85,13 +96,15 @@ class Examples:
 class RowMaker:
     """Makes rows from the tables of one run, which all have one layout.
 
-    `also_as_columns` go under "columns" even if they are the input or the answer.
+    `also_as_columns` go under "columns" even if they are the input or the answer. `offered` are
+    tools for every row, in place of its own.
     """
 
     layout: Layout
     metric: MetricName = MetricName()
     also_as_columns: Collection[str] = ()
     needs_answer: bool = True
+    offered: Sequence[Any] = ()
 
     def examples(self, table: Table, images: ImageReader) -> Examples:
         table = _respelled(table, self.layout, self.also_as_columns)
@@ -116,8 +129,9 @@ class RowMaker:
         texts = {x: as_text(cells.get(name)) for x, name in zip(labels, layout.inputs, strict=True)}
         text = "".join(texts.values()) if len(texts) == 1 else labelled_lines(texts)
         row: Row = {"input": text, "answer": "", "additional_context": {}}
+        offered = list(self.offered) or tools.read_tools(place, cells.get(layout.tools))
         if layout.chat:
-            row |= self._conversation(place, cells, images, before=text)
+            row |= self._conversation(place, cells, images, offered, before=text)
         if system := as_structure(cells.get(layout.system)):
             turn = {"role": "system", "content": value_at(system, ["parts"]) or system}
             row["turns"] = [*read_turns(place, [turn], images), *row.get("turns", ())]
@@ -135,6 +149,8 @@ class RowMaker:
         has_input = any(map(str.strip, said)) or bool(images_of(row))
         if layout.answer and layout.answer != layout.chat:
             row |= self._answer(place, cells.get(layout.answer), images)
+        if offered or layout.tools:
+            row |= self._with_tools(place, cells, offered, row)
         if layout.assertions:
             load = functools.partial(loaded, place, folder=images.folder)
             row |= _assertions([cells.get(name) for name in layout.assertions], cells, load)
@@ -142,18 +158,66 @@ class RowMaker:
             row |= self._question(place, cells, row)
         if layout.variables and not (layout.inputs or layout.chat or row["input"]):
             row |= {"input": labelled_lines(row["variables"]), "template": True}
-        used = {*layout.sent, layout.answer} - set(self.also_as_columns)
+        used = {*layout.sent, layout.answer, layout.tools} - set(self.also_as_columns)
         if others := [name for name in table.columns if name not in used]:
             row["columns"] = {name: as_plain(cells.get(name)) for name in others}
         expected = self.needs_answer and bool(layout.answer or layout.assertions)
         usable = has_input and (bool(row["answer"]) or not expected)
+        if usable and templates.templates_in(layout.prompt):
+            row["values"] = self._values(place, cells, bool(_HAS_ONLY_TEXT.search(table.source)))
         return Example(row, record.position, row_key(row, said), usable)
 
-    def _conversation(
-        self, place: str, cells: Mapping[str, object], images: ImageReader, *, before: str
+    def _values(self, place: str, cells: Mapping[str, object], are_text: bool) -> Row:
+        """Return what a row gives the prompt's templates, and refuse it if one fails on that."""
+        layout = self.layout
+        named = {
+            name: _IMAGE_IN_A_PROMPT if column in layout.images else cells.get(column)
+            for name, column in layout.variables.items()
+            if are_text or column in cells
+        }
+        values = templates.typed_values(layout.prompt, named, are_text=are_text)
+        try:
+            for text in templates.parts_of(layout.prompt):
+                templates.rendered(text, {}, values)
+        except ConfigError as error:
+            raise ConfigError(f"{place}: {error}.") from None
+        return values
+
+    def _with_tools(
+        self, place: str, cells: Mapping[str, object], offered: Sequence[Any], row: Row
     ) -> Row:
-        layout, answer = self.layout, ""
+        layout, calls = self.layout, row.get("calls", [])
+        if layout.answer != layout.chat:
+            cell = cells.get(layout.answer)
+            calls = tools.read_calls(place, reply_in(cell) or cell, offered)
+        changes: Row = {"tools": offered, "calls": calls}
+        if calls or as_structure(cells.get(layout.answer)) == []:
+            changes["answer"] = tools.written(calls)
+        given = ((key, as_text(cells.get(name))) for key, name in layout.tool_settings.items())
+        if settings := {key: tools.read_setting(text) for key, text in given if text}:
+            changes["tool_settings"] = settings
+        return changes
+
+    def _conversation(
+        self,
+        place: str,
+        cells: Mapping[str, object],
+        images: ImageReader,
+        offered: Sequence[Any],
+        *,
+        before: str,
+    ) -> Row:
+        layout, answer, calls = self.layout, "", []
         turns = read_turns(place, cells.get(layout.chat), images)
+        given = listed_turns(place, cells.get(layout.chat))
+        for turn, sent in zip(
+            turns, tools.tool_turns(place, given if offered else []), strict=False
+        ):
+            turn |= {"tool_turns": sent} if sent else {}
+        if layout.answer == layout.chat:
+            if self.metric in (MetricName(), MetricName("calls")):
+                turns = _up_to_the_last_call(turns)
+            calls = tools.read_calls(place, given[len(turns) - 1 : len(turns)], offered)
         replies = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
         ends_with_a_reply = replies[-1:] == [len(turns) - 1]
         if layout.answer == layout.chat and replies:
@@ -166,13 +230,16 @@ class RowMaker:
             turns = [{"role": "user", "content": text, "images": images_of(whole)}]
         last = turns.pop() if turns else {"content": ""}
         text = "\n\n".join(filter(None, [before, last["content"]]))
-        optional = {"turns": turns, "images": last.get("images")}
+        optional = {"turns": turns, "images": last.get("images"), "calls": calls}
+        optional["tool_turns"] = last.get("tool_turns")
         return {"input": text, "answer": answer, **{k: v for k, v in optional.items() if v}}
 
     def _answer(self, place: str, cell: object, images: ImageReader) -> Row:
         cell = reply_in(cell) or annotated(cell)
         typed = as_text(cell).strip()
         if is_chat(cell):
+            if not (self.offered or self.layout.tools):  # refuses a call of a tool
+                tools.read_calls(place, listed_turns(place, cell)[-1:], [])
             return {"answer": read_turns(place, cell, images)[-1]["content"].strip()}
         if (answers := _alternatives(as_structure(cell))) is None:
             return {"answer": typed}
@@ -196,6 +263,16 @@ class RowMaker:
             if not self.metric.own and self.metric.text in ("", "choice", "judge"):
                 changes["answer"] = letter
         return changes
+
+
+def _up_to_the_last_call(turns: list[Row]) -> list[Row]:
+    """Leave out what follows the last call of a tool, unless the user has spoken since."""
+    for index, turn in reversed(list(enumerate(turns))):
+        if turn["role"] == "assistant" and "tool_turns" in turn:
+            return turns[: index + 1]
+        if turn["role"] == "user" and "tool_turns" not in turn:
+            break
+    return turns
 
 
 def shared_system_turn(examples: Examples) -> str:

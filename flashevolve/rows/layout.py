@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import attrs
 
 from flashevolve.errors import ConfigError
+from flashevolve.rows import templates
 from flashevolve.rows.answers import (
     Reading,
     choose_reading,
@@ -54,6 +55,7 @@ from flashevolve.rows.table import (
     named_like_inputs,
     only,
 )
+from flashevolve.rows.tools import SETTINGS, is_tool_column
 from flashevolve.rows.variables import variables_in
 
 _SAMPLE = 200  # rows that show what kind of cells a column has
@@ -85,12 +87,14 @@ class Wanted:
 
     `strict` refuses every variable that has no column. Otherwise a prompt in which none has one
     is taken as plain text. `others` are the columns that have a use, but not in the request.
+    A prompt that `is_whole` has the user's message, so no input is guessed.
     """
 
     inputs: Sequence[str] = ()
     answer: str | None = None
     prompt: str = ""
     strict: bool = False
+    is_whole: bool = False
     needs_answer: bool = True
     answer_is_json: bool = False
     others: Sequence[str] = ()
@@ -98,7 +102,7 @@ class Wanted:
     @property
     def names(self) -> list[str]:
         """Return every name that may be a path."""
-        return [*self.inputs, self.answer or "", *variables_in(self.prompt), *self.others]
+        return [*self.inputs, self.answer or "", *templates.needed(self.prompt), *self.others]
 
 
 @attrs.frozen(kw_only=True)
@@ -114,6 +118,9 @@ class Layout:
     reading: Reading | None = None
     assertions: tuple[str, ...] = ()
     variables: dict[str, str] = attrs.Factory(dict)
+    prompt: str = ""
+    tools: str = ""
+    tool_settings: dict[str, str] = attrs.Factory(dict)
     warnings: tuple[str, ...] = ()
 
     @property
@@ -193,18 +200,28 @@ def choose_layout(table: Table, wanted: Wanted, images: ImageReader) -> Layout:
     answer = wanted.answer and find_column(table, wanted.answer)
     chat = _chat_column(table, named, answer)
     layout = Layout(
-        chat=chat,
-        system=_system_column(table, chat, (*named, answer, *variables_in(wanted.prompt))),
+        chat="" if _is_variable(chat, wanted.prompt) and wanted.is_whole else chat,
+        prompt=wanted.prompt,
+        system=_system_column(table, chat, (*named, answer, *templates.needed(wanted.prompt))),
         images=_image_columns(table, named, answer, images),
         assertions=_assertion_columns(table, answer),
     )
     variables = _variable_columns(table, wanted, layout)
     layout = attrs.evolve(layout, variables=variables, options=option_columns(table.columns))
+    layout = _with_tools(table, layout, named)
     if answer in layout.options:
         layout = attrs.evolve(layout, options=())
     if layout.options and (found := _with_options(table, wanted, named, layout)):
         return found
     return _with_text_columns(table, wanted, named, attrs.evolve(layout, options=()))
+
+
+def _with_tools(table: Table, layout: Layout, named: Sequence[str]) -> Layout:
+    """Find the tools, unless the prompt or the input is to have them as text."""
+    free = [name for name in table.columns if name not in (*named, *layout.variables.values())]
+    found = [x for x in free if is_tool_column(x, (each.cells.get(x) for each in table.records))]
+    settings = {key: name for name in free if (key := name.rpartition(".")[2]) in SETTINGS}
+    return attrs.evolve(layout, tools="".join(found[:1]), tool_settings=settings)
 
 
 def _with_options(
@@ -230,6 +247,7 @@ def _with_text_columns(
 ) -> Layout:
     special = {layout.chat, layout.system, *layout.images, *layout.options, *layout.assertions}
     special |= {name for name in table.columns if layout.assertions and name.startswith("__")}
+    special |= {layout.tools, *layout.tool_settings.values()}
     taken = special | set(layout.variables.values())
     inputs = tuple(name for name in named if name not in taken)
     free = _free_columns(table, wanted, {*taken, *inputs})
@@ -238,7 +256,7 @@ def _with_text_columns(
         if name != layout.chat and (answer == name or is_inside(answer, name)):
             raise ConfigError(f"{name!r} is both an input and the answer. Name two columns.")
     free = [name for name in free if name != answer and not is_inside(name, answer)]
-    if not named and not layout.chat:
+    if not (named or layout.chat or (wanted.is_whole and layout.variables)):
         inputs = _guessed_inputs(table, layout, free)
     layout = attrs.evolve(layout, inputs=inputs, answer=answer)
     unused = candidates([name for name in free if name not in inputs])
@@ -403,7 +421,10 @@ def _variable_columns(table: Table, wanted: Wanted, layout: Layout) -> dict[str,
         spare = [name for name in usual if not _is_variable(name, wanted.prompt)]
         answers |= set(spare or (usual if wanted.needs_answer else []))
     found, missing = {}, []
-    for name in variables_in(wanted.prompt):
+    jinja = templates.templates_in(wanted.prompt)
+    strict = wanted.strict or wanted.is_whole or bool(jinja)
+    optional = {name for template in jinja for name in template.optional}
+    for name in templates.needed(wanted.prompt):
         column = find_column(table, name) if columns_named(table, name) else None
         if column is None or column in answers:
             missing.append((name, column))
@@ -412,17 +433,28 @@ def _variable_columns(table: Table, wanted: Wanted, layout: Layout) -> dict[str,
     for name, column in missing:
         others = [each for each in table.columns if each not in answers]
         near = difflib.get_close_matches(name, others, n=1, cutoff=0.8)
-        if column and wanted.strict:
+        if column and strict:
             raise ConfigError(
                 f"The prompt's variable {{{name}}} would show the model the answer column, "
                 f"{excerpt(column)}. {_as_plain_text(name)}"
             )
-        if not column and (wanted.strict or _is_template([*found.values(), *near])):
+        if (
+            not column
+            and name not in optional
+            and (strict or _is_template([*found.values(), *near]))
+        ):
             hint = f" Did you mean {excerpt(near[0])}?" if near else ""
             raise ConfigError(
                 f"The prompt's variable {{{name}}} has no column in {table.source}.{hint} Its "
                 f"columns are {listing(map(excerpt, table.columns))}. {_as_plain_text(name)}"
             )
+    for text in filter(templates.is_jinja, templates.parts_of(wanted.prompt)):
+        for name in re.findall(r"(?<!\{)\{(\w+)\}", text):
+            if name in table.columns and name in variables_in(text):
+                raise ConfigError(
+                    f"The prompt is a Jinja template, in which {{{name}}} would not be filled. "
+                    f"Write {{{{ {name} }}}}. {_as_plain_text(name)}"
+                )
     return found
 
 
@@ -439,7 +471,7 @@ def rubric_columns(table: Table, rubric: str) -> list[str]:
 
 
 def _is_variable(column: str, prompt: str) -> bool:
-    return name_key(column) in map(name_key, variables_in(prompt))
+    return name_key(column) in map(name_key, templates.needed(prompt))
 
 
 def _is_template(named: Sequence[str]) -> bool:

@@ -7,6 +7,10 @@ A row is plain JSON, and always has text under `input` and `answer`. It may also
 - `turns`: the chat turns before `input`, each with a `role`, `content` and perhaps `images`.
 - `images`: URLs or data URLs that go with `input`.
 - `variables`: the text of each of the prompt's variables.
+- `values`: the same with their structure and types, if the prompt is a Jinja template.
+- `tools` and `tool_settings`: the tools on offer, and fields such as `tool_choice`. `calls` are
+  those that a reply should make. A turn or an input that calls a tool, or gives its result, is told
+  in words, and has under `tool_turns` the messages that are sent in its place.
 - `template`: true if `input` only lists the variables, so that the prompt is the whole request.
 - `assertions`: checks on the reply, in promptfoo's notation. `assertion_settings` has each one's
   other keys, such as its weight, and `assertion_variables` the columns that they name.
@@ -17,19 +21,24 @@ Rows from Python may use these keys for other things, so each reader checks the 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from flashevolve._util.text import count
 from flashevolve.backend import Message
 from flashevolve.errors import ConfigError
+from flashevolve.rows import templates, tools
 from flashevolve.rows.cells import ImageReader, as_structure, as_text
 from flashevolve.rows.table import excerpt, is_answer_name
-from flashevolve.rows.variables import fill, variables_in
 from flashevolve.values import Json
 
 Row = dict[str, Any]
 
+ROLE_LINE = re.compile(r"^[ \t#]*+(system|developer|user|assistant) *+:[ \t]*+$", re.M | re.I)
+"""The line that begins a message in a .prompty file."""
+
+_MESSAGE = re.compile(r"message\.(\d+)\.(system|developer|user|assistant)")
 _OWN_KEYS = {
     "input",
     "additional_context",
@@ -118,7 +127,7 @@ _MEDIA = ("input_audio", "file", "input_file", "document", "image", "fileData", 
 def is_chat(cell: object) -> bool:
     """Say whether a cell is a list of chat turns."""
     match as_structure(cell):
-        case [dict() as turn, *_]:
+        case [dict() as turn, *_] | [[dict() as turn, *_], *_]:
             keys = _fields(turn).keys()
             return keys >= {"role", "content"} or keys >= {"from", "value"}
     return False
@@ -132,12 +141,26 @@ def role_of(turn: object) -> str | None:
 
 def read_turns(place: str, cell: object, images: ImageReader) -> list[Row]:
     """Return a conversation as system, user and assistant turns. Plain text is one user turn."""
-    value = as_structure(cell)
-    if isinstance(value, list):
-        return [_turn(place, each, images) for each in value]
+    if isinstance(as_structure(cell), list):
+        return [_turn(place, each, images) for each in listed_turns(place, cell)]
     if (text := as_text(cell).strip()).startswith("[{"):
         raise ConfigError(f"{place}: the list of turns is not valid JSON. Correct it there.")
     return [{"role": "user", "content": text}] if text else []
+
+
+def listed_turns(place: str, cell: object) -> list[object]:
+    """Return a conversation's turns as the file has them. BFCL puts them in one more list."""
+    match as_structure(cell):
+        case [list(turns)]:
+            return turns
+        case [list(), *_]:
+            raise ConfigError(
+                f"{place}: this conversation has several rounds, whose tools would have to be "
+                "run. Give each round a row, with the turns that came before it."
+            )
+        case list(turns):
+            return turns
+    return []
 
 
 def _turn(place: str, given: object, images: ImageReader) -> Row:
@@ -204,17 +227,51 @@ def _text_of(place: str, part: object) -> str:
 # Requests
 
 
-def messages(prompt: str, row: Json) -> list[Message]:
-    """Return a row's request: the filled prompt as the system turn, then the row's own turns.
+def turns_in(artifact: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Return the role and the text of each component that is named like `message.2.user`."""
+    found = filter(None, map(_MESSAGE.fullmatch, artifact))
+    return [(x[2], artifact[x[0]]) for x in sorted(found, key=lambda name: int(name[1]))]
 
-    If the prompt's variables hold all that the row has, the prompt is the user's message.
+
+def prompt_of(artifact: Mapping[str, str]) -> str:
+    """Return all of a candidate that a row fills in: its messages, or its joined components."""
+    if turns := turns_in(artifact):
+        return templates.joined(text for _, text in turns)
+    return "\n\n".join(text for name, text in artifact.items() if not tools.is_component(name))
+
+
+def together(artifacts: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Return one candidate that needs from a row all that any of these needs."""
+    turns = (turn for x in artifacts for turn in turns_in(x) or [("system", prompt_of(x))])
+    return {f"message.{n}.{role}": text for n, (role, text) in enumerate(turns, 1)}
+
+
+def is_whole_request(artifact: Mapping[str, str]) -> bool:
+    """Say whether a candidate has a user's message with variables, and so needs no other input."""
+    return any(role == "user" and templates.needed(text) for role, text in turns_in(artifact))
+
+
+def messages(candidate: str | Mapping[str, str], row: Json) -> list[Message]:
+    """Return a row's request: the candidate's filled messages, then the row's own turns.
+
+    A candidate that is no list of messages is the system turn. If its variables hold all that the
+    row has, it is the user's message.
     """
-    if row.get("template") is not True:
-        return chat(filled(prompt, row), row, row["input"])
-    used = variables_in(prompt)
-    if rest := labelled_lines({k: v for k, v in variable_values(row).items() if k not in used}):
-        return chat(filled(prompt, row), row, rest)
-    return chat(None, row, filled(prompt, row))
+    artifact = {"prompt": candidate} if isinstance(candidate, str) else candidate
+    prompt, text = prompt_of(artifact), row["input"]
+    if row.get("template") is True:
+        used = templates.needed(prompt)
+        text = labelled_lines({k: v for k, v in variable_values(row).items() if k not in used})
+    if turns := turns_in(artifact):
+        own: list[Json] = [{"role": role, "content": filled(each, row)} for role, each in turns]
+        if row.get("template") is not True or (text and not is_whole_request(artifact)):
+            return [*own, *chat(None, row, text)]
+        last = next((each for each in reversed(own) if each["role"] == "user"), own[-1])
+        last["content"] = with_images(last["content"], own_images(row))
+        return own
+    if row.get("template") is True and not text:
+        return chat(None, row, filled(prompt, row))
+    return chat(filled(prompt, row) if prompt or not tools.tools_of(row) else None, row, text)
 
 
 def chat(system: str | None, row: Json, text: str) -> list[Message]:
@@ -225,26 +282,26 @@ def chat(system: str | None, row: Json, text: str) -> list[Message]:
     turns = turns_of(row)
     systems = [] if system is None else [system]
     systems += [turn["content"] for turn in turns if turn["role"] == "system"]
-    return [
-        *([{"role": "system", "content": "\n\n".join(systems)}] if systems else []),
-        *(
-            {"role": turn["role"], "content": with_images(turn["content"], own_images(turn))}
-            for turn in turns
-            if turn["role"] != "system"
-        ),
-        {"role": "user", "content": with_images(text, own_images(row))},
-    ]
+    found: list[Message] = [{"role": "system", "content": "\n\n".join(systems)}] if systems else []
+    for turn in (*turns, {**row, "role": "user", "content": text}):
+        content = with_images(turn["content"], own_images(turn))
+        if turn["role"] != "system":
+            found += turn.get("tool_turns") or [{"role": turn["role"], "content": content}]
+    return found
 
 
 def filled(text: str, row: Json) -> str:
-    """Return a prompt with its variables filled from a row."""
+    """Return a prompt rendered for a row, or raise `ConfigError` if its template fails there."""
     if "{" not in text:
         return text
-    values = variable_values(row)
+    texts = variable_values(row)
+    if "variables" in row:
+        return templates.rendered(text, texts, row.get("values", row["variables"]))
+    values = {name: row[name] for name in (*texts, "input")}
     # A plain prompt may speak of "{input}", so a row from Python fills it only beside others.
-    if "variables" not in row and values.keys() & set(variables_in(text)):
-        values["input"] = row["input"]
-    return fill(text, values)
+    if texts.keys() & set(templates.needed(text)):
+        texts["input"] = row["input"]
+    return templates.rendered(text, texts, values)
 
 
 def fenced(text: str, language: str = "") -> str:

@@ -1,4 +1,4 @@
-"""Finds and fills a prompt's variables, which are written `{name}` or `{{name}}`.
+"""Finds and fills a prompt's variables, which are written `{name}`, `{{name}}` or `${name}`.
 
 Other braces are text, and need no escaping: JSON examples, LaTeX, and code.
 """
@@ -12,13 +12,13 @@ _NAME = r"[^\W\d]\w*+(?:[.-]\w++)*+"
 _VARIABLE = re.compile(
     rf"\{{\{{ *+(?P<double>{_NAME}(?: \w++){{0,4}}) *+\}}\}}|\{{(?P<single>{_NAME})\}}"
 )
-_CODE_LANGUAGES = (
+CODE_LANGUAGES = (
     "python|py|javascript|js|jsx|typescript|ts|tsx|java|kotlin|swift|c|cpp|c\\+\\+|csharp|cs|go|"
     "rust|rs|ruby|rb|php|perl|r|bash|sh|shell|zsh|powershell|awk|css|graphql|latex|tex"
 )
 # Each of these owns the single braces inside it.
 _CODE = re.compile(
-    rf"^[ \t]*+(?P<fence>`{{3,}}+|~{{3,}}+) *+(?:{_CODE_LANGUAGES})[ \t\r]*+\n"
+    rf"^[ \t]*+(?P<fence>`{{3,}}+|~{{3,}}+) *+(?:{CODE_LANGUAGES})[ \t\r]*+\n"
     r"(?s:.*?)(?:^[ \t]*+(?P=fence)|\Z)"
     r"""|(?<![\w'"])(?-i:r?fr?)(?:"[^"\n]*+"|'[^'\n]*+')"""  # a Python f-string
     r"|\\(?!n\{)[a-z]++(?:\{[^{}\n]*+\})++"  # \boxed{answer}, \frac{a}{b}
@@ -35,10 +35,15 @@ def variables_in(text: str) -> list[str]:
 
 def fill(text: str, values: Mapping[str, str]) -> str:
     """Replace each variable that has a value. Others stay, and so do braces in the values."""
-    parts, position = [], 0
-    for name, found in _occurrences(text):
+    parts, position, occurrences = [], 0, list(_occurrences(text))
+    has_bare = any(x["single"] and not text.endswith("$", 0, x.start()) for _, x in occurrences)
+    for name, found in occurrences:
         if name in values:
-            parts += [text[position : found.start()], values[name]]
+            before = text[position : found.start()]
+            # Beside a bare {name}, the sign before a figure is a currency's.
+            if found["single"] and not (has_bare and re.match(r"-?\d", values[name])):
+                before = before.removesuffix("$")
+            parts += [before, values[name]]
             position = found.end()
     return "".join([*parts, text[position:]])
 

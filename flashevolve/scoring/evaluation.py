@@ -78,7 +78,7 @@ class Evaluation(Workflow):
     """
 
     task: Task | RowsTogether
-    baseline_prompt: str | None = None
+    baseline_prompt: str | Artifact | None = None
     baseline_model: str | None = None
     first_batch: int | None = None
 
@@ -139,7 +139,7 @@ class Evaluation(Workflow):
             if is_baseline:
                 assert isinstance(task, PromptTask), "only a prompt can have a baseline"
                 prompt, role = self.baseline_prompt, self.baseline_model or "task"
-                artifact = self.seed if prompt is None else {"prompt": prompt}
+                artifact = {"prompt": prompt} if isinstance(prompt, str) else prompt or self.seed
                 trace = await task.run(branch, artifact, "val", rows[place], model=role)
             else:
                 trace = await task.run(branch, self.seed, "val", rows[place], traced=True)

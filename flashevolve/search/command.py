@@ -16,8 +16,10 @@ from flashevolve.workflow import Workflow
 
 
 class SearchAlgorithm(Algorithm):
+    takes_messages = True
+
     def workflow(self, brief: Brief) -> Workflow:
-        seed, rows = {"prompt": brief.prompt}, brief.dataset
+        seed, rows = brief.components, brief.dataset
         warn_if_too_long(seed, brief.max_prompt_tokens)
         search = EditSearch(
             seed=seed,

@@ -14,7 +14,9 @@ import attrs
 
 from flashevolve._util.text import clip, count, fit, one_line
 from flashevolve.pool import Artifact
-from flashevolve.rows.row import fenced
+from flashevolve.rows.row import fenced, turns_in
+from flashevolve.rows.templates import is_jinja
+from flashevolve.rows.tools import is_component
 from flashevolve.rows.variables import variables_in
 from flashevolve.search.constants import EXAMPLE_CHARACTERS
 from flashevolve.search.edits import Edit
@@ -115,7 +117,14 @@ def rules(config: SearchConfig, artifact: Artifact, component: str) -> list[str]
     seed, found = config.seed[component], []
     if len(artifact) > 1:
         found.append(f"This prompt is the part named {component}, and only it can change.")
-    if component in config.whole_components:
+    if is_component(component):
+        found.append("It describes a tool to the system: say when to call it, and with what.")
+    for role, _ in turns_in({component: seed}):
+        if role == "assistant":
+            found.append("It is a reply that the system takes for its own, so keep it a reply.")
+    if is_jinja(seed):
+        found.append("It is a Jinja template. Keep its tags and variables, and add no variable.")
+    elif component in config.whole_components:
         found.append("This is not prose: keep its format, and keep it valid.")
     elif names := variables_in(seed):
         found.append(f"Keep these variables with their braces, and add none: {', '.join(names)}.")

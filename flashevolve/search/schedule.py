@@ -12,6 +12,7 @@ has gained that much on the training rows. Calls for one last validation are alw
 from __future__ import annotations
 
 import collections
+import functools
 import math
 import random
 
@@ -23,6 +24,7 @@ from flashevolve.search import constants
 from flashevolve.search.evidence import Comparison
 from flashevolve.search.prompts import kind_of
 from flashevolve.search.state import Attempt, Search, SearchConfig
+from flashevolve.tasks.task import involves
 from flashevolve.workflow import AdmissionContext, BudgetSpent
 
 
@@ -242,7 +244,7 @@ class Schedule:
         rounds = budget / self._round_calls() if budget < math.inf else 1
         patience = constants.PATIENCE + max(0, math.ceil(math.log2(max(1, rounds))))
         # Components take turns, and a tiny model seldom writes anything better.
-        turns = math.ceil(len(config.seed) / max(1, self._search.round_size))
+        turns = math.ceil(len(self._components) / max(1, self._search.round_size))
         return patience * turns * (constants.PATIENCE if config.compact else 1)
 
     def _has_levelled_off(self) -> bool:
@@ -270,10 +272,16 @@ class Schedule:
         affordable -= 1
         # Reflections on one kind of failure write the same edits.
         kinds = len({kind_of(self._head.examples[row]) for row in self._failures})
-        components = len(self._config.seed)
+        components = len(self._components)
         wanted = max(min(affordable, components * kinds / 2), self._needed())
         most = min(components * len(self._failures) // 2, self._config.max_live // 2)
         return max(1, min(int(wanted + 0.5), most))
+
+    @functools.cached_property
+    def _components(self) -> list[str]:
+        """The components that take turns: those that had a part in a failure."""
+        failed, names = [self._head.examples[row] for row in self._failures], [*self._config.seed]
+        return [name for name in names if any(involves(each, name) for each in failed)] or names
 
     def _is_stuck(self) -> bool:
         """Say whether the last trial failed, so that more ideas at once would be wasted."""
@@ -291,10 +299,12 @@ class Schedule:
     def _reflection(self, round: int) -> Work:
         """Choose the failures that have been shown least, and of those the worst."""
         search, config, examples = self._search, self._config, self._head.examples
-        component = list(config.seed)[search.reflections % len(config.seed)]
-        failures = self._context.random.sample(self._failures, len(self._failures))
+        component = self._components[search.reflections % len(self._components)]
+        involved = [row for row in self._failures if involves(examples[row], component)]
+        involved = involved or self._failures
+        failures = self._context.random.sample(involved, len(involved))
         failures.sort(key=lambda x: (search.shown.get((component, x), 0), examples[x]["score"]))
-        sharing = max(1, self._width() // len(config.seed))
+        sharing = max(1, self._width() // len(self._components))
         size = max(constants.FEWEST_FAILURES, math.ceil(2 * len(failures) / sharing))
         data = {
             "candidate": search.head,

@@ -87,7 +87,7 @@ class SearchConfig(Workflow):
         text, seed = artifact[component], self.seed[component]
         if not text.strip() and seed.strip():
             return "it leaves the text empty"
-        broken = None if component in self.whole else broken_template(seed, text)
+        broken = None if component in self.whole else broken_template(seed, text, component)
         return broken or (self.check and self.check(component, text)) or self.excess(artifact)
 
 

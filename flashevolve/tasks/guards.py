@@ -11,13 +11,13 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import jinja2
-import jinja2.nodes
-
 from flashevolve._util.diagnostics import announce_unused
 from flashevolve._util.text import EAST_ASIAN
 from flashevolve._util.text import count_tokens as count_tokens
+from flashevolve.errors import ConfigError
 from flashevolve.pool import Artifact
+from flashevolve.rows.row import ROLE_LINE, turns_in
+from flashevolve.rows.templates import is_jinja, template_of
 from flashevolve.rows.variables import variables_in
 
 KEPT_PASSAGE = re.compile(r"<!--\s*keep\s*-->.*?<!--\s*/keep\s*-->", re.S | re.I)
@@ -25,7 +25,6 @@ KEPT_PASSAGE = re.compile(r"<!--\s*keep\s*-->.*?<!--\s*/keep\s*-->", re.S | re.I
 _XML_TAG = re.compile(r"^[ \t]*<(/?)([A-Za-z][\w-]*)(?: [^<>\n]*[^<>\n/])?>[ \t\r]*$", re.M)
 _MUSTACHE_SECTION = re.compile(r"\{\{~? *([#^/]) *([\w.]+)")
 _FENCE_LINE = re.compile(r"^[ \t]*```[^`\n]*$", re.M)
-_JINJA_TAG = re.compile(r"\{[{%]")
 _WORD = re.compile(r"[぀-ヿ㐀-鿿]|\w+")
 _SEPARATOR_IN_CODE = re.compile(r"\\[nrt]|_")
 _COPIED_WORDS = 8
@@ -38,8 +37,10 @@ def words_of(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
-def broken_template(seed: str, candidate: str) -> str | None:
+def broken_template(seed: str, candidate: str, component: str = "") -> str | None:
     """Say how a candidate has broken the seed's variables, markup or kept passages."""
+    if turns_in({component: seed}) and ROLE_LINE.findall(candidate) != ROLE_LINE.findall(seed):
+        return "it has a line that names a role, which would begin another message"
     before, after = _written_variables(seed), _written_variables(candidate)
     if lost := [written for written in before if written not in after]:
         return f"it lost the variable {lost[0]}, which must stay exactly as it is written"
@@ -65,36 +66,30 @@ def _unpaired(text: str) -> set[str]:
 
 
 def _broken_jinja(seed: str, candidate: str) -> str | None:
-    if not _JINJA_TAG.search(seed):
-        return "it added a template tag" if "{%" in candidate else None
-    if isinstance(before := _jinja_variables(seed), str):
-        return None  # it is a template of some other kind
-    if isinstance(after := _jinja_variables(candidate), str):
-        return f"the template no longer parses: {after}"
-    if changed := before ^ after:
-        return f"it {'lost' if changed <= before else 'added'} the variable {min(changed)}"
-    return None
-
-
-@functools.lru_cache(maxsize=16)
-def _jinja_variables(text: str) -> set[str] | str:
-    """Return the variables of a Jinja template, or why it is none. Nothing is rendered."""
+    if not is_jinja(seed):
+        return "it added a template tag" if is_jinja(candidate) else None
     try:
-        template = jinja2.Environment().parse(text)
-    except (jinja2.TemplateSyntaxError, RecursionError) as error:
-        return str(error)
-    names = list(template.find_all(jinja2.nodes.Name))
-    return {each.name for each in names} - {x.name for x in names if x.ctx != "load"} - {"loop"}
+        before = template_of(seed).terms
+    except ConfigError:
+        return None  # it is a template of some other kind, which an agent renders
+    try:
+        after = template_of(candidate).terms
+    except ConfigError as error:
+        return f"the template no longer parses: {error}"
+    if changed := before ^ after:
+        return f"it {'lost' if min(changed) in before else 'added'} the variable {min(changed)}"
+    return None if is_jinja(candidate) else "it lost the template's tags"
 
 
 def _written_variables(text: str) -> list[str]:
-    """Return the variables with their braces, since the user's own template engine needs those."""
-    return [
-        "{{" + name + "}}"
-        if re.search(rf"\{{\{{ *{re.escape(name)} *\}}\}}", text)
-        else f"{{{name}}}"
-        for name in variables_in(text)
-    ]
+    """Return the variables with their marks, since the user's own template engine needs those."""
+
+    def written(name: str) -> str:
+        if re.search(rf"\{{\{{ *{re.escape(name)} *\}}\}}", text):
+            return "{{" + name + "}}"
+        return f"${{{name}}}" if f"${{{name}}}" in text else f"{{{name}}}"
+
+    return list(map(written, variables_in(text)))
 
 
 def too_long(candidate: str, max_tokens: int | None) -> str | None:

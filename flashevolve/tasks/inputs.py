@@ -15,12 +15,13 @@ from flashevolve.metrics.assertions import Assertions
 from flashevolve.metrics.base import PureMetric, Scaled
 from flashevolve.metrics.judge import Judge, rubric_values
 from flashevolve.metrics.selection import built_in, check_rows, default_name, warnings_for
-from flashevolve.metrics.structured import Items, JsonFields
+from flashevolve.metrics.structured import Items, JsonFields, ToolCalls
 from flashevolve.metrics.text import Choice, Contains
+from flashevolve.rows import templates
 from flashevolve.rows.answers import option_columns
 from flashevolve.rows.dataset import as_given, converted, in_a_file_form, listed, text_rows
 from flashevolve.rows.examples import MetricName
-from flashevolve.rows.row import Row, variable_values
+from flashevolve.rows.row import Row, messages, prompt_of, variable_values
 from flashevolve.rows.table import is_answer_name, name_key, named_like_inputs
 from flashevolve.rows.variables import variables_in
 
@@ -38,10 +39,11 @@ def check_metric(metric: Any) -> None:
 
 
 def checked(
-    sets: Sequence[tuple[str, Any]], metric: Any, prompt: str, *, labelled: bool
+    sets: Sequence[tuple[str, Any]], metric: Any, seed: Mapping[str, str], *, labelled: bool
 ) -> tuple[list[list[Row]], Any]:
     """Return each named set's rows as plain data, and the metric as a task holds it."""
     check_metric(metric)
+    prompt = prompt_of(seed)
     needs_answer = metric is None or isinstance(metric, PureMetric)
     needs_answer &= getattr(metric, "schema", None) is None
     found, in_file_forms = [], False
@@ -49,11 +51,9 @@ def checked(
     for number, (name, given) in enumerate(sets, 1):
         scored = needs_answer and (labelled or number == len(sets))
         keys, rows = ("input", "answer") if scored else ("input",), listed(name, given)
-        if in_a_file_form(rows, prompt, keys) or (
-            isinstance(metric, Choice) and _has_options(rows)
-        ):
+        if in_a_file_form(rows, seed, keys) or (isinstance(metric, Choice) and _has_options(rows)):
             kind, rubric = metric_name(metric), metric.rubric if isinstance(metric, Judge) else ""
-            rows = converted(name, rows, prompt, metric=kind, needs_answer=scored, rubric=rubric)
+            rows = converted(name, rows, seed, metric=kind, needs_answer=scored, rubric=rubric)
             in_file_forms = True
         else:
             rows = [_with_variables(row, prompt) for row in text_rows(name, rows, keys)]
@@ -66,6 +66,7 @@ def checked(
         return places[id(row)]
 
     _check_variables(prompt, every, places)
+    _check_templates(seed, every, places)
     if metric is None:
         metric = (
             built_in(default_name(answered), answered, place_of) if in_file_forms else Contains()
@@ -88,6 +89,7 @@ def _has_options(rows: Sequence[Any]) -> bool:
 def metric_name(metric: object) -> MetricName:
     """Return a name that has rows converted as this metric reads them."""
     names: dict[type, str] = {Choice: "choice", Items: "list", JsonFields: "json", Judge: "judge"}
+    names[ToolCalls] = "calls"
     if metric is None or isinstance(metric, Assertions):
         return MetricName()
     if isinstance(metric, PureMetric | Judge):
@@ -98,7 +100,7 @@ def metric_name(metric: object) -> MetricName:
 def _with_variables(row: Row, prompt: str) -> Row:
     """Write out a variable's value, such as a date, that has no plain form."""
     given = as_given(row)
-    for name in variables_in(prompt) if given is not row else ():
+    for name in templates.needed(prompt):
         if name in given and row.get(name) == f"<{type(given[name]).__name__}>":
             row[name] = str(given[name])
     return row
@@ -106,7 +108,12 @@ def _with_variables(row: Row, prompt: str) -> Row:
 
 def _check_variables(prompt: str, rows: Sequence[Row], places: Mapping[int, str]) -> None:
     """Refuse a variable that a row cannot fill. If no row fills any, the braces are plain text."""
-    names = [name for name in variables_in(prompt) if name != "input" and not is_answer_name(name)]
+    plain = (text for text in templates.parts_of(prompt) if not templates.is_jinja(text))
+    names = [
+        x
+        for x in templates.needed(templates.joined(plain))
+        if x != "input" and not is_answer_name(x)
+    ]
     if not names:
         return
     offered = [variable_values(row).keys() for row in rows]
@@ -124,6 +131,16 @@ def _check_variables(prompt: str, rows: Sequence[Row], places: Mapping[int, str]
                 f"Its keys are {', '.join(row)}. If the braces are plain text, write them with "
                 f"spaces: {{ {missing[0]} }}."
             )
+
+
+def _check_templates(
+    seed: Mapping[str, str], rows: Sequence[Row], places: Mapping[int, str]
+) -> None:
+    for row in rows if templates.templates_in(prompt_of(seed)) else ():
+        try:
+            messages(seed, row)
+        except ConfigError as error:
+            raise ConfigError(f"{places[id(row)]}: {error}.") from None
 
 
 def _check_rubric(rubric: str, rows: Sequence[Row], places: Mapping[int, str]) -> None:

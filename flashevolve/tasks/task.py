@@ -13,13 +13,14 @@ import attrs
 from flashevolve._util.markup import without_reasoning
 from flashevolve.backend import Message, Reply
 from flashevolve.context import Context
-from flashevolve.errors import RequestRefused, StageFailed
+from flashevolve.errors import ConfigError, RequestRefused, StageFailed
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.metrics import scoring
 from flashevolve.metrics.base import bad_score, is_score
 from flashevolve.metrics.judge import Judge
 from flashevolve.metrics.scoring import Verdict
 from flashevolve.pool import Artifact
+from flashevolve.rows import tools
 from flashevolve.rows.row import images_of, messages, shown_input
 from flashevolve.tasks import inputs
 from flashevolve.values import Json
@@ -33,7 +34,8 @@ class Trace(TypedDict):
     """One run of a candidate. `records` has what the reflection model is shown, by component.
 
     `images` are URLs to show it too. `refused` says why a row got no reply, and so scored 0.
-    `output` is an adapter's, and `error` is what it raised in place of giving records.
+    `output` is an adapter's, and `error` is what it raised in place of giving records. `apart`
+    names the components that had no part in the run, such as tools that it had no use for.
     """
 
     row: int
@@ -44,6 +46,7 @@ class Trace(TypedDict):
     refused: NotRequired[str]
     output: NotRequired[Json]
     error: NotRequired[str]
+    apart: NotRequired[list[str]]
 
 
 class Unscored(TypedDict):
@@ -56,7 +59,7 @@ class Unscored(TypedDict):
 
 @attrs.frozen(kw_only=True)
 class PromptTask:
-    """Puts rows to the task model, with a candidate's components joined as the prompt.
+    """Puts rows to the task model, with a candidate's components as the prompt or its messages.
 
     `metric` is one of `flashevolve.data`'s, and `evaluator` is the user's bare function in its
     place. `originals` has the rows to give that function, where they are not the plain ones.
@@ -85,21 +88,29 @@ class PromptTask:
         `records["*"]` the input, reply and feedback.
         """
         row = getattr(self, split)[index]
-        request = messages("\n\n".join(artifact.values()), row)
-        schema = getattr(self.metric, "schema", None)
         try:
-            reply = await self.ask(ctx, split, index, request, model=model, schema=schema)
+            request = messages(artifact, row)
+        except ConfigError as error:  # the seed was rendered for every row, so an edit did this
+            broken = {"Input": shown_input(row), "Reply": "", "Feedback": f"Not sent: {error}."}
+            return Trace(row=index, score=0.0, records={ANY_COMPONENT: [broken]})
+        settings = {"schema": getattr(self.metric, "schema", None)}
+        if offered := tools.described_by(artifact, tools.tools_of(row)):
+            settings |= {"tools": offered, "extra": row.get("tool_settings")}
+        try:
+            reply = await self.ask(ctx, split, index, request, model=model, **settings)
         except RequestRefused as error:
             unsent = {"Input": shown_input(row), "Reply": "", "Feedback": str(error)}
             return Unscored(row=index, score=None, records={ANY_COMPONENT: [unsent]})
         score, feedback, objectives = await self._verdict(ctx, split, index, reply)
         if reply.finish == "length" and score is not None and score < 1:
             feedback = f"The reply ran out of tokens. {feedback}"
-        answer = without_reasoning(reply.text)
+        answer = without_reasoning(scoring.text_of(reply))
         record = {"Input": shown_input(row), "Reply": answer, "Feedback": feedback}
         if score is None:
             return Unscored(row=index, score=None, records={ANY_COMPONENT: [record]})
         trace = Trace(row=index, score=score, records={ANY_COMPONENT: [record]})
+        if apart := _unused_tools(artifact, row, reply):
+            trace["apart"] = apart
         if objectives:
             trace["objectives"] = dict(objectives)
         if traced and (images := images_of(row)):
@@ -147,10 +158,11 @@ class PromptTask:
     async def _verdict(self, ctx: Context, split: Split, index: int, reply: Reply) -> Verdict:
         if reply.finish == "refusal":
             return Verdict(0.0, f"The request was refused: {_refusal(reply)}")
+        text = scoring.text_of(reply)
         if scoring.is_pure(self.metric) or isinstance(self.metric, Judge):
             row = getattr(self, split)[index]
-            return await scoring.score(ctx, self.metric, row, reply.text, row_name(split, index))
-        return Verdict(*await ctx.call(self._evaluate, split, index, reply.text))
+            return await scoring.score(ctx, self.metric, row, text, row_name(split, index))
+        return Verdict(*await ctx.call(self._evaluate, split, index, text))
 
     def _evaluate(self, split: Split, index: int, text: str) -> Any:
         row = (self.originals[split] if self.originals else getattr(self, split))[index]
@@ -166,18 +178,32 @@ def prompt_task(
     seed: str | Mapping[str, str] = "",
     names: tuple[str, str] = ("trainset", "valset"),
     labelled: bool = True,
+    sends_tools: bool = True,
 ) -> PromptTask:
     """Make a task from a user's rows and metric, or raise `ConfigError` if it could not run.
 
     `seed` is the prompt whose variables the rows must fill. Without `val`, the training rows also
-    validate. Unless `labelled`, the training rows need no answers.
+    validate. Unless `labelled`, the training rows need no answers. An algorithm that writes its own
+    requests, and `sends_tools` in none, cannot have rows that offer them.
     """
-    prompt = seed if isinstance(seed, str) else "\n\n".join(seed.values())
+    seed = {"prompt": seed} if isinstance(seed, str) else seed
     sets = [(names[0], train), *([] if val is None else [(names[1], val)])]
-    rows, metric = inputs.checked(sets, metric, prompt, labelled=labelled)
+    rows, metric = inputs.checked(sets, metric, seed, labelled=labelled)
+    if not sends_tools and any(tools.tools_of(row) for each in rows for row in each):
+        raise ConfigError(
+            "the rows offer tools, which this algorithm cannot send. Use the default search."
+        )
     if inputs.is_ours(metric):
         return PromptTask(train=rows[0], val=rows[-1], metric=metric)
     return PromptTask(train=rows[0], val=rows[-1], evaluator=metric)
+
+
+def _unused_tools(artifact: Artifact, row: Json, reply: Reply) -> list[str]:
+    """Name the components for the tools that a reply neither called nor should have called."""
+    if not (described := list(filter(tools.is_component, artifact))):
+        return []
+    used = [*(call["name"] for call in row.get("calls", ())), *(x.name for x in reply.tool_calls)]
+    return [name for name in described if name not in map(tools.component_of, used)]
 
 
 def _refusal(reply: Reply) -> str:
@@ -205,8 +231,19 @@ def records_of(traces: Sequence[Trace], component: str) -> list[Json]:
     return [
         record
         for trace in sorted(traces, key=lambda trace: trace["score"])
-        for record in trace["records"].get(component) or trace["records"].get(ANY_COMPONENT, [])
+        for record in _records_for(trace, component)
     ]
+
+
+def involves(trace: Trace, component: str) -> bool:
+    """Say whether a run has anything to show a reflection on this component."""
+    return bool(_records_for(trace, component))
+
+
+def _records_for(trace: Trace, component: str) -> list[Json]:
+    if component in trace.get("apart", ()):
+        return []
+    return trace["records"].get(component) or trace["records"].get(ANY_COMPONENT, [])
 
 
 class Task(Protocol):

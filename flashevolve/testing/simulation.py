@@ -238,6 +238,10 @@ class _Faulty:
         self.ignores_max_tokens = getattr(inner, "ignores_max_tokens", False)
         self.default_max_tokens = getattr(inner, "default_max_tokens", None)
 
+    @property
+    def takes_tools(self) -> bool:
+        return getattr(self._inner, "takes_tools", False)
+
     async def complete(self, request: Request) -> Reply:
         if self._world.rng.random() < self._world.faults:
             await trio.lowlevel.checkpoint()

@@ -27,6 +27,10 @@ def right_answers():
         yield row["input"], json.dumps(row["answer"])
     for row in map(json.loads, lines("chat/chats.jsonl")):
         yield row["messages"][-2]["content"], row["messages"][-1]["content"]
+    for row in map(json.loads, lines("jinja/tickets.jsonl")):
+        yield row["ticket"], row["queue"]
+    for row in map(json.loads, lines("tools/requests.jsonl")):
+        yield row["input"], json.dumps(row["answer"])
     for row in csv.DictReader(lines("choice/questions.csv")):
         yield row["Question"], f"The answer is {row['Answer']}."
     yield from csv.reader(lines("ci/cases.csv"))
@@ -43,6 +47,12 @@ def answer(body):
     if "```" in last:
         current = re.search(r"^(`{3,})\w*\n(.*?)\n\1$", last, re.S | re.M)[2]
         return 200, completion(f"````\n{current.removesuffix(LESSON).strip()}\n\n{LESSON}\n````")
+    if "tools" in body:  # it calls a tool rightly once that one's description has the lesson
+        call = json.loads(next(right for asked, right in ANSWERS if asked in last))
+        taught = [x["function"]["name"] for x in body["tools"] if LESSON in str(x)]
+        function = {**call, "name": call["name"] if call["name"] in taught else "track_order"}
+        function["arguments"] = json.dumps(call["arguments"])
+        return 200, completion(None, "tool_calls", tool_calls=[{"function": function}])
     if LESSON not in first["content"] and "urgent:" not in first["content"]:
         return 200, completion("I do not know.")
     return 200, completion(next((right for asked, right in ANSWERS if asked in last), "Gladly!"))
@@ -101,6 +111,26 @@ def test_a_chat_log(run, server):
     assert result["decision"] == "ship" and result["best"].startswith("Read the chat")
     roles = [message["role"] for message in server.requests[0].body["messages"]]
     assert roles == ["system", "user", "assistant", "user"]
+
+
+def test_a_jinja_prompt_with_a_system_and_a_user_message(run, server):
+    [result] = run("jinja")
+    assert result["decision"] == "ship" and result["files"][0] == "runs/jinja/best.yaml"
+    seed, winner = (Path(x).read_text() for x in ("examples/jinja/chat.yaml", result["files"][0]))
+    assert winner.replace(f"\n\n      {LESSON}", "", 1).startswith(
+        seed.partition("  - role: user")[0]
+    )
+    asked = [each.body for each in server.requests if each.body.get("temperature") == 0]
+    assert {tuple(x["role"] for x in body["messages"]) for body in asked} == {("system", "user")}
+    assert "Amara" in str(asked) and "- A-1001: kettle" in str(asked) and "{%" not in str(asked)
+
+
+def test_tool_calls(run, server):
+    [result] = run("tools")
+    assert (result["decision"], result["held_out"]["best_score"]) == ("ship", 1)
+    seed, winner = (Path(x).read_text() for x in ("examples/tools/tools.json", result["files"][1]))
+    assert LESSON in winner and winner.replace(f"\\n\\n{LESSON}", "") == seed
+    assert server.requests[0].body["tools"] == json.loads(seed)
 
 
 def test_a_gate_for_ci(run):

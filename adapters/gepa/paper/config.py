@@ -12,6 +12,8 @@ from flashevolve.log.serialization import USER_CODE
 from flashevolve.policies import EarlyStop, Full, Reflective, Reordering, Speculation
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact
+from flashevolve.rows.row import turns_in
+from flashevolve.rows.templates import is_jinja
 from flashevolve.tasks.guards import KEPT_PASSAGE, broken_template, too_long
 from flashevolve.tasks.task import AdapterTask, Task
 from flashevolve.workflow import Workflow
@@ -97,9 +99,10 @@ class Config(Workflow):
         return "".join(f"{line}\n\n" for line in lines)
 
     def objection(self, child: Artifact) -> str | None:
-        """Say why a candidate is refused: it changes a passage to keep, or it is too long."""
+        """Say why a candidate is refused: it breaks a template or kept text, or is too long."""
         for name, seed in self.seed.items():
-            if KEPT_PASSAGE.search(seed) and (reason := broken_template(seed, child[name])):
+            is_guarded = KEPT_PASSAGE.search(seed) or is_jinja(seed) or turns_in({name: seed})
+            if is_guarded and (reason := broken_template(seed, child[name], name)):
                 return reason
         return too_long("\n\n".join(child.values()), self.max_prompt_tokens)
 
