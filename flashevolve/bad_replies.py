@@ -42,7 +42,7 @@ def cause_of(call: ev.Effect | None) -> ev.BadReplyCause | None:
         return _REFUSALS.get(failure.cause, "refused") if failure and refused else None
     if reply.finish == "stop":
         cause: ev.BadReplyCause = "empty"
-        if reply.text and not reply.text.isspace():
+        if reply.tool_calls or (reply.text and not reply.text.isspace()):
             return None
     elif reply.finish == "length":
         cause = "cut_off"
@@ -54,7 +54,9 @@ def cause_of(call: ev.Effect | None) -> ev.BadReplyCause | None:
 def lacks_answer(call: ev.ModelCalled) -> bool:
     """Say whether a call gave no text to work with, not even text that was cut off."""
     reply = call.reply
-    return not reply or reply.finish == "refusal" or not without_reasoning(reply.text).strip()
+    if not reply or reply.finish == "refusal":
+        return True
+    return not (reply.tool_calls or without_reasoning(reply.text).strip())
 
 
 def first_if_all(

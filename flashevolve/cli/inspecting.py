@@ -36,6 +36,7 @@ from flashevolve.history.result_format import ResultFormat, is_passing, is_unsco
 from flashevolve.history.stories import Entry, Story, is_listed, stories
 from flashevolve.ledger.state import begun, result_of
 from flashevolve.log.files import LOG_NAME, File, NotSaved, save
+from flashevolve.metrics.scoring import text_of
 from flashevolve.pool import Artifact, Member, Pool
 from flashevolve.report import exports
 from flashevolve.report.page import HEADER, page
@@ -199,7 +200,7 @@ def _call_lines(call: ev.Call) -> Iterator[str]:
             speaker = message.get("role") or message.get("type")
             yield f"  {speaker}:\n{indented(content_text(content))}"
         if call.reply:
-            yield f"  reply ({call.reply.finish}):\n{indented(call.reply.text or call.reply.note)}"
+            yield f"  reply ({call.reply.finish}):\n{indented(text_of(call.reply) or call.reply.note)}"
     elif isinstance(call, ev.CodeCalled):
         yield f"  given: {json.dumps(call.request, ensure_ascii=False)}"
         yield f"  returned: {json.dumps(call.value, ensure_ascii=False)}"

@@ -18,6 +18,7 @@ from flashevolve.history.result_format import ResultFormat, is_passing
 from flashevolve.history.stories import Story, stories
 from flashevolve.ledger.state import SEED_ITEM, State, begun, fold, result_of
 from flashevolve.log.files import Folder
+from flashevolve.metrics.scoring import text_of
 from flashevolve.pool import Member
 from flashevolve.report.summary import RunSummary
 from flashevolve.result import Result
@@ -281,7 +282,7 @@ class RunRecord:
             for call in calls:
                 if isinstance(call, ev.ModelCalled) and call.reply and call.request["messages"]:
                     asked = _as_text(call.request["messages"][-1].get("content"))
-                    replies[serial, asked].add(call.reply.text)
+                    replies[serial, asked].add(str(text_of(call.reply)))
         return replies
 
 

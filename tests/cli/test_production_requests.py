@@ -174,7 +174,7 @@ def test_a_winner_goes_back_into_its_file(run, server, name, search):
     assert first["held_out"]["best_score"] == 1
     best = Path(first["files"][0])
     assert best.suffix == Path(name).suffix and LESSON.encode() in best.read_bytes()
-    assert re.sub(rb"(\\n|\r\n *)Look: it's #1\.", b"", best.read_bytes()) in (
+    assert re.sub(rb"(\\n|\r\n *)+Look: it's #1\.", b"", best.read_bytes()) in (
         seed, seed.replace(b"| #", b"|- #"), seed.replace(b'queue.\\n"', b'queue."')
     )  # fmt: skip
     run("replay run")

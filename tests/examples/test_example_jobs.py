@@ -50,7 +50,7 @@ def answer(body):
     if "tools" in body:  # it calls a tool rightly once that one's description has the lesson
         call = json.loads(next(right for asked, right in ANSWERS if asked in last))
         taught = [x["function"]["name"] for x in body["tools"] if LESSON in str(x)]
-        function = {**call, "name": call["name"] if call["name"] in taught else "track_order"}
+        function = {**call, "name": call["name"] if call["name"] in taught else "look_around"}
         function["arguments"] = json.dumps(call["arguments"])
         return 200, completion(None, "tool_calls", tool_calls=[{"function": function}])
     if LESSON not in first["content"] and "urgent:" not in first["content"]:

@@ -65,7 +65,9 @@ class AdjustingBackend(abc.ABC):
             if adjustment is None or adjustment in made:
                 raise self._error(sent, outcome)
             made.add(adjustment)
-        if outcome.tool_calls and not request.tools:  # to a tool in the extra fields
+        if outcome.tool_calls and request.tools:
+            outcome = attrs.evolve(outcome, note="")
+        elif outcome.tool_calls:  # of a tool in the extra fields, where text was wanted
             outcome = attrs.evolve(outcome, tool_calls=())
         if not made:
             return outcome
