@@ -183,7 +183,9 @@ def _places(name: str, source: str) -> dict[str, _Place]:
         return {}
     is_json = not _is_yaml(name)
     # JSON is YAML once its tabs and rare characters are blanked, which moves nothing.
-    root = yaml.compose(re.sub(r"[^\n -~]", " ", source) if is_json else source, yaml.SafeLoader)
+    root: Json = yaml.compose(
+        re.sub(r"[^\n -~]", " ", source) if is_json else source, yaml.SafeLoader
+    )
 
     def place(text: str, node: yaml.Node) -> _Place:
         span = node.start_mark.index, node.end_mark.index
@@ -217,7 +219,7 @@ def _places(name: str, source: str) -> dict[str, _Place]:
     return places
 
 
-def _child(node: yaml.Node, key: str) -> Json:
+def _child(node: Json, key: str) -> Json:
     return {name.value: value for name, value in node.value}.get(key)
 
 

@@ -92,9 +92,8 @@ def template_of(text: str) -> Template:
     names = list(tree.find_all(nodes.Name))
     # One that is set only in a branch looks undeclared. Where it is missing, rendering says so.
     optional = {each.name for each in names if each.ctx != "load"}
-    uses = (x for x in tree.find_all((nodes.Filter, nodes.Test)) if isinstance(x, nodes.Expr))
-    fallbacks = ("default", "d", "defined", "undefined")
-    optional |= _names(x.node for x in uses if x.name in fallbacks)  # type: ignore[attr-defined]
+    uses = tree.find_all((nodes.Filter, nodes.Test))
+    optional |= _names(x.node for x in uses if x.name in ("default", "d", "defined", "undefined"))
     conditions = _names(x.test for x in tree.find_all(nodes.If))
     conditions |= _names(x.test for x in tree.find_all(nodes.CondExpr))
     for operator in tree.find_all((nodes.And, nodes.Or, nodes.Not)):

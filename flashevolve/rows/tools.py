@@ -151,7 +151,7 @@ def read_calls(place: str, cell: object, tools: Sequence[Json]) -> list[Json]:
     offered = names_of(tools)
     if _sendable(cell).strip() in offered:
         return [{"name": _sendable(cell).strip()}]
-    calls = []
+    calls: list[Json] = []
     for each in _listed(cell):
         match list(each.items()) if isinstance(each, dict) else None:
             case [(name, dict(accepted))] if _sendable(name) in offered:
