@@ -33,6 +33,7 @@ nav:
       - reference/output.md
       - reference/log.md
       - reference/data.md
+      - reference/prompts.md
       - reference/models.md
       - reference/gepa.md
       - reference/ace.md

@@ -28,6 +28,7 @@ from flashevolve.values import Json, plain
 _ROLES = ("system", "developer", "user", "assistant")
 _FRONT_MATTER = re.compile(r"\A---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _SPEAKS_OF_ROLES = re.compile(r"""(^|[-{\[,])\s*["']?(role|system)["']?\s*[:,]""", re.M | re.I)
+_SPEAKS_OF_TOOLS = re.compile(r"""(parameters|input_?schema)["']?\s*:""", re.I)
 _NOT_IN_PROMPTY = re.compile(
     r"^[ \t#]*+(\{\{[^{}\n]*role[^{}\n]*\}\}|(function|tools?)|\w+\[.*\]):[ \t]*$|!\[.*\]\(.+\)",
     re.MULTILINE,
@@ -213,8 +214,8 @@ def _places(name: str, source: str) -> dict[str, _Place]:
         listed, nodes = lists["tools"]
         for tool, node in zip(tools.read_tools(name, listed), nodes.value, strict=True):
             function = tool["function"]
-            if found := _child(_child(node, "function") or node, "description"):
-                text = as_text(function.get("description"))
+            found = _child(_child(node, "function") or node, "description")
+            if found and (text := as_text(function.get("description"))):
                 places[tools.component_of(function["name"])] = place(text, found)
     return places
 
@@ -233,7 +234,8 @@ def _loaded(name: str, source: str) -> Json:
         document = yaml.safe_load(source) if _is_yaml(name) else json.loads(source)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         is_meant = _is_yaml(name) or name.lower().endswith(".json")
-        if name.lower().endswith(".prompty") or (is_meant and _SPEAKS_OF_ROLES.search(source)):
+        is_meant &= bool(_SPEAKS_OF_ROLES.search(source) or _SPEAKS_OF_TOOLS.search(source))
+        if is_meant or name.lower().endswith(".prompty"):
             kind = "YAML" if _is_yaml(name) else "JSON"
             raise ConfigError(
                 f"{name} is not valid {kind}: {' '.join(str(error).split())}"

@@ -189,7 +189,10 @@ def prompt_task(
     seed = {"prompt": seed} if isinstance(seed, str) else seed
     sets = [(names[0], train), *([] if val is None else [(names[1], val)])]
     rows, metric = inputs.checked(sets, metric, seed, labelled=labelled)
-    if not sends_tools and any(tools.tools_of(row) for each in rows for row in each):
+    has_tools = any(tools.tools_of(row) for each in rows for row in each)
+    if val is not None and not has_tools and (names_a_tool := [*filter(tools.is_component, seed)]):
+        raise ConfigError(f"{names_a_tool[0]} would describe a tool, and no row offers any")
+    if has_tools and not sends_tools:
         raise ConfigError(
             "the rows offer tools, which this algorithm cannot send. Use the default search."
         )

@@ -279,6 +279,19 @@ def test_tools_are_never_dropped_in_silence(run):
         evaluate([row], "Help.", str)
     with pytest.raises(RunFailed, match="cannot be sent tools"):
         evaluate([row], "Help.", lambda messages: "No.", tools=TOOLS)
+    write("r.jsonl", [{**row, "tools": TOOLS}])
+    assert "cannot be sent tools" in run("eval r.jsonl --model local/a/b", status=2)["error"]
+    Path("tools.json").write_text(json.dumps(TOOLS)[:-1])
+    assert "not valid JSON" in run("eval r.jsonl --tools tools.json", status=2)["error"]
+
+
+def test_ace_renders_a_template_and_a_harness_refuses_one(run):
+    write("r.jsonl", [{"vip": True, "input": f"Q{n}", "answer": "ab"[n % 2]} for n in range(12)])
+    Path("p.j2").write_text("{% if vip %}Be kind.{% else %}Be brief.{% endif %}")
+    line = "optimize r.jsonl --prompt-file p.j2 --model openai/m --dry-run --algorithm"
+    request = str(run(f"{line} ace")["request"])
+    assert "Be kind." in request and "Be brief." not in request
+    assert "Jinja" in run(f"{line} meta-harness", status=2)["error"]
 
 
 def test_messages_are_a_seed_in_python():
