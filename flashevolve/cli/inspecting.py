@@ -200,7 +200,8 @@ def _call_lines(call: ev.Call) -> Iterator[str]:
             speaker = message.get("role") or message.get("type")
             yield f"  {speaker}:\n{indented(content_text(content))}"
         if call.reply:
-            yield f"  reply ({call.reply.finish}):\n{indented(text_of(call.reply) or call.reply.note)}"
+            said = text_of(call.reply) or call.reply.note
+            yield f"  reply ({call.reply.finish}):\n{indented(said)}"
     elif isinstance(call, ev.CodeCalled):
         yield f"  given: {json.dumps(call.request, ensure_ascii=False)}"
         yield f"  returned: {json.dumps(call.value, ensure_ascii=False)}"
