@@ -21,6 +21,7 @@ from flashevolve.rows.answers import (
     Reading,
     choose_reading,
     count_words,
+    label_key,
     option_columns,
     read_options,
 )
@@ -63,14 +64,10 @@ _ASSERTION_NAME = re.compile(r"__expected\d*|assert", re.IGNORECASE)
 _IGNORED_PROMPTFOO_NAME = re.compile(r"__(prefix|suffix|threshold|providerOutput|config.*)", re.I)
 _SYSTEM_NAME = re.compile("system ?(prompt|message|instruction)")
 _SETTING_NAME = re.compile("temperature|top p|stop( sequences)?|response format|generationconfig")
-_LOG_NAME = re.compile(
-    "meta(data.*)?|usage|scores|tags|error|model|method|url|drafts|predictions|(top|max) .*|stream"
-)
-# These say why an answer is right, so they are no part of the question.
-_REMARK_NAME = re.compile(
-    "(explanation|rationale|reasoning|solution|note)s?|rejected|non preferred.*"
-)
-_TRACE_ID_NAME = re.compile("(trace|span|dataset|custom) ?id|dataset ?name")
+_LOG_NAME = re.compile("meta(data.*)?|usage|scores|tags|error|model|method|url|max tokens|stream")
+# These say why an answer is right, or what else was replied, so they are no part of the question.
+_REMARK_NAME = re.compile("(explanation|rationale|reasoning|solution|note)s?|meta(data.*)?")
+_TRACE_ID_NAME = re.compile("(trace|span|dataset|inner) ?id|datasetname")
 # An export also holds steps that are no model calls, and items that were withdrawn.
 _WANTED_KINDS = {
     "type": "GENERATION",
@@ -139,22 +136,31 @@ def opened(table: Table, names: Iterable[str]) -> Table:
     table = _model_calls(table)
     for column in table.columns:
         if REQUEST_NAME.fullmatch(name_key(column)):
-            table = _with_fields(table, column)
+            table = _with_columns(table, _fields_of(table, column))
     for column in filter(is_answer_name, table.columns if _request_fields(table.columns) else ()):
-        fields = _fields_of(table, column)
+        fields = (
+            {} if _mostly(table, column, lambda x: bool(reply_in(x))) else _fields_of(table, column)
+        )
         # LangSmith wraps every answer in an object. One with several fields may well be JSON.
-        if len(fields) == 1 or (column == "outputs" and any(map(is_answer_name, fields))):
-            table = _with_fields(table, column)
+        named = any(is_answer_name(path.rpartition(".")[2]) for path in fields)
+        if len(fields) == 1 or (column == "outputs" and named):
+            table = _with_columns(table, fields)
     for name in names:
         first, *steps = steps_of(name)
         if steps and not columns_named(table, name) and columns_named(table, first):
-            table = _with_path(table, name, find_column(table, first), steps)
+            column = find_column(table, first)
+            cells = [value_at(record.cells.get(column), steps) for record in table.records]
+            table = _with_columns(table, {name: cells} if set(map(as_text, cells)) != {""} else {})
     return table
 
 
 def _model_calls(table: Table) -> Table:
     for path, kind in _WANTED_KINDS.items() if named_like(_TRACE_ID_NAME, table.columns) else ():
-        kept = [x for x in table.records if value_at(x.cells, path.split(".")) == kind]
+        kept = [
+            x
+            for x in table.records
+            if label_key(as_text(value_at(x.cells, steps_of(path)))) == kind.lower()
+        ]
         if 0 < len(kept) < len(table.records):
             warning = (
                 f"{table.source}: left out {len(table.records) - len(kept):,} of "
@@ -164,34 +170,37 @@ def _model_calls(table: Table) -> Table:
     return table
 
 
-def _fields_of(table: Table, column: str) -> list[str]:
-    if not _mostly(table, column, lambda cell: _is_an_object(cell) and not reply_in(cell)):
-        return []
-    cells = (as_structure(record.cells.get(column)) for record in table.records)
-    return list(dict.fromkeys(str(k) for cell in cells if isinstance(cell, dict) for k in cell))
+def _fields_of(table: Table, column: str) -> dict[str, list[object]]:
+    """Return the cells of each field of a column's objects by its path, through inner envelopes."""
+    if not _mostly(table, column, _is_an_object):
+        return {}
+    cells = [as_structure(record.cells.get(column)) for record in table.records]
+    keys = dict.fromkeys(key for cell in cells if isinstance(cell, dict) for key in cell)
+    if _mostly(table, column, lambda cell: is_chat([as_structure(cell)])):  # a lone turn
+        return {f"{column}.turn": [[cell] for cell in cells]}
+    check_shape(table.source, len(cells), len(table.columns) + len(keys))
+    fields: dict[str, list[object]] = {}
+    for key in keys:
+        # Where the objects have one field, a row may well give its value alone.
+        values = [
+            x.get(key) if isinstance(x, dict) else None if keys.keys() - {key} else x for x in cells
+        ]
+        if key == "args":  # as Langfuse logs a function's one argument
+            values = [value_at(x, ["0"]) if _is_a_list_of_one(x) else x for x in values]
+        fields[path := f"{column}.{key}"] = values
+        if REQUEST_NAME.fullmatch(name_key(str(key))):
+            fields |= _fields_of(_with_columns(table, {path: values}), path)
+    return fields
 
 
-def _with_fields(table: Table, column: str) -> Table:
-    fields = _fields_of(table, column)
-    check_shape(table.source, len(table.records), len(table.columns) + len(fields))
-    for field in fields:
-        table = _with_path(table, path := f"{column}.{field}", column, [field])
-        if REQUEST_NAME.fullmatch(name_key(field)):
-            table = _with_fields(table, path)
-        # LangChain logs a batch of one conversation, and Langfuse a function's one argument.
-        is_boxed = field == "args" or (field == "messages" and not _mostly(table, path, is_chat))
-        if is_boxed and _mostly(table, path, _is_a_list_of_one):
-            table = _with_path(table, f"{path}.0", path, ["0"])
-    return table
-
-
-def _with_path(table: Table, path: str, column: str, steps: Sequence[str]) -> Table:
-    values = [value_at(record.cells.get(column), steps) for record in table.records]
-    if path in table.columns or all(value is None for value in values):
+def _with_columns(table: Table, columns: dict[str, list[object]]) -> Table:
+    if not (new := {name: cells for name, cells in columns.items() if name not in table.columns}):
         return table
-    pairs = zip(table.records, values, strict=True)
-    records = [Record(record.position, {**record.cells, path: value}) for record, value in pairs]
-    return attrs.evolve(table, columns=(*table.columns, path), records=records)
+    records = [
+        Record(record.position, record.cells | {name: cells[n] for name, cells in new.items()})
+        for n, record in enumerate(table.records)
+    ]
+    return attrs.evolve(table, columns=(*table.columns, *new), records=records)
 
 
 def choose_layout(table: Table, wanted: Wanted, images: ImageReader) -> Layout:
@@ -199,6 +208,7 @@ def choose_layout(table: Table, wanted: Wanted, images: ImageReader) -> Layout:
     named = tuple(dict.fromkeys(find_column(table, name) for name in wanted.inputs))
     answer = wanted.answer and find_column(table, wanted.answer)
     chat = _chat_column(table, named, answer)
+    named = tuple(chat if is_inside(chat, name) else name for name in named)
     layout = Layout(
         chat="" if _is_variable(chat, wanted.prompt) and wanted.is_whole else chat,
         prompt=wanted.prompt,
@@ -253,7 +263,9 @@ def _with_text_columns(
     free = _free_columns(table, wanted, {*taken, *inputs})
     answer = _answer_column(table, wanted, layout, free, has_input=bool(named or layout.sent))
     for name in (*named, *layout.variables.values()):
-        if name != layout.chat and (answer == name or is_inside(answer, name)):
+        if name != layout.chat and (
+            answer == name or is_inside(answer, name) or is_inside(name, answer)
+        ):
             raise ConfigError(f"{name!r} is both an input and the answer. Name two columns.")
     free = [name for name in free if name != answer and not is_inside(name, answer)]
     if not (named or layout.chat or (wanted.is_whole and layout.variables)):
@@ -276,25 +288,31 @@ def _free_columns(table: Table, wanted: Wanted, taken: set[str]) -> list[str]:
     ]
     empty = (None, "", [], {})
     filled = [x for x in free if any(each.cells.get(x) not in empty for each in table.records)]
-    return (
-        filled
-        if named_like_answers(filled)
-        else [*dict.fromkeys(filled + named_like_answers(free))]
-    )
+    # An empty column yields only to another with a usual name, as `expected` does to `output`.
+    for usual in (named_like_answers, named_like_inputs):
+        filled += [] if usual(filled) else usual(free)
+    return filled
 
 
 def _cautions(table: Table, wanted: Wanted, layout: Layout, unused: list[str]) -> Iterator[str]:
     """Yield what the user should know of the columns with no role, or ask about them."""
     for name in filter(_IGNORED_PROMPTFOO_NAME.fullmatch, table.columns):
         yield f"{table.source}: promptfoo's column {name} is not used."
-    settings = named_like(_SETTING_NAME, unused) if layout.chat or _is_a_request(unused) else []
+    settings = (
+        named_like(_SETTING_NAME, unused) if layout.chat or _is_a_request(table.columns) else []
+    )
     if settings:
         yield (
             f"{table.source}: the rows' {listing(settings)} will not be sent. To match production, "
             "give --temperature, --schema or --extra-body."
         )
     used = {column for name in wanted.others for column in columns_named(table, name)}
-    unused = [x for x in unused if x not in {*used, *settings, *named_like(_LOG_NAME, [x])}]
+    unused = [x for x in unused if x not in {*used, *settings}]
+    # A tracing service's own columns are no news, unless they hold sentences.
+    is_export = bool(named_like(_TRACE_ID_NAME, table.columns) or _request_fields([layout.chat]))
+    own = [x for x in unused if is_export and not (_request_fields([x]) or named_like_inputs([x]))]
+    prose = [x for x in unused if _mostly(table, x, _is_prose)]
+    unused = [x for x in unused if x in prose or not (x in own or named_like(_LOG_NAME, [x]))]
     if unused and wanted.answer is None and not (layout.answer or layout.assertions):
         yield (
             f"{table.source}: replies are scored with no answer to compare them with. If one of "
@@ -302,13 +320,17 @@ def _cautions(table: Table, wanted: Wanted, layout: Layout, unused: list[str]) -
         )
     if wanted.inputs:
         return
-    outranked = [x for x in unused if x not in named_like_answers([x, layout.answer])]
-    unsent = [x for x in unused if not (is_produced_name(x) and x in outranked)]
-    unsent = [x for x in unsent if not _is_repeated(table, x, layout.required)]
-    if named_like(_TRACE_ID_NAME, table.columns):  # the rest is the tracing service's own
-        unsent = [x for x in unsent if _request_fields([x]) or named_like_inputs([x])]
-    remarks = named_like(_REMARK_NAME, unsent)
-    if prose := [x for x in unsent if x not in remarks and _mostly(table, x, _is_prose)]:
+    replies = [
+        x for x in unused if is_produced_name(x) and x not in named_like_answers([x, layout.answer])
+    ]
+    replies += [x for x in unused if _mostly(table, x, _is_only_a_reply)]
+    unsent = [
+        x
+        for x in unused
+        if not (x in replies or (x in prose and _is_repeated(table, x, layout.required)))
+    ]
+    remarks = {*own, *named_like(_REMARK_NAME, unsent)}
+    if prose := [x for x in unsent if x in prose and x not in remarks]:
         sent = layout.sent or tuple(layout.variables.values())
         raise ConfigError(
             f"{table.source}: cannot tell whether the model needs {listing(map(excerpt, prose))}. "
@@ -332,7 +354,7 @@ def _is_repeated(table: Table, column: str, others: Sequence[str]) -> bool:
         known = "\n".join(text for name in others for text in _texts(record.cells.get(name)))
         if not all(text in known for text in _texts(record.cells.get(column))):
             return False
-    return _mostly(table, column, _is_prose)
+    return True
 
 
 def _is_prose(cell: object) -> bool:
@@ -353,7 +375,8 @@ def _request_fields(columns: Iterable[str]) -> list[str]:
 
 def _is_a_request(columns: Iterable[str]) -> bool:
     """Say whether the columns are those of a call to a provider, which has a model and settings."""
-    return any(name_key(field_name(name)) == "model" for name in columns)
+    names = {name_key(field_name(name)) for name in columns}
+    return "model" in names and not names.isdisjoint({"input", "prompt"})
 
 
 def _answer_column(
@@ -384,29 +407,26 @@ def _answer_column(
 def _guessed_inputs(table: Table, layout: Layout, free: Sequence[str]) -> tuple[str, ...]:
     """Guess the input column. Beside variables or images, a row may well have none."""
     fields = _request_fields(candidates(free))
-    if fields and not layout.variables and _are_all_inputs(fields, free):
+    # An envelope is sent whole, unless it also holds settings or the answer.
+    is_mixed = _is_a_request(fields) or any(is_answer_name(field_name(x)) for x in fields)
+    if (
+        fields
+        and not (layout.variables or is_mixed)
+        and set(named_like_inputs(free)) <= set(fields)
+    ):
         return tuple(fields)
     if usual := named_like_inputs(free):
         if belong_together(usual):
             return tuple(find_column(table, name) for name in usual)
         return (only(table, "input", usual),)
     if not (layout.variables or layout.images):
-        return (
-            only(table, "input", [x for x in candidates(free) if not x.lower().startswith("meta")]),
-        )
+        rest = [name for name in candidates(free) if not name.lower().startswith("meta")]
+        return (only(table, "input", rest),)
     if not layout.variables or named_like_inputs(list(layout.variables.values())):
         return ()
     filled = sum(_usual_words(table, name) for name in set(layout.variables.values()))
     longer = [name for name in candidates(free) if _usual_words(table, name) > filled]
     return (longer[0],) if len(longer) == 1 else ()
-
-
-def _are_all_inputs(fields: Sequence[str], free: Sequence[str]) -> bool:
-    """Say whether an envelope holds just what the model is given, and no settings or answers."""
-    names = {name_key(field_name(field)) for field in fields}
-    is_a_call = "model" in names and not names.isdisjoint({"input", "prompt"})
-    beside = set(named_like_inputs(free)) - set(fields)
-    return not (is_a_call or beside or any(map(is_answer_name, names)))
 
 
 def _variable_columns(table: Table, wanted: Wanted, layout: Layout) -> dict[str, str]:
@@ -484,7 +504,8 @@ def _as_plain_text(name: str) -> str:
 
 
 def _chat_column(table: Table, named: Sequence[str], answer: str | None) -> str:
-    chats = [name for name in named or table.columns if _mostly(table, name, is_chat)]
+    inner = [x for x in table.columns if any(is_inside(x, name) for name in named)]
+    chats = [name for name in [*named, *inner] or table.columns if _mostly(table, name, is_chat)]
     chats = [name for name in chats if named or not _mostly(table, name, _is_only_a_reply)]
     if len(chats) > 1:
         others = [name for name in chats if name != answer and not named_like_answers([name])]

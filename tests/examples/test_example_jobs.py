@@ -31,6 +31,9 @@ def right_answers():
         yield row["ticket"], row["queue"]
     for row in map(json.loads, lines("tools/requests.jsonl")):
         yield row["input"], json.dumps(row["answer"])
+    for row in map(json.loads, lines("traces/observations.jsonl")):
+        if row["type"] == "GENERATION":
+            yield row["input"][-1]["content"], row["output"]["content"]
     for row in csv.DictReader(lines("choice/questions.csv")):
         yield row["Question"], f"The answer is {row['Answer']}."
     yield from csv.reader(lines("ci/cases.csv"))
@@ -131,6 +134,14 @@ def test_tool_calls(run, server):
     seed, winner = (Path(x).read_text() for x in ("examples/tools/tools.json", result["files"][1]))
     assert LESSON in winner and winner.replace(f"\\n\\n{LESSON}", "") == seed
     assert server.requests[0].body["tools"] == json.loads(seed)
+
+
+def test_exported_traces(run, server):
+    result, scored = run("traces")
+    assert result["decision"] == "ship" and result["best"].startswith("Route the support ticket.")
+    assert scored["mean"] == 1
+    system, user = server.requests[0].body["messages"]
+    assert system["content"].endswith("account or sales.") and user["content"] in dict(ANSWERS)
 
 
 def test_a_gate_for_ci(run):

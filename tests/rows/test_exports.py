@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from flashevolve.adapters.evolve.agent.api import with_records
 from flashevolve.data import choose_metric, load
 from flashevolve.errors import ConfigError
 from flashevolve.rows.row import messages
@@ -87,6 +88,7 @@ DATA_SETS = {
     },
     "turn": {"question": ASKED, "answer": REPLY},
     "sharegpt turn": {"question": ASKED, "answer": {"from": "gpt", "value": "billing"}},
+    "lone turns": {"input": USER, "output": REPLY},
     "parts": {"question": ASKED, "answer": TEXT},
     "completion": {
         "prompt": ASKED, "response": {"choices": [{"text": "billing", "finish_reason": "stop"}]},
@@ -169,7 +171,7 @@ def test_an_export_needs_no_flag(row, seed, name):
     "row", [DATA_SETS["langsmith"], DATA_SETS["braintrust log"], LOGS["gemini"]]
 )
 def test_python_takes_the_same_rows(row):
-    [[made]], metric = checked([("trainset", [row])], None, "", labelled=True)
+    [[made]], metric = checked([("trainset", [row])], None, {"prompt": ""}, labelled=True)
     assert (made["input"], metric(made, "billing")[0], metric(made, "sales")[0]) == (ASKED, 1, 0)
 
 
@@ -192,7 +194,9 @@ def test_paths_name_inputs_answers_variables_and_groups():
 
 def test_python_fills_a_variable_from_a_path():
     row = {"input": "Hi", "answer": "Hello", "user": {"name": "Ann"}}
-    [[made]], _ = checked([("trainset", [row])], None, "Greet {user.name}.", labelled=True)
+    [[made]], _ = checked(
+        [("trainset", [row])], None, {"prompt": "Greet {user.name}."}, labelled=True
+    )
     assert messages("Greet {user.name}.", made)[0]["content"] == "Greet Ann."
 
 
@@ -215,6 +219,33 @@ def test_an_answer_of_several_fields_or_with_a_schema_stays_json():
         read(row)
 
 
+def test_a_named_envelope_gives_its_turns():
+    row = LOGS["nested body"]
+    assert read(row, inputs=["request"]).val == read(row).val
+
+
+def test_a_row_may_give_a_lone_field_by_itself():
+    rows = {"input": {"q": "a"}, "expected": {"label": "b"}}, {"input": "c", "expected": "d"}
+    dataset = read(rows[0], *rows)
+    assert [(row["input"], row["answer"]) for row in dataset.val[1:]] == [("a", "b"), ("c", "d")]
+
+
+def test_a_logged_call_of_a_tool_keeps_its_tools():
+    tool = {"type": "function", "function": {"name": "refund", "parameters": {"type": "object"}}}
+    call = {"id": "c", "type": "function", "function": {"name": "refund", "arguments": "{}"}}
+    reply = {"choices": [{"message": {"role": "assistant", "tool_calls": [call]}}]}
+    dataset = read({"request": CALL | {"tools": [tool]}, "response": reply})
+    assert choose_metric(None, dataset)[0] == "calls"
+    assert all("refund" in str(dataset.val[0][key]) for key in ("tools", "calls"))
+
+
+def test_a_jinja_prompt_takes_the_fields_of_an_export():
+    prompt = "{% if vip %}Hurry: {% endif %}{{ ticket }}"
+    row = {"inputs": {"ticket": ASKED, "vip": True}, "outputs": {"queue": "billing"}}
+    [made] = read(row, prompt=prompt).val
+    assert messages(prompt, made) == [{"role": "user", "content": f"Hurry: {ASKED}"}]
+
+
 def test_a_batch_of_requests_has_no_answers():
     row = {"custom_id": "r", "method": "POST", "url": "/v1", "body": CALL | {"temperature": 0}}
     with pytest.raises(ConfigError, match="need --metric judge"):
@@ -226,7 +257,7 @@ def test_a_batch_of_requests_has_no_answers():
 
 
 def test_other_steps_and_failed_calls_are_left_out_with_a_warning():
-    call = LOGS["langfuse"]
+    call = LOGS["langfuse"] | {"name": "route"}
     step = call | {"type": "SPAN", "input": {"query": "x"}, "output": "3 documents"}
     failed = call | {"output": {"error": {"message": "Slow down.", "type": "rate_limit"}}}
     dataset = read(step, step, step, call, failed)
@@ -250,6 +281,11 @@ def test_a_guess_never_leaves_out_sentences(story):
     with pytest.raises(ConfigError, match="To send it, give --input Body --input Question"):
         read(row)
     assert read(row, inputs=["Question"]).warnings == ()
+
+
+def test_sentences_are_not_taken_for_bookkeeping_by_their_name():
+    with pytest.raises(ConfigError, match="whether the model needs 'error'"):
+        read({"text": "It fails.", "error": "No such file or directory", "label": "bug"})
 
 
 def test_a_short_column_or_a_worked_solution_is_left_out_with_a_warning():
@@ -298,3 +334,18 @@ def test_promptfoo_values_are_loaded_from_the_data_folder_only():
     assert (made["input"], metric(made, "In Paris.")[0], metric(made, "Rome")[0]) == ("Paris", 1, 0)
     with pytest.raises(ConfigError, match="under the data's folder"):
         read(row | {"q": "file://../secret.txt"}, name="data/a.csv")
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        (DATA_SETS["langsmith"], {}),
+        (DATA_SETS["openai evals"], {}),
+        (DATA_SETS["label studio"], {}),
+        ({"t": {"de": ASKED, "en": "billing"}}, {"inputs": ["t.de"], "answer": "t.en"}),
+        ({"body": {"messages": [USER, REPLY]}}, {}),
+    ],
+)
+def test_an_agent_is_not_handed_an_answer_that_is_inside_an_object(row, columns):
+    [task] = with_records(read(row, **columns), ["data.jsonl"]).val
+    assert ASKED in str(task["stdin"]) and "billing" not in str(task["stdin"])
