@@ -1,24 +1,21 @@
 """Provides `litellm/` and the prefixes such as `gemini/`, and reads settings in LiteLLM's form.
 
 LiteLLM's blocking calls cannot be cancelled, so a request that a run gave up would go on being
-served and billed. Its asyncio calls are used instead, on a loop in a thread.
+served and billed. Its asyncio calls are used instead, on a loop that no user's code can block.
 """
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import copy
-import functools
 import importlib
 import importlib.util
 import json
 import os
 import re
-import threading
 import warnings
 import zlib
-from collections.abc import Coroutine, Mapping, Set
+from collections.abc import Mapping, Set
 from typing import Any
 
 import attrs
@@ -51,10 +48,10 @@ from flashevolve.errors import (
 )
 from flashevolve.models.failures import Failure, classify
 from flashevolve.models.model import Model, body_fields, merged, secrets_in
+from flashevolve.usercode.executor import from_future, on_loop
 
 # LiteLLM would otherwise download these tables from GitHub.
 _USE_BUNDLED = ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS")
-_starting = threading.Lock()
 
 
 def import_litellm() -> Any:
@@ -64,32 +61,6 @@ def import_litellm() -> Any:
     litellm: Any = importlib.import_module("litellm")
     litellm.suppress_debug_info = True  # it prints advice on stdout with every error
     return litellm
-
-
-async def in_asyncio(call: Coroutine[Any, Any, Any]) -> Any:
-    """Await an asyncio coroutine from trio. Cancelling this cancels it."""
-    done, token = trio.Event(), trio.lowlevel.current_trio_token()
-
-    def wake(_: object) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            token.run_sync_soon(done.set)
-
-    with _starting:
-        future = asyncio.run_coroutine_threadsafe(call, _loop(os.getpid()))
-    future.add_done_callback(wake)
-    try:
-        await done.wait()
-    finally:
-        future.cancel()
-    return future.result()
-
-
-@functools.cache
-def _loop(process: int) -> asyncio.AbstractEventLoop:
-    """Return the process's one loop, to which LiteLLM's cached connections belong."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="litellm", daemon=True).start()
-    return loop
 
 
 _INSTALL = 'pip install "flashevolve[litellm]"'
@@ -171,7 +142,8 @@ class LiteLLMBackend(AdjustingBackend):
         seen: dict[str, Any] = {}
         arguments.setdefault("logger_fn", seen.update)
         try:
-            body = (await in_asyncio(self._litellm.acompletion(**arguments))).model_dump()
+            call = on_loop(self._litellm.acompletion(**arguments), "litellm")
+            body = (await from_future(call)).model_dump()
         except Exception as error:
             return Failure.of(error)
         if (inside := embedded_error(body)) is not None:

@@ -128,19 +128,38 @@ def tamed(error: BaseException) -> Exception:
 
 
 @functools.cache
-def _start_loop() -> asyncio.AbstractEventLoop:
-    """Start the process's one asyncio loop, since users' async clients bind to the first."""
+def _start_loop(name: str) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="flashevolve asyncio", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
     return loop
 
 
 os.register_at_fork(after_in_child=_start_loop.cache_clear)  # a child has no thread to run it
 
 
-def _on_loop(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+def on_loop(
+    coroutine: Coroutine[Any, Any, T], name: str = "flashevolve asyncio"
+) -> concurrent.futures.Future[T]:
+    """Run a coroutine on the process's one loop of that name. Async clients bind to their first."""
     with _loop_lock:
-        return asyncio.run_coroutine_threadsafe(coroutine, _start_loop())
+        return asyncio.run_coroutine_threadsafe(coroutine, _start_loop(name))
+
+
+async def from_future(future: concurrent.futures.Future[T], *, cancel: bool = True) -> T:
+    """Await another thread's future from trio. With `cancel`, cancelling this cancels it."""
+    done, token = trio.Event(), trio.lowlevel.current_trio_token()
+
+    def wake(_: object) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            token.run_sync_soon(done.set)
+
+    future.add_done_callback(wake)
+    try:
+        await done.wait()
+    finally:
+        if cancel:
+            future.cancel()
+    return future.result()
 
 
 async def _awaited_without_exit(awaitable: Awaitable[Any]) -> Any:
@@ -166,7 +185,7 @@ def awaited(value: Any) -> Any:
         return task
 
     done, channel = threading.Event(), current_channel.get()
-    task = _on_loop(start()).result()
+    task = on_loop(start()).result()
     while not done.wait(_POLL_SECONDS):
         if channel and channel.closed.is_set():
             task.get_loop().call_soon_threadsafe(task.cancel)
@@ -179,17 +198,7 @@ def awaited(value: Any) -> Any:
 
 
 async def _on_asyncio(awaitable: Awaitable[Any]) -> Any:
-    def wake(_: object) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            token.run_sync_soon(done.set)
-
-    done, token = trio.Event(), trio.lowlevel.current_trio_token()
-    future = _on_loop(_awaited_without_exit(awaitable))
-    future.add_done_callback(wake)
     try:
-        await done.wait()
-        return future.result()
+        return await from_future(on_loop(_awaited_without_exit(awaitable)))
     except concurrent.futures.CancelledError:
         raise RuntimeError(_SELF_CANCELLED) from None
-    finally:
-        future.cancel()

@@ -20,7 +20,7 @@ import re
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 
 import attrs
@@ -30,6 +30,7 @@ from flashevolve._util.diagnostics import announce_unused
 from flashevolve._util.processes import Child, describe_exit
 from flashevolve.backend import Message, Reply, Request
 from flashevolve.errors import ConfigError, ModelError, ModelUnavailable, RequestRefused
+from flashevolve.usercode.executor import from_future
 
 LOADING = 0
 DEFAULT_MAX_TOKENS = 256
@@ -72,8 +73,8 @@ class ModelProcess:
         self._numbers = itertools.count(LOADING + 1)
         self._outbox: queue.SimpleQueue[tuple[int, Request | None] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._wakers: dict[Callable[[], None], int] = {}
-        self._outcomes: dict[int, Outcome] = {}
+        self._loaded = Future[Outcome]()
+        self._awaited = {LOADING: self._loaded}
         self._failure: str | None = None
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the worker ends)
         self._pipe, theirs = multiprocessing.Pipe()
@@ -91,20 +92,22 @@ class ModelProcess:
         return self._failure is not None
 
     async def wait_until_loaded(self) -> None:
-        with self._expecting(LOADING) as settled:
-            await settled.wait()
+        await from_future(self._loaded, cancel=False)
         if self._failure is not None:
             raise ModelUnavailable(self._failure)
 
     async def complete(self, request: Request) -> Reply:
         """Serve a request. Cancelling takes it out of the batch after the step in progress."""
         number = next(self._numbers)
+        with self._lock:
+            if self._failure is not None:
+                raise ModelUnavailable(self._failure)
+            future = self._awaited[number] = Future()
         try:
-            with self._expecting(number) as settled:
-                self._outbox.put((number, request))
-                await settled.wait()
+            self._outbox.put((number, request))
+            outcome = await from_future(future, cancel=False)
         finally:
-            if (outcome := self._outcomes.pop(number, None)) is None:
+            if self._awaited.pop(number, None):
                 self._outbox.put((number, None))
         if isinstance(outcome, Reply):
             return outcome
@@ -122,26 +125,6 @@ class ModelProcess:
             stderr=self._output,
             pass_fds=[pipe],
         )
-
-    @contextlib.contextmanager
-    def _expecting(self, number: int) -> Iterator[trio.Event]:
-        """Yield an event that is set once `number` has an outcome or the worker has failed."""
-        settled = trio.Event()
-        token = trio.lowlevel.current_trio_token()
-
-        def wake() -> None:
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(settled.set)
-
-        with self._lock:
-            self._wakers[wake] = number
-            if number in self._outcomes or self.has_failed:
-                settled.set()
-        try:
-            yield settled
-        finally:
-            with self._lock:
-                del self._wakers[wake]
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
@@ -169,19 +152,14 @@ class ModelProcess:
                     self._settle(number, outcome)
 
     def _settle(self, number: int, outcome: Outcome) -> None:
-        with self._lock:
-            wakers = [wake for wake, awaited in self._wakers.items() if awaited == number]
-            if wakers or number == LOADING:
-                self._outcomes[number] = outcome
-        for wake in wakers:
-            wake()
+        if future := self._awaited.pop(number, None):
+            future.set_result(outcome)
 
     def _fail(self, reason: str) -> None:
         with self._lock:
             self._failure = self._failure or reason
-            wakers = list(self._wakers)
-        for wake in wakers:
-            wake()
+        for number in self._awaited.copy():
+            self._settle(number, None)
 
     def _cause_of_death(self) -> str:
         ending = f"the process running {self._source} {describe_exit(self._child.stop(grace=1))}"
