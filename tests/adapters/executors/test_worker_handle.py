@@ -5,8 +5,8 @@ import math
 import trio
 import trio.testing
 
+from flashevolve.adapters.executors.executors import WorkerHandle
 from flashevolve.adapters.executors.payloads import Payload
-from flashevolve.adapters.executors.worker_pool import WorkerHandle
 
 
 async def test_a_limit_that_passes_while_the_run_is_suspended_fails_no_call(mock_clock):

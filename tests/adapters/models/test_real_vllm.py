@@ -13,7 +13,7 @@ from served import descendants, until
 import flashevolve as fe
 from flashevolve import events as ev
 from flashevolve.adapters import gepa
-from flashevolve.adapters.models import vllm_server
+from flashevolve.adapters.models import vllm_backend
 from flashevolve.adapters.models.vllm_backend import HostedVllmBackend, VllmBackend
 from flashevolve.data import load
 from flashevolve.errors import RequestRefused
@@ -42,7 +42,7 @@ def server():
         print(f"\nstarted in {time.monotonic() - began:.0f} s")
         yield holder._opened[0]
         trio.run(holder.aclose)
-        vllm_server.stop_all()
+        vllm_backend.stop_all()
     assert descendants() == []
 
 

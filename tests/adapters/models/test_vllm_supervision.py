@@ -18,7 +18,7 @@ from served import HELLO, ask, descendants, processes, until
 
 import flashevolve as fe
 from flashevolve import events as ev
-from flashevolve.adapters.models import vllm_server
+from flashevolve.adapters.models import vllm_backend
 from flashevolve.adapters.models.vllm_backend import VllmBackend
 from flashevolve.errors import ConfigError, ModelUnavailable
 from flashevolve.models.gate import Gate
@@ -32,9 +32,9 @@ def fake(monkeypatch, tmp_path):
     monkeypatch.delenv("FLASHEVOLVE_VLLM_ARGS", raising=False)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", None)
-    monkeypatch.setattr(vllm_server, "_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(vllm_backend, "_CHECK_SECONDS", 0.05)
     yield
-    vllm_server.stop_all()
+    vllm_backend.stop_all()
     assert descendants() == []
 
 
@@ -53,7 +53,7 @@ async def started(parent=None):
 
 
 async def test_it_starts_on_loopback_and_stops_once_unused(monkeypatch, tmp_path):
-    monkeypatch.setattr(vllm_server, "_LINGER_SECONDS", 0)
+    monkeypatch.setattr(vllm_backend, "_LINGER_SECONDS", 0)
     backend = VllmBackend("m", args="--max-model-len 512")
     await backend.open()
     pids, arguments = await started(), json.loads((await backend.complete(HELLO)).text)
@@ -114,7 +114,7 @@ async def test_a_server_that_lives_but_cannot_serve_is_restarted(trouble, monkey
         await backend.complete(fe.Request(({"role": "user", "content": "kill the engine"},)))
     else:
         for name in ("_HEALTH_SECONDS", "_SILENT_SECONDS", "_STOP_SECONDS"):
-            monkeypatch.setattr(vllm_server, name, 0.2)
+            monkeypatch.setattr(vllm_backend, name, 0.2)
         os.kill(pids[0], signal.SIGSTOP)
     await gone(pids)
     assert (await Gate("test").send(backend, HELLO, 120))[0].text
@@ -122,7 +122,7 @@ async def test_a_server_that_lives_but_cannot_serve_is_restarted(trouble, monkey
 
 
 async def test_restarts_are_bounded(monkeypatch):
-    monkeypatch.setattr(vllm_server, "_RESTARTS", 1)
+    monkeypatch.setattr(vllm_backend, "_RESTARTS", 1)
     backend = VllmBackend("crashes")
     await backend.open()
     with pytest.raises(ModelUnavailable, match=r"stopped 2 times in a row.*status 3"):
