@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import json
 import marshal
 import math
 import numbers
@@ -63,6 +64,11 @@ def fields_of(value: object) -> dict[str, Any] | None:
     if dataclasses.is_dataclass(kind):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(kind) if f.init}
     return None
+
+
+def text_or_json(value: Json) -> str:
+    """Return a text as it is, and any other plain value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def plain(value: Any, _within: tuple[int, ...] = ()) -> Json:

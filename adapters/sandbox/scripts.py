@@ -1,15 +1,18 @@
 """Runs a command, or a Python script, that may use packages, scratch files and child processes.
 
 This is looser than `Process`, which suits code that only computes. It still sees none of the
-user's files but those that it is shown, and leaves no process behind.
+user's files but those that it is shown, and leaves no process behind. If this process is killed,
+a later run deletes its scratch folders.
 """
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import selectors
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -25,7 +28,6 @@ from flashevolve.adapters.sandbox.bubblewrap import (
 )
 from flashevolve.adapters.sandbox.private import is_secret, private_within
 from flashevolve.adapters.sandbox.process import call_closed
-from flashevolve.adapters.sandbox.scratch import ScratchFolder
 from flashevolve.errors import ConfigError
 from flashevolve.tasks.preparing import one_or_more
 from flashevolve.usercode.handle import CallCancelled
@@ -167,3 +169,43 @@ def _python_links() -> Iterator[Path]:
     path = Path(sys.executable)
     while path.is_symlink():
         yield (path := Path(os.path.normpath(path.parent / path.readlink())))
+
+
+PREFIX = "flashevolve-scratch-"
+
+
+class ScratchFolder:
+    """Holds a folder at `path`, which is locked for as long as it is in use."""
+
+    def __init__(self) -> None:
+        _remove_abandoned()
+        # It takes its name only once it is locked, so that no other run can take it for abandoned.
+        made = Path(tempfile.mkdtemp(prefix="flashevolve-")).resolve()
+        self._lock = os.open(made, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self.path = made.rename(made.with_name(made.name.replace("flashevolve-", PREFIX)))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            remove(self.path)
+        os.close(self._lock)
+
+
+def _remove_abandoned() -> None:
+    for folder in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.callback(os.close, lock := os.open(folder, os.O_RDONLY | os.O_NOFOLLOW))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.fstat(lock).st_uid == os.getuid():
+                remove(folder)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, whatever its permissions. No link is followed."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    path.chmod(0o700)
+    for each in list(path.iterdir()):
+        remove(each)
+    path.rmdir()

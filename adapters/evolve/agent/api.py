@@ -22,8 +22,8 @@ from flashevolve.adapters.evolve.agent.files import (
     patch,
     read_files,
 )
+from flashevolve.adapters.evolve.agent.forwarding import SERVICES, role_of
 from flashevolve.adapters.evolve.agent.project import Contents, Project
-from flashevolve.adapters.evolve.agent.routes import SERVICES, role_of
 from flashevolve.adapters.evolve.agent.runner import AgentTask, Runner, Scoring
 from flashevolve.adapters.sandbox.bubblewrap import missing_sandbox
 from flashevolve.adapters.sandbox.scripts import readable_paths

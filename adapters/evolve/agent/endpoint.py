@@ -30,11 +30,17 @@ from flashevolve._util.diagnostics import describe_error
 from flashevolve._util.markup import without_reasoning
 from flashevolve._util.text import clip, fit
 from flashevolve.adapters.evolve.agent.files import with_names
-from flashevolve.adapters.evolve.agent.routes import ROUTES, Stream, as_logged, route_of, unserved
+from flashevolve.adapters.evolve.agent.forwarding import (
+    ROUTES,
+    Stream,
+    as_logged,
+    route_of,
+    unserved,
+)
 from flashevolve.backend import Reply
 from flashevolve.errors import RequestRefused
 from flashevolve.usercode.handle import ModelChannel
-from flashevolve.values import Json
+from flashevolve.values import Json, text_or_json
 
 MAX_BODY = 64 << 20
 PING_SECONDS = 10.0  # an error that comes before the first ping keeps its HTTP status
@@ -51,7 +57,7 @@ _IDLE_SECONDS = 600  # longer than clients keep a connection, so that none is cl
 
 
 @attrs.define
-class Access:
+class RolloutAccess:
     """Holds one rollout's address and token, and the calls that it has made with them.
 
     `openings` are the requests that began a conversation, in which no model has had a say.
@@ -104,17 +110,17 @@ class _Response(NamedTuple):
     content_type: str = "application/json"
 
 
-_by_token: dict[str, Access] = {}
+_by_token: dict[str, RolloutAccess] = {}
 _starting = threading.Lock()
 
 
 @contextlib.contextmanager
 def open_access(
     channel: ModelChannel, hidden: Sequence[str] = (), transcript: Transcript | None = None
-) -> Iterator[Access]:
+) -> Iterator[RolloutAccess]:
     """Issue a token for the length of a `with`. The `hidden` texts are taken out of requests."""
     with _starting:
-        access = Access(_start_server(), channel, hidden, transcript)
+        access = RolloutAccess(_start_server(), channel, hidden, transcript)
     _by_token[access.token] = access
     try:
         yield access
@@ -188,7 +194,7 @@ class _Exchange:
             response = _Response(200, stream.error(json.loads(response.text)))
         return await self._write(response)
 
-    async def _read_body(self, access: Access) -> dict[str, Json] | _Response:
+    async def _read_body(self, access: RolloutAccess) -> dict[str, Json] | _Response:
         content, more = bytearray(), True
         while more:
             message = await self._receive()
@@ -204,7 +210,9 @@ class _Exchange:
             return _error(*refusal)
         return dict(body)
 
-    async def _ask(self, access: Access, body: Json, stream: Stream | None) -> _Response | None:
+    async def _ask(
+        self, access: RolloutAccess, body: Json, stream: Stream | None
+    ) -> _Response | None:
         """Return the run's answer, or None if the client has gone."""
         passed = {k: x for k, x in self._headers.items() if k.startswith(_PASSED_HEADERS)}
         passed = {name: x for name, x in passed.items() if access.redacted(x) == x}
@@ -267,7 +275,7 @@ class Step:
         if status != 200:
             error = reply.get("error", reply)
             said = error.get("message", error) if isinstance(error, dict) else error
-            self.lines.append(f"error: HTTP {status}: {_as_text(said)}")
+            self.lines.append(f"error: HTTP {status}: {text_or_json(said)}")
         else:
             self.lines += _lines(_said(reply), "model")
 
@@ -338,9 +346,9 @@ def _lines(content: Json, speaker: str) -> Iterator[str]:
         case {"type": "thinking" | "redacted_thinking" | "reasoning"}:
             return
         case {"function": {"name": name, "arguments": given}}:
-            yield f"tool call: {name}({_as_text(given)})"
+            yield f"tool call: {name}({text_or_json(given)})"
         case {"name": name, "arguments": given} | {"name": name, "input": given}:
-            yield f"tool call: {name}({_as_text(given)})"
+            yield f"tool call: {name}({text_or_json(given)})"
         case {"role": "tool"} | {"type": "tool_result"}:
             label = "tool error" if content.get("is_error") else "tool result"
             yield from _lines(content.get("content") or "(empty)", label)
@@ -353,10 +361,6 @@ def _lines(content: Json, speaker: str) -> Iterator[str]:
                 [content.get(x) for x in ("content", "refusal", "tool_calls")], speaker
             )
         case {"type": kind, "action": action}:
-            yield f"tool call: {kind}({_as_text(action)})"
+            yield f"tool call: {kind}({text_or_json(action)})"
         case {"type": kind}:
             yield f"{speaker}: [{kind}]"
-
-
-def _as_text(value: Json) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

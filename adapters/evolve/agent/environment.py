@@ -135,7 +135,7 @@ def pointed_at(
     return moved | dict.fromkeys(("PWD", _COPY_VARIABLE), str(copy))
 
 
-class Tools:
+class Installations:
     """Finds the installations that a command may use: those on `PATH`, and those that it names.
 
     `environments` are the Python environments in the project.

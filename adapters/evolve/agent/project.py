@@ -36,7 +36,7 @@ from dotenv.parser import parse_stream
 from flashevolve.adapters.evolve.agent import environment
 from flashevolve.adapters.sandbox import private
 from flashevolve.adapters.sandbox.bubblewrap import Mounts
-from flashevolve.adapters.sandbox.scratch import PREFIX, ScratchFolder, remove
+from flashevolve.adapters.sandbox.scripts import PREFIX, ScratchFolder, remove
 from flashevolve.errors import ConfigError
 from flashevolve.log.serialization import LOCATION
 from flashevolve.rows.cells import as_text
@@ -91,11 +91,11 @@ class Project:
     def __attrs_post_init__(self) -> None:
         weakref.finalize(self, _close, self._id)
 
-    def snapshot(self, conditions: Conditions) -> Snapshot:
+    def snapshot(self, conditions: Conditions) -> ProjectSnapshot:
         with _opening:
             if self._id not in _open:
                 # It gets a twin of this value, which can then be freed.
-                _open[self._id] = Snapshot(attrs.evolve(self), conditions)
+                _open[self._id] = ProjectSnapshot(attrs.evolve(self), conditions)
             return _open[self._id]
 
     def holds_tasks(self, path: Path) -> bool:
@@ -222,7 +222,7 @@ class Contents:
         )
 
 
-class Snapshot:
+class ProjectSnapshot:
     """Holds the project as it was read, and its copies, in a temporary folder.
 
     In the sandbox, large dependencies and build products are kept once, and mounted read-only.
@@ -233,7 +233,7 @@ class Snapshot:
         self._contents = contents = Contents(project, conditions)
         self.secrets = contents.secrets
         environments = [project.root / path for path in contents.environments]
-        tools = environment.Tools(project.root, conditions.command, environments)
+        tools = environment.Installations(project.root, conditions.command, environments)
         self.editable = tools.editable()
         self._idle: list[Copy] = []
         self._scratch = ScratchFolder()
@@ -435,7 +435,7 @@ class Copy:
         return _stamp(target.lstat())
 
 
-_open: dict[str, Snapshot] = {}
+_open: dict[str, ProjectSnapshot] = {}
 _opening = threading.Lock()
 
 

@@ -20,9 +20,9 @@ from flashevolve._util.diagnostics import announce_unused, redacted
 from flashevolve._util.processes import Finished, describe_exit
 from flashevolve._util.text import clip, one_line
 from flashevolve.adapters.evolve.agent import environment
-from flashevolve.adapters.evolve.agent.endpoint import Access, Transcript, open_access
+from flashevolve.adapters.evolve.agent.endpoint import RolloutAccess, Transcript, open_access
 from flashevolve.adapters.evolve.agent.files import Style, as_saved, original_in
-from flashevolve.adapters.evolve.agent.project import Conditions, Copy, Project, Snapshot
+from flashevolve.adapters.evolve.agent.project import Conditions, Copy, Project, ProjectSnapshot
 from flashevolve.adapters.sandbox.bubblewrap import missing_sandbox
 from flashevolve.adapters.sandbox.scripts import run_supervised
 from flashevolve.budget import given, positive
@@ -33,7 +33,7 @@ from flashevolve.pool import Artifact
 from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, Split, Trace, Unscored
 from flashevolve.usercode.executor import in_process
 from flashevolve.usercode.handle import current_channel
-from flashevolve.values import Json
+from flashevolve.values import Json, text_or_json
 
 MAX_OUTPUT = 1 << 18
 
@@ -126,9 +126,9 @@ class Runner:
     def _run_in(
         self,
         folder: Path,
-        snapshot: Snapshot,
+        snapshot: ProjectSnapshot,
         copy: Copy,
-        access: Access,
+        access: RolloutAccess,
         services: Sequence[str],
         row: Json,
     ) -> Finished:
@@ -173,7 +173,7 @@ class _NoScoreLine(ValueError):
     pass
 
 
-class Verdict(TypedDict):
+class RolloutVerdict(TypedDict):
     """Holds what is logged of a rollout. It has a `score`, an `answer` to score, or an `error`.
 
     An error's `hint` says what the user might change, if it came on every row.
@@ -191,12 +191,12 @@ class Verdict(TypedDict):
 
 def verdict_on(
     rollout: Rollout, scoring: Scoring, seconds: float, score_range: tuple[float, float] | None
-) -> Verdict:
+) -> RolloutVerdict:
     """Return the verdict. A range is (worst, best), and puts the score between 0 and 1."""
     status, printed = rollout["status"], rollout["stdout"].removeprefix("\ufeff").strip()
-    verdict = Verdict(calls=rollout["calls"], transcript=rollout["transcript"], output="")
+    verdict = RolloutVerdict(calls=rollout["calls"], transcript=rollout["transcript"], output="")
 
-    def failed(why: str, hint: str = "") -> Verdict:
+    def failed(why: str, hint: str = "") -> RolloutVerdict:
         error = f"{why}\n{_shown(printed, rollout['stderr'])}".strip()
         return {**verdict, "error": error, "hint": hint}
 
@@ -234,12 +234,11 @@ def _read_score(line: str, score_range: tuple[float, float] | None) -> tuple[flo
     if not isinstance(score := fields["score"], int | float) or not abs(score) <= _LARGEST:
         raise ValueError(f"The score must be a finite number, and is {one_line(repr(score), 60)}.")
     feedback = fields.get("feedback") or f"It scored {score:g}."
-    text = feedback if isinstance(feedback, str) else json.dumps(feedback, ensure_ascii=False)
     if score_range:
         score = to_unit(score, *score_range)
     elif score < 0:  # a crash, which scores 0, would beat it
         raise ValueError(f"The score is {score:g}. Declare scores below 0 with --score-range.")
-    return float(score), clip(text, _FEEDBACK)
+    return float(score), clip(text_or_json(feedback), _FEEDBACK)
 
 
 def _shown(stdout: str, stderr: str, limit: int = _OUTPUT) -> str:
@@ -285,20 +284,17 @@ class AgentTask(PromptTask):
         """Run the command on one row, for one metric call. The agent chooses its own models."""
         row = getattr(self, split)[index]
         # The services are no argument, since a resume or a replay may have other keys.
+        services = environment.configured_services()
         function = functools.partial(
-            _roll_out,
-            self.runner,
-            self.scoring,
-            self.score_range,
-            environment.configured_services(),
+            _roll_out, self.runner, self.scoring, self.score_range, services
         )
         files = as_saved(artifact, self.styles)
         try:
-            verdict: Verdict = await ctx.call(
+            verdict: RolloutVerdict = await ctx.call(
                 function, files, row["stdin"], traced, split, metric_call=True
             )
         except CallFailed as failure:
-            verdict = Verdict(calls=0, transcript="", output="", error=str(failure))
+            verdict = RolloutVerdict(calls=0, transcript="", output="", error=str(failure))
         if "answer" in verdict:
             score, feedback = await self.judge(ctx, split, index, verdict["answer"])
         else:
@@ -357,7 +353,7 @@ def _roll_out(
     row: Json,
     traced: bool,
     split: Split,
-) -> Verdict:
+) -> RolloutVerdict:
     """Run one rollout. A failure is raised with its hint, so that a resume can try it again.
 
     That of a traced training run is returned, since the reflection model needs its transcript.

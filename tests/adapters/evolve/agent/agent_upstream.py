@@ -5,7 +5,7 @@ import json
 import attrs
 
 import flashevolve as fe
-from flashevolve.adapters.evolve.agent.routes import SERVICES, role_of
+from flashevolve.adapters.evolve.agent.forwarding import SERVICES, role_of
 from flashevolve.log.serialization import USER_CODE
 
 OPENAI_KEY, ANTHROPIC_KEY = "real-openai-key-0123456789", "real-anthropic-key-0123456789"

@@ -12,8 +12,8 @@ from agent_upstream import ANTHROPIC_KEY, OPENAI_KEY, SAID, chat, job_of, messag
 
 import flashevolve as fe
 from flashevolve.adapters.evolve.agent import endpoint
+from flashevolve.adapters.evolve.agent.forwarding import SERVICES
 from flashevolve.adapters.evolve.agent.project import Project
-from flashevolve.adapters.evolve.agent.routes import SERVICES
 from flashevolve.adapters.evolve.agent.runner import Runner
 from flashevolve.errors import RunFailed
 from flashevolve.usercode.handle import current_channel
@@ -295,8 +295,8 @@ def test_a_slow_stream_is_kept_alive_in_a_form_that_clients_read(upstream, monke
 
 
 def test_a_client_that_gives_up_and_asks_again_pays_once(upstream, monkeypatch):
-    abandon, noticed = endpoint.Access.abandon, threading.Event()
-    monkeypatch.setattr(endpoint.Access, "abandon", lambda *a: (abandon(*a), noticed.set()))
+    abandon, noticed = endpoint.RolloutAccess.abandon, threading.Event()
+    monkeypatch.setattr(endpoint.RolloutAccess, "abandon", lambda *a: (abandon(*a), noticed.set()))
     upstream.handler = held_until(noticed)
 
     def act(client):
