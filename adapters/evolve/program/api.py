@@ -183,7 +183,7 @@ class ProgramResult:
 
 
 @with_run_options
-def prepare(
+def prepare_program(
     program: File,
     evaluator: File,
     *,
@@ -204,10 +204,7 @@ def prepare(
     **run_options: Unpack[RunOptions],
 ) -> Job:
     """Return the job that `evolve_program` runs. See docs/guides/evolve-a-program.md."""
-    path, scorer = (
-        existing("the program", program),
-        existing("the evaluator", evaluator),
-    )
+    path, scorer = existing("the program", program), existing("the evaluator", evaluator)
     source = read_program(path)
     check_evaluator(scorer)
     if openevolve_config is None:
@@ -260,8 +257,8 @@ def prepare(
     return make_job(workflow, {ROLE: writer}, notes, budget, max_threads=threads, **run_options)
 
 
-@taking(prepare)
-def optimize(job: Job) -> ProgramResult:
+@taking(prepare_program)
+def evolve_program(job: Job) -> ProgramResult:
     """Search for a better program, and wait for the result. The user's files are not changed.
 
     The same call with the same `run_dir` resumes. Raises `RunFailed` if an error stops the run.

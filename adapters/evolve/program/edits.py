@@ -68,14 +68,14 @@ _OUTSIDE = f"only the lines between {START} and {END} may change, and those mark
 _SUMMARY_LENGTH = 240
 
 
-class Edit(NamedTuple):
+class AppliedEdit(NamedTuple):
     """Holds the new program, and what the model said that it changed."""
 
     program: str
     summary: str
 
 
-def apply_reply(parent: str, reply: str) -> Edit:
+def apply_reply(parent: str, reply: str) -> AppliedEdit:
     """Return the program that a reply asks for, with its fixed text kept, or raise `BadEdit`."""
     reply = reply.replace("\r\n", "\n")
     words, *hunks = _SEARCH.split(reply)
@@ -86,7 +86,7 @@ def apply_reply(parent: str, reply: str) -> Edit:
         program = _rewritten(split(parent), _code_in(reply))
     if not keeps_fixed_text(parent, program):
         raise BadEdit(_OUTSIDE)
-    return Edit(program, one_line(re.split(r"```|~~~", words)[0], _SUMMARY_LENGTH))
+    return AppliedEdit(program, one_line(re.split(r"```|~~~", words)[0], _SUMMARY_LENGTH))
 
 
 def _apply_hunk(program: str, hunk: str, name: str) -> str:

@@ -31,7 +31,7 @@ _MAX_FEEDBACK, _MAX_OUTPUT, _MAX_ERROR = 4_000, 1_000, 1_500
 _LARGEST = 1e299  # the pool takes nothing larger
 
 
-class Evaluation(TypedDict):
+class ProgramScore(TypedDict):
     """Holds one evaluation. A program that failed has no `score`, and then `error` says why.
 
     With a score, an `error` is one that the evaluator reported.
@@ -66,7 +66,7 @@ class Evaluator:
     isolated: bool = True
     arguments: Mapping[str, Json] = attrs.Factory(dict)
 
-    def run(self, seed: Evaluation | None, program: str) -> Evaluation:
+    def run(self, seed: ProgramScore | None, program: str) -> ProgramScore:
         """Evaluate a program. Without `seed` it is the seed, and its failure stops the run."""
         try:
             digest = hashlib.sha256(self.path.read_bytes()).hexdigest()[:16]
@@ -89,7 +89,7 @@ class Evaluator:
         if printed and (error or score == 0):  # many evaluators only print what went wrong
             notes["printed"] = printed
         lines = [redacted(f"{name}: {note}") for name, note in notes.items() if self.artifacts]
-        return Evaluation(
+        return ProgramScore(
             score=score,
             metrics={name: x for name, x in numbers.items() if math.isfinite(x)},
             undefined=undefined,
@@ -139,7 +139,7 @@ class Evaluator:
         return metrics, artifacts, f"in {stage}, the process {ending}"
 
     def _score(
-        self, numbers: dict[str, float], undefined: list[str], seed: Evaluation | None
+        self, numbers: dict[str, float], undefined: list[str], seed: ProgramScore | None
     ) -> tuple[float | None, str]:
         """Return the score, or else why there is none."""
         # A NaN passes every check of the form `if x > limit`, so the score cannot be trusted.

@@ -14,7 +14,7 @@ from typing import Literal, TypedDict, get_args
 import attrs
 
 from flashevolve import events as ev
-from flashevolve.adapters.evolve.program.evaluator import Evaluation, Evaluator
+from flashevolve.adapters.evolve.program.evaluator import Evaluator, ProgramScore
 from flashevolve.errors import ConfigError
 from flashevolve.items import Item
 from flashevolve.pool import Artifact, Member, Pool
@@ -59,7 +59,7 @@ def program_in(artifact: Artifact | None) -> str:
 RESCORE = "rescore"  # the kind of an item that scores its parent again
 
 
-class Candidate(TypedDict):
+class NewProgram(TypedDict):
     """Describes a program that awaits evaluation. Its first parent is the one that was edited.
 
     `kind` is seed, diff, rewrite, crossover or merge. `fingerprint` ignores comments and layout.
@@ -72,14 +72,14 @@ class Candidate(TypedDict):
     family: str
 
 
-class Scored(Candidate):
+class ScoredProgram(NewProgram):
     """Describes a member. `evaluation` is the lowest of `scores`, where None marks a failure."""
 
-    evaluation: Evaluation
+    evaluation: ProgramScore
     scores: list[float | None]
 
 
-class Failed(TypedDict):
+class FailedEdit(TypedDict):
     """Describes an edit of `parent` that gave no score."""
 
     parent: int
@@ -87,14 +87,14 @@ class Failed(TypedDict):
     error: str
 
 
-class Unusable(TypedDict):
+class WastedReply(TypedDict):
     """Describes a proposal whose replies gave no new program. `reply` is a digest of the last."""
 
     reply: str
 
 
-def scored(member: Member) -> Scored:
-    data: Scored = member.data
+def scored(member: Member) -> ScoredProgram:
+    data: ScoredProgram = member.data
     return data
 
 
@@ -137,7 +137,7 @@ def _level(member: Member) -> tuple[str, float]:
     return family_of(member), member.mean
 
 
-def choose_parent(pool: Pool, failures: Sequence[Failed], rng: random.Random) -> Member:
+def choose_parent(pool: Pool, failures: Sequence[FailedEdit], rng: random.Random) -> Member:
     """Draw a parent, by its rank and by how often its children have failed to beat it.
 
     While the best keeps improving it gets most of the draws. On a plateau they spread out.
@@ -216,14 +216,14 @@ _MOST_REPEATS, _LEAST_PATIENCE = 3, 6
 
 
 @attrs.frozen
-class Memory:
+class ProgramState:
     """Holds all fingerprints, the latest failures, and the members that await a merge.
 
     `unusable` has the replies that gave no new program, since the last one that did.
     """
 
     seen: frozenset[str] = frozenset()
-    failures: tuple[Failed, ...] = ()
+    failures: tuple[FailedEdit, ...] = ()
     unmerged: tuple[int, ...] = ()
     unusable: tuple[str, ...] = ()
 
@@ -237,11 +237,11 @@ class Memory:
         return too_many or repeats >= _MOST_REPEATS
 
 
-def initial(pool: Pool) -> Memory:
-    return Memory(frozenset(scored(member)["fingerprint"] for member in pool.confirmed))
+def initial(pool: Pool) -> ProgramState:
+    return ProgramState(frozenset(scored(member)["fingerprint"] for member in pool.confirmed))
 
 
-def reduce(memory: Memory, event: ev.Event, pool: Pool) -> Memory:
+def reduce(memory: ProgramState, event: ev.Event, pool: Pool) -> ProgramState:
     match event:
         case ev.Queued(item=Item(stage="merge", parents=merging)):
             return attrs.evolve(

@@ -8,11 +8,11 @@ may be noisy, so a program is named the best only after a second evaluation, and
 from __future__ import annotations
 
 import ast
-import functools
 import hashlib
 import random
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import attrs
@@ -24,21 +24,21 @@ from flashevolve.adapters.evolve.program import state
 from flashevolve.adapters.evolve.program.edits import (
     END,
     START,
+    AppliedEdit,
     BadEdit,
-    Edit,
     apply_reply,
     kept_share,
     merge,
     split,
 )
-from flashevolve.adapters.evolve.program.evaluator import SCORE, Evaluation
+from flashevolve.adapters.evolve.program.evaluator import SCORE, ProgramScore
 from flashevolve.adapters.evolve.program.state import (
     RESCORE,
-    Candidate,
-    Failed,
-    Memory,
+    FailedEdit,
+    NewProgram,
     ProgramConfig,
-    Unusable,
+    ProgramState,
+    WastedReply,
     program_in,
     scored,
 )
@@ -114,40 +114,30 @@ def _new_base(pool: Pool, item: Item) -> Member | None:
     return state.best_descendant(pool, parent, item.version)
 
 
-@attrs.frozen
-class Rebase:
-    """Moves a stale edit to its parent's best new descendant, if the two merge cleanly."""
-
-    config: ProgramConfig
-
-    async def __call__(self, ctx: Context, item: Item) -> list[Work]:
-        return [await self._rebased(ctx, stale) for stale in item.sources]
-
-    async def _rebased(self, ctx: Context, stale: Item) -> Work:
+async def rebase(config: ProgramConfig, ctx: Context, item: Item) -> list[Work]:
+    """Move each stale edit to its parent's best new descendant, if the two merge cleanly."""
+    rebased = []
+    for stale in item.sources:
         pool = ctx.pool()
         parent, onto = pool[stale.parents[0]], _new_base(pool, stale)
-        if onto and (work := await _combined(self.config, ctx, parent, stale, onto)):
-            return work
-        return Work(artifact=stale.artifact, data=stale.data, parents=stale.parents, reason="kept")
+        work = await _combined(config, ctx, parent, stale, onto) if onto else None
+        kept = Work(artifact=stale.artifact, data=stale.data, parents=stale.parents, reason="kept")
+        rebased.append(work or kept)
+    return rebased
 
 
-@attrs.frozen
-class Merge:
-    """Merges a child that has improved with the best other branch of its family."""
-
-    config: ProgramConfig
-
-    async def __call__(self, ctx: Context, item: Item) -> Work | Drop:
-        pool = ctx.pool()
-        child = pool[item.parents[0]]
-        if found := state.merge_partner(pool, child):
-            onto, fork = found
-            # If the two branches conflict, the child's last edit may still fit.
-            for base in dict.fromkeys([fork.serial, child.parents[0]]):
-                if work := await _combined(self.config, ctx, pool[base], child, onto):
-                    data = {**work.data, "kind": "merge"}
-                    return attrs.evolve(work, data=data, parents=(onto.serial, child.serial))
-        return Drop("the two branches conflict, or give nothing new")
+async def merge_branches(config: ProgramConfig, ctx: Context, item: Item) -> Work | Drop:
+    """Merge a child that has improved with the best other branch of its family."""
+    pool = ctx.pool()
+    child = pool[item.parents[0]]
+    if found := state.merge_partner(pool, child):
+        onto, fork = found
+        # If the two branches conflict, the child's last edit may still fit.
+        for base in dict.fromkeys([fork.serial, child.parents[0]]):
+            if work := await _combined(config, ctx, pool[base], child, onto):
+                data = {**work.data, "kind": "merge"}
+                return attrs.evolve(work, data=data, parents=(onto.serial, child.serial))
+    return Drop("the two branches conflict, or give nothing new")
 
 
 async def _combined(
@@ -163,37 +153,30 @@ async def _combined(
     kind, summary, family = (child.data[key] for key in ("kind", "summary", "family"))
     return Work(
         artifact=config.artifact(merged),
-        data=Candidate(kind=kind, summary=summary, fingerprint=fingerprint, family=family),
+        data=NewProgram(kind=kind, summary=summary, fingerprint=fingerprint, family=family),
         parents=(onto.serial,),
         reason=f"an edit of member {parent.serial} was applied to member {onto.serial}",
     )
 
 
-@attrs.frozen
-class Evaluate:
-    """Runs the evaluator once. Only a program that has been scored twice replaces the best."""
-
-    config: ProgramConfig
-
-    async def __call__(self, ctx: Context, item: Item) -> Commit | Drop:
-        program = program_in(item.artifact)
-        seed = scored(ctx.pool().members[0])["evaluation"] if item.parents else None
-        run = functools.partial(self.config.evaluator.run, seed, program)
-        evaluation: Evaluation = await ctx.call(run, metric_call=True)
-        if seed is None:
-            _warn_about(evaluation)
-            mark, _ = await parse(self.config, ctx, program)
-            first = Candidate(kind="seed", summary="", fingerprint=mark, family=mark)
-            return attrs.evolve(_scored_once(first, evaluation), best="this")
-        if item.data["kind"] == RESCORE:
-            return _scored_again(ctx, item.parents[0], evaluation)
-        if evaluation["score"] is None:
-            error = "\n".join(
-                filter(None, [evaluation["error"], clip(evaluation["feedback"], 300)])
-            )
-            failure = Failed(parent=item.parents[0], summary=item.data["summary"], error=error)
-            return Drop(f"it got no score: {_cause_first(evaluation['error'])}", failure)
-        return _scored_once(item.data, evaluation)
+async def evaluate(config: ProgramConfig, ctx: Context, item: Item) -> Commit | Drop:
+    """Run the evaluator once. Only a program that has been scored twice replaces the best."""
+    program = program_in(item.artifact)
+    seed = scored(ctx.pool().members[0])["evaluation"] if item.parents else None
+    run = partial(config.evaluator.run, seed, program)
+    evaluation: ProgramScore = await ctx.call(run, metric_call=True)
+    if seed is None:
+        _warn_about(evaluation)
+        mark, _ = await parse(config, ctx, program)
+        first = NewProgram(kind="seed", summary="", fingerprint=mark, family=mark)
+        return attrs.evolve(_scored_once(first, evaluation), best="this")
+    if item.data["kind"] == RESCORE:
+        return _scored_again(ctx, item.parents[0], evaluation)
+    if evaluation["score"] is None:
+        error = "\n".join(filter(None, [evaluation["error"], clip(evaluation["feedback"], 300)]))
+        failure = FailedEdit(parent=item.parents[0], summary=item.data["summary"], error=error)
+        return Drop(f"it got no score: {_cause_first(evaluation['error'])}", failure)
+    return _scored_once(item.data, evaluation)
 
 
 def _cause_first(error: str) -> str:
@@ -201,13 +184,13 @@ def _cause_first(error: str) -> str:
     return re.sub(r"\A(.* raised:)((?:\n .*)+)\n(.+)", r"\1 \3\2", error)
 
 
-def _scored_once(candidate: Candidate, evaluation: Evaluation) -> Commit:
+def _scored_once(candidate: NewProgram, evaluation: ProgramScore) -> Commit:
     score = evaluation["score"]
     assert score is not None
     return Commit({0: score}, {**candidate, "evaluation": evaluation, "scores": [score]})
 
 
-def _scored_again(ctx: Context, serial: int, evaluation: Evaluation) -> Commit:
+def _scored_again(ctx: Context, serial: int, evaluation: ProgramScore) -> Commit:
     """Keep the lower score, so that no winner rests on one noisy run, and name the best."""
     pool, score = ctx.pool(), evaluation["score"]
     member = pool[serial]
@@ -218,7 +201,7 @@ def _scored_again(ctx: Context, serial: int, evaluation: Evaluation) -> Commit:
     return Commit(dict(member.scores), data, extend=True, best=best.serial)
 
 
-def _warn_about(seed: Evaluation) -> None:
+def _warn_about(seed: ProgramScore) -> None:
     if seed["error"]:
         logger().warning("the first program has a score, but also an error", cause=seed["error"])
     if SCORE not in seed["metrics"]:
@@ -307,7 +290,7 @@ def _correction(reply: str, problem: str) -> list[Message]:
     ]
 
 
-def _attempts(pool: Pool, parent: Member, failures: Sequence[Failed]) -> list[str]:
+def _attempts(pool: Pool, parent: Member, failures: Sequence[FailedEdit]) -> list[str]:
     """Describe the latest edits of a parent and of its own parents, and how each turned out."""
     near, lines = {parent.serial, *parent.parents}, []
     for child in pool.members:
@@ -343,7 +326,7 @@ class Propose:
     """Asks for an edit, and once more with the reason if the reply cannot be used."""
 
     config: ProgramConfig
-    choose_parent: Callable[[Pool, Sequence[Failed], random.Random], Member]
+    choose_parent: Callable[[Pool, Sequence[FailedEdit], random.Random], Member]
 
     async def __call__(self, ctx: Context, item: Item) -> Work | Drop:
         pool, failures = ctx.pool(), ctx.state().failures
@@ -372,7 +355,7 @@ class Propose:
             reply = await ctx.complete(ROLE, messages)
             return await self._candidate(ctx, kind, parents, reply)
         except (BadEdit, RequestRefused) as problem:
-            return Drop(f"not evaluated: {problem}", Unusable(reply=_digest(reply.text)))
+            return Drop(f"not evaluated: {problem}", WastedReply(reply=_digest(reply.text)))
 
     async def _candidate(
         self, ctx: Context, kind: str, parents: list[Member], reply: Reply
@@ -384,13 +367,13 @@ class Propose:
         family = state.family_of(parents[0]) if related else fingerprint
         return Work(
             artifact=self.config.artifact(new),
-            data=Candidate(kind=kind, summary=summary, fingerprint=fingerprint, family=family),
+            data=NewProgram(kind=kind, summary=summary, fingerprint=fingerprint, family=family),
             parents=tuple(parent.serial for parent in parents),
             stage="evaluate",
         )
 
 
-def _edit(ctx: Context, parent: str, reply: Reply) -> Edit:
+def _edit(ctx: Context, parent: str, reply: Reply) -> AppliedEdit:
     if reply.finish == "length":  # the edits that did arrive may rely on those that did not
         raise BadEdit("the reply was cut off at its length limit. Make a smaller change")
     try:
@@ -408,7 +391,7 @@ class ProgramSearch(ProgramConfig):
     """Proposes edits and evaluates them. It rebases stale edits, and merges those that helped."""
 
     scored_by = ("evaluator",)
-    state_classes = (Memory,)
+    state_classes = (ProgramState,)
     choose_parent = staticmethod(state.choose_parent)
 
     def stages(self) -> Sequence[Stage]:
@@ -417,20 +400,20 @@ class ProgramSearch(ProgramConfig):
             # Its cost holds back the evaluation to come. Its spare worker lets other work be
             # admitted while every proposer is busy.
             Stage(propose, name="propose", workers=self.proposers + 1, cost=1),
-            Stage(Merge(self), name="merge", workers=most, optional=True),
-            Stage(Evaluate(self), name="evaluate", workers=most, max_workers=most, cost=1),
+            Stage(partial(merge_branches, self), name="merge", workers=most, optional=True),
+            Stage(partial(evaluate, self), name="evaluate", workers=most, max_workers=most, cost=1),
         ]
 
     def repair_stage(self) -> Stage:
-        return Stage(Rebase(self), name="rebase", workers=self.evaluators)
+        return Stage(partial(rebase, self), name="rebase", workers=self.evaluators)
 
-    def initial_state(self, pool: Pool) -> Memory:
+    def initial_state(self, pool: Pool) -> ProgramState:
         return state.initial(pool)
 
-    def reduce(self, memory: Memory, event: Event, pool: Pool) -> Memory:
+    def reduce(self, memory: ProgramState, event: Event, pool: Pool) -> ProgramState:
         return state.reduce(memory, event, pool)
 
-    def admit(self, memory: Memory, opening: AdmissionContext) -> Work | None:
+    def admit(self, memory: ProgramState, opening: AdmissionContext) -> Work | None:
         """Start a second scoring, a merge or a proposal, if it can be evaluated soon."""
         pool, live, left = opening.pool, opening.live, opening.calls_left
         proposing = sum(item.stage == "propose" for item in live)
@@ -451,13 +434,13 @@ class ProgramSearch(ProgramConfig):
             return None
         return Work() if proposing < self.proposers and waiting < self.evaluators else None
 
-    def conclude(self, memory: Memory, opening: AdmissionContext) -> Work | None:
+    def conclude(self, memory: ProgramState, opening: AdmissionContext) -> Work | None:
         if not opening.pool.confirmed or not (member := state.challenger(opening.pool)):
             return None
         parents = (member.serial,)
         return Work(artifact=member.artifact, parents=parents, data=_RESCORING, stage="evaluate")
 
-    def stop_detail(self, memory: Memory, opening: AdmissionContext) -> str | None:
+    def stop_detail(self, memory: ProgramState, opening: AdmissionContext) -> str | None:
         if self.target_score is not None and opening.pool.best.mean >= self.target_score:
             return "the target score was reached"
         if memory.is_stalled(opening.calls_left):

@@ -89,7 +89,10 @@ def test_without_a_sandbox_it_must_be_told_and_so_must_a_resume(command, monkeyp
 
 @pytest.mark.parametrize(
     ("said", "remedy"),
-    [("loopback: Failed RTM_NEWADDR", "AppArmor"), ("Can't mount proc on /proc", "systempaths")],
+    [
+        ("loopback: FailedEdit RTM_NEWADDR", "AppArmor"),
+        ("Can't mount proc on /proc", "systempaths"),
+    ],
 )
 def test_a_sandbox_that_cannot_start_is_found_before_the_folder_is_made(
     command, monkeypatch, tmp_path, said, remedy
