@@ -24,9 +24,9 @@ from flashevolve.adapters.meta_harness.candidates import (
     slug,
     standard_seeds,
 )
+from flashevolve.adapters.meta_harness.evaluation import HarnessRows, Training
 from flashevolve.adapters.meta_harness.sandbox import Limits, Sandbox, open_harness
 from flashevolve.adapters.meta_harness.state import frontier
-from flashevolve.adapters.meta_harness.task import HarnessRows, Training
 from flashevolve.adapters.meta_harness.workflow import MetaHarness
 from flashevolve.adapters.sandbox import GuestFailed, NoSandbox
 from flashevolve.budget import Budget

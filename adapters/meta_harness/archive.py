@@ -10,13 +10,13 @@ import attrs
 
 from flashevolve._util.text import one_line
 from flashevolve.adapters.meta_harness.candidates import SOURCE, Notes, name_of, slug
+from flashevolve.adapters.meta_harness.evaluation import HarnessRows
 from flashevolve.adapters.meta_harness.state import (
     FailedHarness,
     HarnessConfig,
     HarnessState,
     frontier,
 )
-from flashevolve.adapters.meta_harness.task import HarnessRows
 from flashevolve.context import Context
 from flashevolve.pool import Member, Pool
 from flashevolve.rows.row import fenced

@@ -19,8 +19,8 @@ import attrs
 
 from flashevolve._util.processes import run_command
 from flashevolve._util.text import one_line
+from flashevolve.adapters.meta_harness.evaluation import HarnessRows
 from flashevolve.adapters.meta_harness.guest import interface
-from flashevolve.adapters.meta_harness.task import HarnessRows
 from flashevolve.adapters.sandbox.process import call_closed
 from flashevolve.budget import given, positive
 from flashevolve.errors import ConfigError, StageFailed

@@ -12,9 +12,8 @@ import attrs
 
 from flashevolve import events as ev
 from flashevolve.adapters.meta_harness.candidates import Agent, Copying, Notes
-from flashevolve.adapters.meta_harness.evaluation import HarnessTrial
+from flashevolve.adapters.meta_harness.evaluation import HarnessRows, HarnessTrial
 from flashevolve.adapters.meta_harness.sandbox import Sandbox
-from flashevolve.adapters.meta_harness.task import HarnessRows
 from flashevolve.adapters.sandbox import GuestFailed
 from flashevolve.context import Context
 from flashevolve.history.result_format import ResultFormat

@@ -13,9 +13,8 @@ from flashevolve._util.markup import fenced_blocks, without_reasoning
 from flashevolve._util.text import clip, one_line
 from flashevolve.adapters.meta_harness.archive import Archive
 from flashevolve.adapters.meta_harness.candidates import MAX_SOURCE, SOURCE, candidate, slug
-from flashevolve.adapters.meta_harness.evaluation import HarnessTrial
+from flashevolve.adapters.meta_harness.evaluation import HarnessRows, HarnessTrial
 from flashevolve.adapters.meta_harness.state import HarnessConfig
-from flashevolve.adapters.meta_harness.task import HarnessRows
 from flashevolve.adapters.sandbox import GuestFailed
 from flashevolve.backend import Reply
 from flashevolve.context import Context

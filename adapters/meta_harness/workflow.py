@@ -18,7 +18,7 @@ from flashevolve.adapters.meta_harness.archive import (
     scored_line,
 )
 from flashevolve.adapters.meta_harness.candidates import MAX_SOURCE, SOURCE, candidate, seed_notes
-from flashevolve.adapters.meta_harness.evaluation import HarnessTrial
+from flashevolve.adapters.meta_harness.evaluation import HarnessRows, HarnessTrial
 from flashevolve.adapters.meta_harness.proposers import (
     Conversation,
     ProposeByAgent,
@@ -28,7 +28,6 @@ from flashevolve.adapters.meta_harness.proposers import (
 )
 from flashevolve.adapters.meta_harness.sandbox import Sandbox
 from flashevolve.adapters.meta_harness.state import HarnessConfig, HarnessState, ProposeData, reduce
-from flashevolve.adapters.meta_harness.task import HarnessRows
 from flashevolve.adapters.meta_harness.tools import harness_in, trial_calls
 from flashevolve.adapters.sandbox import GuestFailed
 from flashevolve.context import Context
@@ -80,37 +79,29 @@ class RepairHarness:
 MAX_STREAK = 20  # failed harnesses in a row, after which they count towards stopping the run
 
 
-@attrs.frozen
-class CheckHarness:
-    config: HarnessConfig
-
-    async def __call__(self, ctx: Context, item: Item) -> Outcome:
-        try:
-            await self.config.check(ctx, _source(item))
-        except GuestFailed as failure:
-            return _failed(ctx, item, f"in the check, {failure}")
-        return Work(data=item.data)
+async def check(config: HarnessConfig, ctx: Context, item: Item) -> Outcome:
+    """Pass on a harness that keeps to the interface, and quotes no validation row."""
+    try:
+        await config.check(ctx, _source(item))
+    except GuestFailed as failure:
+        return _failed(ctx, item, f"in the check, {failure}")
+    return Work(data=item.data)
 
 
-@attrs.frozen
-class ValidateHarness:
-    """Trains and scores a harness. Any that works joins the pool, however poor its score."""
-
-    config: HarnessConfig
-
-    async def __call__(self, ctx: Context, item: Item) -> Outcome:
-        config, source = self.config, _source(item)
-        first = item.id == SEED_ITEM
-        trial = HarnessTrial(config.task, config.sandbox, source, first=first)
-        try:
-            scored = await trial.run(ctx)
-        except GuestFailed as failure:
-            return _failed(ctx, item, f"in training or validation, {failure}")
-        if first:
-            warn_of_range(scored.scores.values(), 1.0)
-        names = {text: name for name, text in config.seeds.items()}
-        notes = item.data or seed_notes(names.get(source, "seed"))
-        return attrs.evolve(scored, data={**notes, **scored.data})
+async def validate(config: HarnessConfig, ctx: Context, item: Item) -> Outcome:
+    """Train and score a harness. Any that works joins the pool, however poor its score."""
+    source = _source(item)
+    first = item.id == SEED_ITEM
+    trial = HarnessTrial(config.task, config.sandbox, source, first=first)
+    try:
+        scored = await trial.run(ctx)
+    except GuestFailed as failure:
+        return _failed(ctx, item, f"in training or validation, {failure}")
+    if first:
+        warn_of_range(scored.scores.values(), 1.0)
+    names = {text: name for name, text in config.seeds.items()}
+    notes = item.data or seed_notes(names.get(source, "seed"))
+    return attrs.evolve(scored, data={**notes, **scored.data})
 
 
 def _source(item: Item) -> str:
@@ -146,9 +137,12 @@ class MetaHarness(HarnessConfig):
         workers = max(self.max_live, self.candidates)
         return [
             self._proposing(),
-            Stage(CheckHarness(self), name="check", workers=workers, judged=True),
+            Stage(partial(check, self), name="check", workers=workers, judged=True),
             Stage(
-                ValidateHarness(self), name="validate", workers=workers, cost=self.task.metric_calls
+                partial(validate, self),
+                name="validate",
+                workers=workers,
+                cost=self.task.metric_calls,
             ),
         ]
 

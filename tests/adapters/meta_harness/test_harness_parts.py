@@ -9,9 +9,8 @@ from flashevolve import Reply
 from flashevolve.adapters.meta_harness import export, tools
 from flashevolve.adapters.meta_harness.api import completed, seeds_in_files
 from flashevolve.adapters.meta_harness.candidates import Copying
-from flashevolve.adapters.meta_harness.evaluation import Tracer
+from flashevolve.adapters.meta_harness.evaluation import HarnessRows, Tracer
 from flashevolve.adapters.meta_harness.sandbox import Prediction
-from flashevolve.adapters.meta_harness.task import HarnessRows
 from flashevolve.adapters.meta_harness.tools import tool_calls
 from flashevolve.data import Label
 from flashevolve.errors import ConfigError
