@@ -218,7 +218,7 @@ def run_program(options: argparse.Namespace) -> Answer:
     for role in ("reflection", ROLE):  # there is one model, and the flags of either role set it
         model = flags.with_settings({role: model}, options)[role]
     settings = given(**{name: getattr(options, name) for name in _PROGRAM_SETTINGS})
-    planned = programs.prepare_program(options.program, options.evaluator, model=model, **settings)
+    planned = programs.prepare(options.program, options.evaluator, model=model, **settings)
     if not split(program_in(planned.workflow.seed)).marked:
         note(f"{options.program} has no EVOLVE-BLOCK markers, so all of it may change.")
     if (folder := planned.notes["folder"]) != ".":

@@ -82,15 +82,15 @@ def _item_events(item: Json) -> Iterator[Event]:
     inner: list[Event] = []
     empty: Json = {"status": "in_progress"} if "status" in item else {}
     if item["type"] in _CALL_INPUTS:
-        field, name = _CALL_INPUTS[item["type"]]
-        empty[field] = ""
-        inner.append({"type": f"{name}.delta", "delta": item[field]})
-        inner.append({"type": f"{name}.done", field: item[field], "name": item["name"]})
+        key, name = _CALL_INPUTS[item["type"]]
+        empty[key] = ""
+        inner.append({"type": f"{name}.delta", "delta": item[key]})
+        inner.append({"type": f"{name}.done", key: item[key], "name": item["name"]})
     elif item["type"] in ("message", "reasoning"):
-        for field in filter(item.get, ("summary", "content")):
-            empty[field] = []
-            for index, part in enumerate(item[field]):
-                inner += [{**event, f"{field}_index": index} for event in _part_events(part)]
+        for key in filter(item.get, ("summary", "content")):
+            empty[key] = []
+            for index, part in enumerate(item[key]):
+                inner += [{**event, f"{key}_index": index} for event in _part_events(part)]
     yield {"type": "response.output_item.added", "item": {**item, **empty}}
     yield from ({**event, "item_id": item.get("id")} for event in inner)
     yield {"type": "response.output_item.done", "item": item}
@@ -100,11 +100,11 @@ def _part_events(part: Json) -> Iterator[Event]:
     kind, holder = part["type"], "content_part"
     if kind == "summary_text":
         kind, holder = "reasoning_summary_text", "reasoning_summary_part"
-    field = "refusal" if kind == "refusal" else "text"
+    key = "refusal" if kind == "refusal" else "text"
     more = {"logprobs": part.get("logprobs") or []} if kind == "output_text" else {}
-    yield {"type": f"response.{holder}.added", "part": {**part, field: ""}}
-    yield {"type": f"response.{kind}.delta", "delta": part.get(field, ""), **more}
-    yield {"type": f"response.{kind}.done", field: part.get(field, ""), **more}
+    yield {"type": f"response.{holder}.added", "part": {**part, key: ""}}
+    yield {"type": f"response.{kind}.delta", "delta": part.get(key, ""), **more}
+    yield {"type": f"response.{kind}.done", key: part.get(key, ""), **more}
     yield {"type": f"response.{holder}.done", "part": part}
 
 
@@ -235,9 +235,9 @@ def unserved(name: str, body: Json) -> tuple[int, str] | None:
         return 404, f"{name} is not forwarded. These are: {', '.join(ROUTES)}"
     if not isinstance(body, dict):
         return 400, "the request's body must be a JSON object, without compression"
-    for field, why in _STATEFUL.items() if route.stream is _RESPONSES else ():
-        if body.get(field):
-            return 400, f"a request with `{field}` is not forwarded, since {why}"
+    for key, why in _STATEFUL.items() if route.stream is _RESPONSES else ():
+        if body.get(key):
+            return 400, f"a request with `{key}` is not forwarded, since {why}"
     return None
 
 

@@ -183,7 +183,7 @@ class ProgramResult:
 
 
 @with_run_options
-def prepare_program(
+def prepare(
     program: File,
     evaluator: File,
     *,
@@ -257,8 +257,8 @@ def prepare_program(
     return make_job(workflow, {ROLE: writer}, notes, budget, max_threads=threads, **run_options)
 
 
-@taking(prepare_program)
-def evolve_program(job: Job) -> ProgramResult:
+@taking(prepare)
+def optimize(job: Job) -> ProgramResult:
     """Search for a better program, and wait for the result. The user's files are not changed.
 
     The same call with the same `run_dir` resumes. Raises `RunFailed` if an error stops the run.

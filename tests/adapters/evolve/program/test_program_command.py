@@ -90,7 +90,7 @@ def test_without_a_sandbox_it_must_be_told_and_so_must_a_resume(command, monkeyp
 @pytest.mark.parametrize(
     ("said", "remedy"),
     [
-        ("loopback: FailedEdit RTM_NEWADDR", "AppArmor"),
+        ("loopback: Failed RTM_NEWADDR", "AppArmor"),
         ("Can't mount proc on /proc", "systempaths"),
     ],
 )

@@ -155,7 +155,7 @@ def test_the_model_sees_the_task_feedback_failures_and_other_programs(search):
     run = search(score=lambda x: None if "a = 1" in x else total(x), description="Count high.")
     prompts = ["\n".join(x["content"] for x in request.messages) for _, request in run.requests]
     assert all(text.startswith("Count high.") and "some advice" in text for text in prompts)
-    for wanted in ("Set a = 1. FailedEdit: it broke", "Result: +1", "# Another program"):
+    for wanted in ("Set a = 1. Failed: it broke", "Result: +1", "# Another program"):
         assert any(wanted in text for text in prompts)
 
 
