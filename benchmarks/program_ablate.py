@@ -20,8 +20,8 @@ from program_world import SHAPES, World
 
 import flashevolve as fe
 from flashevolve.adapters.evolve.program import state
-from flashevolve.adapters.evolve.program.evaluator import Evaluation, Evaluator
-from flashevolve.adapters.evolve.program.state import Failed, Memory
+from flashevolve.adapters.evolve.program.evaluator import Evaluator, ProgramScore
+from flashevolve.adapters.evolve.program.state import FailedEdit, ProgramState
 from flashevolve.adapters.evolve.program.workflow import ProgramSearch, RebaseIfOvertaken
 from flashevolve.policies import Full
 from flashevolve.policy import StalenessPolicy
@@ -39,10 +39,10 @@ async def after(seconds: float, value: Any) -> Any:
 class SimulatedEvaluator(Evaluator):
     world: World
 
-    def run(self, seed: Evaluation | None, program: str) -> Any:
+    def run(self, seed: ProgramScore | None, program: str) -> Any:
         metrics: Any = self.world.evaluate(program)
         score, error = metrics["combined_score"] or None, metrics.pop("error", "")
-        made = Evaluation(
+        made = ProgramScore(
             score=score, metrics=metrics, undefined=[], feedback="", error=error, digest=""
         )
         return after(EVALUATION_SECONDS * random.Random(program).uniform(0.5, 1.5), made)
@@ -50,14 +50,16 @@ class SimulatedEvaluator(Evaluator):
 
 @attrs.frozen(kw_only=True)
 class NoMerges(ProgramSearch):
-    def admit(self, memory: Memory, opening: fe.AdmissionContext) -> fe.Work | None:
+    def admit(self, memory: ProgramState, opening: fe.AdmissionContext) -> fe.Work | None:
         return super().admit(attrs.evolve(memory, unmerged=()), opening)
 
 
 @attrs.frozen(kw_only=True)
 class HillClimbing(ProgramSearch):
     @staticmethod
-    def choose_parent(pool: fe.Pool, failures: Sequence[Failed], rng: random.Random) -> fe.Member:
+    def choose_parent(
+        pool: fe.Pool, failures: Sequence[FailedEdit], rng: random.Random
+    ) -> fe.Member:
         return state.ranked(pool)[0]
 
 
@@ -66,7 +68,9 @@ class ShinkaParents(ProgramSearch):
     """Draws from the 40 best by ShinkaEvolve's published weights, with no islands."""
 
     @staticmethod
-    def choose_parent(pool: fe.Pool, failures: Sequence[Failed], rng: random.Random) -> fe.Member:
+    def choose_parent(
+        pool: fe.Pool, failures: Sequence[FailedEdit], rng: random.Random
+    ) -> fe.Member:
         members = state.ranked(pool)[:40]
         middle = statistics.median(x.mean for x in members)
         spread = max(1e-6, statistics.median(abs(x.mean - middle) for x in members))
