@@ -191,8 +191,8 @@ def _comparer() -> subprocess.Popen[Any]:
 
 
 def _equal(*expressions: str) -> bool:
-    wanted, given = (re.sub(r"(?<!\\)\$|\\[()]", "", x).strip() for x in expressions)
-    if wanted.split() == given.split():
+    wanted, given = (re.sub(r"(?<!\\)\$|\\[()]", "", x).strip().rstrip(".") for x in expressions)
+    if wanted.replace("dfrac", "frac").split() == given.replace("dfrac", "frac").split():
         return True
     numbers = expected_number(wanted), bare_number(given)
     if numbers[0] and numbers[1] and "," not in wanted + given:  # "1,2" may be two roots

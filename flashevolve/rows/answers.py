@@ -297,7 +297,9 @@ def is_maths(answer: str) -> bool:
 
 def bare_number(maths: str) -> Quantity | None:
     """Return the number that some maths comes down to, less its units, if it is just one."""
-    return _lone_number(_UNIT.sub("", _WRAPPING.sub("", re.split(r"[=≈]|\\approx", maths)[-1])))
+    return _lone_number(
+        _UNIT.sub("", _WRAPPING.sub("", re.split(r"[=≈]|\\approx", _plain(maths))[-1]))
+    )
 
 
 def _lone_number(answer: str) -> Quantity | None:

@@ -145,8 +145,8 @@ def reply_in(cell: object) -> list[object] | None:
     match value := as_structure(cell):
         case {"role": role, "content": _} | {"role": role, "parts": _} | {"from": role, "value": _}:
             return [value] if role in _MODEL_ROLES else None
-        case {"role": "assistant", "tool_calls": _}:
-            return [{"content": None, **value}]
+        case {"role": "assistant", "tool_calls": calls}:
+            return [{"role": "assistant", "content": None, "tool_calls": calls}]
         case {"type": "ai", "content": _} | {"type": "ai", "data": {"content": _}}:
             return [value]
         case {"lc": _, "id": [*_, "AIMessage" | "AIMessageChunk"]}:

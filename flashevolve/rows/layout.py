@@ -286,7 +286,7 @@ def _free_columns(table: Table, wanted: Wanted, taken: set[str]) -> list[str]:
         and not any(is_inside(name, column) for column in whole)
         and (name in whole or not any(is_inside(path, name) for path in paths))
     ]
-    empty = (None, "", [], {})
+    empty: tuple[object, ...] = (None, "", [], {})
     filled = [x for x in free if any(each.cells.get(x) not in empty for each in table.records)]
     # An empty column yields only to another with a usual name, as `expected` does to `output`.
     for usual in (named_like_answers, named_like_inputs):

@@ -463,19 +463,18 @@ def _items(source: str, document: object, wanted: Sequence[str]) -> list[Any]:
 def _is_one_row(source: str, document: dict[str, Any], wanted: Sequence[str]) -> bool:
     """Say whether a file's only object is a row, though it may hold lists of objects."""
     values = list(document.values())
+    keys = [list(value) for value in values if isinstance(value, dict)]
+    is_lines = source.lower().endswith((".jsonl", ".ndjson"))
+    is_named = names_the_columns(list(document), wanted)
+    if keys[1:] and keys == keys[:1] * len(values):  # as rows by id have, or pandas' columns
+        return is_lines and is_named and not all(map(str.isdigit, keys[0]))
     if all(isinstance(x, list) and not (x and isinstance(x[0], dict)) for x in values):
         return False
-    if len(values) > 1 and all(
-        isinstance(x, dict) and x.keys() == values[0].keys() for x in values
-    ):
-        return False
-    if names_the_columns(list(document), wanted) and not all(isinstance(x, list) for x in values):
+    if is_named and not all(isinstance(x, list) for x in values):
         return True
-    lists = (document[key][0] for key in _lists_of_rows(document, wanted))
-    holds_rows = any(names_the_columns(list(first), wanted) for first in lists)
-    return (source.lower().endswith((".jsonl", ".ndjson")) and not holds_rows) or any(
-        map(is_chat, values)
-    )
+    firsts = (document[key][0] for key in _lists_of_rows(document, wanted))
+    holds_rows = any(names_the_columns(list(first), wanted) for first in firsts)
+    return (is_lines and not holds_rows) or any(map(is_chat, values))
 
 
 def _holds_columns(document: dict[str, Any], wanted: Sequence[str]) -> bool:

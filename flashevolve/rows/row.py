@@ -185,7 +185,7 @@ def _turn(place: str, given: object, images: ImageReader) -> Row:
     return {"role": role, "content": text, **({"images": urls} if urls else {})}
 
 
-def _fields(turn: object) -> dict[str, Any]:
+def _fields(turn: Json) -> dict[str, Any]:
     """Return a turn's fields, under the usual names if it is LangChain's or Gemini's."""
     match turn:
         case {"lc": _, "id": [*_, str(kind)], "kwargs": dict(inner)}:

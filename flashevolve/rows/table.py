@@ -137,7 +137,7 @@ def names_the_columns(cells: Sequence[str], wanted: Sequence[str]) -> bool:
     """Say whether the cells hold the wanted names or, with none wanted, an obvious pair."""
     keys = {name_key(cell) for cell in cells if len(cell) < 10_000}
     if wanted:
-        return keys >= {name_key(name) for name in wanted}
+        return all(keys & {name_key(name), name_key(name.partition(".")[0])} for name in wanted)
     return any(map(_INPUT_NAME.fullmatch, keys)) and any(map(ANSWER_NAME.fullmatch, keys))
 
 

@@ -107,6 +107,8 @@ def test_an_answer_is_stated_in_any_common_language(ending):
         (r"(3, \frac{1}{2})", "(3, 0.5)", "(0.5, 3)"),
         (r"\frac{1}{3}", "It comes to 2/6 of the cake.", "0.33"),
         ("18", "So 9 x 2 = **18** dollars.", "18x"),
+        (r"\frac{49}{216}", r"\boxed{\tfrac{49}{216}}", "49"),
+        ("$t = 80 x$.", "The answer is $t = 80 x$.", "t = 8 x"),
         (r"\text{Evelyn}", "Evelyn", "Carla"),
     ],
 )
