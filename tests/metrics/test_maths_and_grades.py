@@ -5,7 +5,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from loopback import completion, serve
 
+from flashevolve.cli import main
 from flashevolve.data import Choice, Label, Math, Number, choose_metric, load
 from flashevolve.errors import ConfigError
 
@@ -128,3 +130,13 @@ def test_maths_answers_choose_their_metric_and_say_what_to_install(tmp_path, mon
     monkeypatch.setitem(sys.modules, "math_verify", None)
     with pytest.raises(ConfigError, match=r"pip install 'flashevolve\[math\]'"):
         choose_metric(None, dataset)
+
+
+def test_eval_scores_maths(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text("problem,answer\nOne,3\\sqrt{2}\nTwo,3\n")
+    with serve(lambda body: (200, completion(r"It is $\boxed{\sqrt{18}}$."))) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "unused")
+        assert main(["eval", "a.csv", "--prompt", "Solve.", "--model", "openai/m", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["mean"] == 0.5
