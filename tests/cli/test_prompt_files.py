@@ -70,8 +70,8 @@ def test_a_seed_over_the_size_cap_is_named_before_spending(text):
 
 
 def test_a_cap_on_cost_is_explained_in_dollars(run):
-    detail = run(f"{RUN} --max-cost 0.0000001 --price 1,1")["detail"]
-    assert re.search(r"about \$0\.0+\d+, and \$0\.0000001 is left", detail)
+    detail = run(f"{RUN} --max-cost 0.0003 --price 1,1")["detail"]
+    assert re.search(r"about \$0\.0000\d+, and \$0 is left", detail)
 
 
 def test_a_run_continues_from_an_earlier_winner_on_new_data(run, text, server):

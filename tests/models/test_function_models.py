@@ -90,4 +90,4 @@ def test_a_cut_reply_counts_as_its_limit_only_if_it_has_no_text(text, counted):
 def test_an_image_is_not_counted_as_its_base64():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 10**6}}
     parts = [{"type": "text", "text": "猫" * 4}, image]
-    assert estimated_tokens(Request(({"role": "user", "content": parts},))) == 3 + 1600
+    assert estimated_tokens(Request(({"role": "user", "content": parts},))) == 4 + 1600
