@@ -27,7 +27,6 @@ from flashevolve.adapters.models.http.bodies import (
     CLAUDE_MARK,
     CacheMarks,
     embedded_error,
-    field,
     if_set,
     image_url,
     parts_of,
@@ -48,6 +47,7 @@ from flashevolve.errors import (
 )
 from flashevolve.models.failures import Failure, classify
 from flashevolve.models.model import Model, body_fields, merged, secrets_in
+from flashevolve.models.usage import field
 from flashevolve.usercode.executor import from_future, on_loop
 
 # LiteLLM would otherwise download these tables from GitHub.

@@ -35,13 +35,14 @@ import trio
 from flashevolve._util.diagnostics import announce, keep_secret, redacted
 from flashevolve._util.processes import Child, describe_exit
 from flashevolve.adapters.models.http.access import Service, from_environment
-from flashevolve.adapters.models.http.bodies import count, field
+from flashevolve.adapters.models.http.bodies import count
 from flashevolve.adapters.models.http.chat import Post, decode
 from flashevolve.adapters.models.http.completions import CompletionsBackend
 from flashevolve.backend import HttpRequest, Reply, Request
 from flashevolve.errors import ConfigError, ModelUnavailable, TransientError
 from flashevolve.models.failures import Failure
 from flashevolve.models.model import body_fields
+from flashevolve.models.usage import field
 
 HOST = "127.0.0.1"
 _DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": HOST}

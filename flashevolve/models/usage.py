@@ -18,47 +18,57 @@ _UNPRICED_TOOLS = ("code_interpreter_call", "image_generation_call")
 
 def usage_in(body: Json) -> Reply:
     """Return a reply with no text, and all the usage in a response of OpenAI's or Anthropic's."""
-    usage = _at(body, "usage")
+    usage = field(body, "usage")
     # Anthropic's totals leave out the steps, such as a compaction, that are not the message's own.
-    steps = [usage, *(x for x in _listed(usage, "iterations") if _at(x, "type") != "message")]
+    steps = [usage, *(x for x in _listed(usage, "iterations") if field(x, "type") != "message")]
 
     def total(*paths: str) -> int:
-        counts = (_at(step, *path.split(".")) for step in steps for path in paths)
+        counts = (field(step, *path.split(".")) for step in steps for path in paths)
         return sum(count for count in counts if type(count) is int and count > 0)
 
-    sent, received = ("prompt", "completion") if total("prompt_tokens") else ("input", "output")
+    is_chat = total("prompt_tokens", "completion_tokens") > 0
+    into = "prompt_tokens" if is_chat else "input_tokens"
+    out = "completion_tokens" if is_chat else "output_tokens"
+    sent, received = total(into), total(out)
     read, written = total("cache_read_input_tokens"), total("cache_creation_input_tokens")
-    if sent == "prompt":  # a gateway may add Anthropic's fields, which its total already holds
-        read = written = 0
-    tools = Counter(str(_at(each, "type")) for each in _listed(body, "output"))
+    if not is_chat:  # Anthropic counts these apart. A gateway that adds them has them in its total.
+        sent += read + written
+    elif sent:  # xAI and Gemini count reasoning only in the total
+        received = max(received, total("total_tokens") - sent)
+    else:
+        sent = max(0, total("total_tokens") - received)
+    tools = Counter(str(field(each, "type")) for each in _listed(body, "output"))
     extras = Extras(
-        service_tier=str(_at(body, "service_tier") or _at(usage, "service_tier") or ""),
-        speed=str(_at(usage, "speed") or ""),
+        service_tier=str(field(body, "service_tier") or field(usage, "service_tier") or ""),
+        speed=str(field(usage, "speed") or ""),
         hour_cache_write_tokens=total("cache_creation.ephemeral_1h_input_tokens"),
         web_searches=total("server_tool_use.web_search_requests") + tools["web_search_call"],
         file_searches=tools["file_search_call"],
         other_tool=next((name for name in _UNPRICED_TOOLS if tools[name]), ""),
     )
-    details = f"{received}_tokens_details"
     return Reply(
         "",
-        prompt_tokens=total(f"{sent}_tokens") + read + written,
-        completion_tokens=total(f"{received}_tokens"),
-        cached_tokens=read + total(f"{sent}_tokens_details.cached_tokens"),
-        cache_write_tokens=written + total(f"{sent}_tokens_details.cache_write_tokens"),
-        reasoning_tokens=total(f"{details}.reasoning_tokens", f"{details}.thinking_tokens"),
+        prompt_tokens=sent,
+        completion_tokens=received,
+        cached_tokens=total(f"{into}_details.cached_tokens") or (0 if is_chat else read),
+        cache_write_tokens=total(f"{into}_details.cache_write_tokens") or written,
+        reasoning_tokens=total(*(f"{out}_details.{x}_tokens" for x in ("reasoning", "thinking"))),
         extras=extras,
     )
 
 
-def _at(value: Json, *path: str) -> Json:
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
+def field(value: object, *path: str | int) -> object:
+    """Follow keys and positions into a body, where anything may be missing or of another type."""
+    for step in path:
+        if isinstance(step, int):
+            value = value[step] if isinstance(value, list) and len(value) > step else None
+        else:
+            value = value.get(step) if isinstance(value, dict) else None
     return value
 
 
 def _listed(value: Json, name: str) -> list[Json]:
-    return found if isinstance(found := _at(value, name), list) else []
+    return found if isinstance(found := field(value, name), list) else []
 
 
 def checked_reply(reply: object, request: Request) -> Reply:

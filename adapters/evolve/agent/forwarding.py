@@ -18,7 +18,7 @@ from flashevolve._util.text import clip
 from flashevolve.adapters.evolve.agent.environment import URL_VARIABLES, secret_values
 from flashevolve.adapters.models.http.access import from_environment
 from flashevolve.adapters.models.http.anthropic import AnthropicBackend
-from flashevolve.adapters.models.http.bodies import embedded_error, field
+from flashevolve.adapters.models.http.bodies import embedded_error
 from flashevolve.adapters.models.http.chat import ChatBackend, decode
 from flashevolve.adapters.models.http.connections import Connections
 from flashevolve.adapters.models.http.openai import OpenAIBackend
@@ -34,7 +34,7 @@ from flashevolve.errors import (
 )
 from flashevolve.models.failures import Failure
 from flashevolve.models.model import Model
-from flashevolve.models.usage import usage_in
+from flashevolve.models.usage import field, usage_in
 from flashevolve.values import Json
 
 Event = dict[str, Json]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 import attrs
@@ -23,8 +23,6 @@ from flashevolve.adapters.models.http.bodies import (
     SYSTEM_ROLES,
     Finish,
     calls_of,
-    count,
-    field,
     for_claude,
     has_open_object,
     if_set,
@@ -38,6 +36,7 @@ from flashevolve.adapters.models.http.chat import ChatBackend, Post
 from flashevolve.backend import Message, Reply, Request
 from flashevolve.models.failures import Failure
 from flashevolve.models.model import merged
+from flashevolve.models.usage import field, usage_in
 
 _VERSION = "2026-10-21"
 _VERSION_WITH_SAMPLING = "2023-06-01"  # the later one rejects it for every model
@@ -142,9 +141,9 @@ class AnthropicBackend(ChatBackend):
         blocks, reason = field(body, "content"), field(body, "stop_reason")
         if not isinstance(blocks, list) or not isinstance(reason, str | None):
             return None
-        usage = _usage(field(body, "usage"))
+        usage = usage_in(body)
         if reason == "schema_enforcement_failed":
-            return Reply("", note=BROKE_THE_SCHEMA, **usage)
+            return attrs.evolve(usage, note=BROKE_THE_SCHEMA)
         if reason not in _FINISHES:
             said = self._access.redact.quote(str(reason))
             self._say_once(f"stopped for an unknown reason, {said}; such replies count as cut off")
@@ -154,11 +153,11 @@ class AnthropicBackend(ChatBackend):
         return reply_from(
             text_of(blocks) or "",
             _FINISHES.get(reason, "length"),
+            usage,
             reasoned="thinking" in kinds,
             used_tool="tool_use" in kinds,
             calls=[block for block in blocks if field(block, "type") == "tool_use"],
             refusal=refusal,
-            **usage,
         )
 
 
@@ -178,17 +177,6 @@ def _thinking(on: bool | None, made: Set[str], limit: int) -> dict[str, Any]:
     if "low_effort" in made:
         return {"output_config": {"effort": "low"}}
     return {"thinking": {"type": "between_tools" if "between_tools" in made else "disabled"}}
-
-
-def _usage(usage: object) -> Mapping[str, Any]:
-    read, written = (count(usage, f"cache_{kind}_input_tokens") for kind in ("read", "creation"))
-    return {
-        "prompt_tokens": count(usage, "input_tokens") + read + written,
-        "completion_tokens": count(usage, "output_tokens"),
-        "cached_tokens": read,
-        "cache_write_tokens": written,
-        "reasoning_tokens": count(usage, "output_tokens_details", "thinking_tokens"),
-    }
 
 
 def _conversation(messages: Sequence[Message]) -> dict[str, Any]:

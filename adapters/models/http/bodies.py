@@ -12,24 +12,15 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import attrs
+
 from flashevolve.backend import Message, Reply, ToolCall
-
-# Parts of a body, in which anything may be missing or of another type
-
+from flashevolve.models.usage import field
 
 Finish = Literal["stop", "length", "refusal"]
 
 # The flag --max-tokens is the budget, so the bare name would mislead.
 _RAISE_LIMIT = "raise max_tokens (--reply-tokens, or --reflection-reply-tokens)"
-
-
-def field(value: object, *path: str | int) -> object:
-    for step in path:
-        if isinstance(step, int):
-            value = value[step] if isinstance(value, list) and len(value) > step else None
-        else:
-            value = value.get(step) if isinstance(value, dict) else None
-    return value
 
 
 def count(value: object, *path: str) -> int:
@@ -50,20 +41,23 @@ def text_of(content: object, kind: str = "text") -> str | None:
 def reply_from(
     text: str,
     finish: Finish,
+    usage: Reply,
     *,
     reasoned: object,
     used_tool: object,
     calls: object = None,
     refusal: object = None,
-    **usage: Any,
 ) -> Reply:
     """Return a reply, with a note on why if it has no text. A refusal's text is left out.
 
-    `calls` are the body's calls of functions, in the form of any of the APIs.
+    `usage` has its counts. `calls` are the body's calls of functions, in any API's form.
     """
+    # Servers have their own names for tiers, such as on_demand, so the one asked for is priced.
+    extras = attrs.evolve(usage.extras, service_tier="", speed="")
+    reply = attrs.evolve(usage, finish=finish, extras=extras)
     if finish == "refusal":
         note = f"the model refused: {refusal}" if refusal else "a content filter withheld the reply"
-        return Reply("", finish, note=note, filtered=not refusal, **usage)
+        return attrs.evolve(reply, note=note, filtered=not refusal)
     if text.strip():
         note = ""
     elif finish == "length" and reasoned:
@@ -75,7 +69,7 @@ def reply_from(
     else:
         note = "the model reasoned but gave no answer" if reasoned else "the model gave no text"
     made = tuple(map(_tool_call, calls)) if isinstance(calls, list) else ()
-    return Reply(text, finish, note=note, tool_calls=made, **usage)
+    return attrs.evolve(reply, text=text, note=note, tool_calls=made)
 
 
 def _tool_call(call: object) -> ToolCall:

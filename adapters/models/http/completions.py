@@ -6,12 +6,12 @@ import re
 from collections.abc import Set
 from typing import Any
 
+import attrs
+
 from flashevolve._util.text import count_tokens
 from flashevolve.adapters.models.http.bodies import (
     OPENAI_MARK,
     Finish,
-    count,
-    field,
     if_set,
     image_url,
     is_strict,
@@ -22,7 +22,7 @@ from flashevolve.adapters.models.http.chat import ChatBackend, Post
 from flashevolve.backend import Message, Reply, Request
 from flashevolve.models.failures import Failure
 from flashevolve.models.model import merged
-from flashevolve.models.usage import estimated_tokens
+from flashevolve.models.usage import estimated_tokens, field, usage_in
 
 _OPENAI_HOSTS = ("api.openai.com", ".azure.com")
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
@@ -116,37 +116,18 @@ def read_completion(body: object) -> Reply | None:
     refusal = message.get("refusal") or (reason == "refusal" and "it gave no reason")
     finish: Finish = "length" if reason in ("length", "max_tokens", "model_length") else "stop"
     thought = message.get("reasoning") or message.get("reasoning_content")
-    usage = _usage(field(body, "usage"), thought)
+    usage = usage_in(body)
+    if isinstance(thought, str) and not (usage.completion_tokens or usage.reasoning_tokens):
+        usage = attrs.evolve(usage, reasoning_tokens=count_tokens(thought))  # for the estimate
     return reply_from(
         text,
         "refusal" if refusal or reason == "content_filter" else finish,
-        reasoned=usage["reasoning_tokens"] or thought,
+        usage,
+        reasoned=usage.reasoning_tokens or thought,
         used_tool=message.get("tool_calls"),
         calls=message.get("tool_calls"),
         refusal=refusal,
-        **usage,
     )
-
-
-def _usage(usage: object, thought: object) -> dict[str, Any]:
-    sent, received = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
-    reasoning = count(usage, "completion_tokens_details", "reasoning_tokens")
-    uncounted = max(0, count(usage, "total_tokens") - sent - received)
-    if sent:
-        received += uncounted  # xAI and Gemini count reasoning only in the total
-    elif received:
-        sent = uncounted
-    if not received and isinstance(thought, str):
-        reasoning = reasoning or count_tokens(thought)  # for the estimate, which cannot see it
-    details = field(usage, "prompt_tokens_details")
-    written = count(details, "cache_write_tokens") or count(usage, "cache_creation_input_tokens")
-    return {
-        "prompt_tokens": sent,
-        "completion_tokens": received,
-        "cached_tokens": count(details, "cached_tokens"),
-        "cache_write_tokens": written,
-        "reasoning_tokens": reasoning,
-    }
 
 
 def _sends_our_limit(request: Request) -> bool:
@@ -194,19 +175,15 @@ def read_response(body: object) -> Reply | None:
     refusal = next(filter(None, (field(part, "refusal") for part in parts)), None)
     filtered = field(body, "incomplete_details", "reason") == "content_filter"
     finish: Finish = "length" if status == "incomplete" else "stop"
-    usage, kinds = field(body, "usage"), [str(field(item, "type")) for item in items]
+    kinds = [str(field(item, "type")) for item in items]
     return reply_from(
         text_of(parts, "output_text") or "",
         "refusal" if refusal or filtered else finish,
+        usage_in(body),
         refusal=refusal,
         reasoned="reasoning" in kinds,
         used_tool=any(kind.endswith("_call") for kind in kinds),
         calls=[item for item in items if field(item, "type") == "function_call"],
-        prompt_tokens=count(usage, "input_tokens"),
-        completion_tokens=count(usage, "output_tokens"),
-        cached_tokens=count(usage, "input_tokens_details", "cached_tokens"),
-        cache_write_tokens=count(usage, "input_tokens_details", "cache_write_tokens"),
-        reasoning_tokens=count(usage, "output_tokens_details", "reasoning_tokens"),
     )
 
 

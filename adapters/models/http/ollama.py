@@ -18,7 +18,6 @@ from flashevolve.adapters.models.http.bodies import (
     Finish,
     calls_of,
     count,
-    field,
     if_set,
     image_url,
     inline_image,
@@ -30,6 +29,7 @@ from flashevolve.backend import Message, Reply, Request
 from flashevolve.errors import ModelError, ModelUnavailable, RequestRefused
 from flashevolve.models.failures import Failure
 from flashevolve.models.model import merged
+from flashevolve.models.usage import field
 
 _PORT = 11434
 _FIX_CONTEXT = """Ollama's context is small by default; raise it with the extra field num_ctx, as \
@@ -86,15 +86,8 @@ class OllamaBackend(ChatBackend):
             return None
         finish: Finish = "length" if field(body, "done_reason") == "length" else "stop"
         thought, calls = (field(body, "message", key) for key in ("thinking", "tool_calls"))
-        return reply_from(
-            text,
-            finish,
-            reasoned=thought,
-            used_tool=calls,
-            calls=calls,
-            prompt_tokens=count(body, "prompt_eval_count"),
-            completion_tokens=count(body, "eval_count"),
-        )
+        usage = Reply("", "stop", count(body, "prompt_eval_count"), count(body, "eval_count"))
+        return reply_from(text, finish, usage, reasoned=thought, used_tool=calls, calls=calls)
 
 
 def _renamed(extra: Mapping[str, Any]) -> dict[str, Any]:
