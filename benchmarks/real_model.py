@@ -27,7 +27,7 @@ from gepa.utils.stop_condition import TimeoutStopCondition
 
 from flashevolve import Model, Request, data
 from flashevolve.adapters.gepa import optimize
-from flashevolve.adapters.models.local.backend import LocalBackend
+from flashevolve.adapters.models.local_backend import LocalBackend
 
 REPLY_TOKENS, PEER_REFLECTION_TOKENS = 10, 120
 

@@ -31,12 +31,7 @@ from flashevolve.adapters.models.http.bodies import (
     image_url,
     parts_of,
 )
-from flashevolve.adapters.models.http.completions import (
-    chat_body,
-    effort,
-    milder,
-    read_completion,
-)
+from flashevolve.adapters.models.http.openai import chat_body, effort, milder, read_completion
 from flashevolve.backend import Reply, Request
 from flashevolve.errors import (
     ConfigError,

@@ -37,7 +37,7 @@ from flashevolve._util.processes import Child, describe_exit
 from flashevolve.adapters.models.http.access import Service, from_environment
 from flashevolve.adapters.models.http.bodies import count
 from flashevolve.adapters.models.http.chat import Post, decode
-from flashevolve.adapters.models.http.completions import CompletionsBackend
+from flashevolve.adapters.models.http.openai import CompletionsBackend
 from flashevolve.backend import HttpRequest, Reply, Request
 from flashevolve.errors import ConfigError, ModelUnavailable, TransientError
 from flashevolve.models.failures import Failure

@@ -20,9 +20,8 @@ from flashevolve.adapters.models.http.access import from_environment
 from flashevolve.adapters.models.http.anthropic import AnthropicBackend
 from flashevolve.adapters.models.http.bodies import embedded_error
 from flashevolve.adapters.models.http.chat import ChatBackend, decode
-from flashevolve.adapters.models.http.connections import Connections
+from flashevolve.adapters.models.http.connections import Connections, Pace, pace_for
 from flashevolve.adapters.models.http.openai import OpenAIBackend
-from flashevolve.adapters.models.http.pacing import Pace, pace_for
 from flashevolve.backend import Backend, Reply, Request
 from flashevolve.effects import model_request
 from flashevolve.errors import (

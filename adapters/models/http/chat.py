@@ -12,8 +12,7 @@ import httpx
 from flashevolve.adapters.models.http.access import Access, Service, bearer, trimmed
 from flashevolve.adapters.models.http.adjustments import AdjustingBackend, adjusted
 from flashevolve.adapters.models.http.bodies import CacheMarks, embedded_error
-from flashevolve.adapters.models.http.connections import Connections
-from flashevolve.adapters.models.http.pacing import Pace, pace_for
+from flashevolve.adapters.models.http.connections import Connections, Pace, pace_for
 from flashevolve.backend import HttpRequest, Reply, Request
 from flashevolve.errors import (
     ConfigError,

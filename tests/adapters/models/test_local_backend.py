@@ -12,7 +12,7 @@ import trio
 import trio.testing
 from loopback import HANG, Server, serve
 
-from flashevolve.adapters.models.local.backend import LocalBackend, process_for, unload_all
+from flashevolve.adapters.models.local_backend import LocalBackend, process_for, unload_all
 from flashevolve.backend import Reply, Request
 from flashevolve.errors import ConfigError, ModelUnavailable, RequestRefused
 
@@ -100,7 +100,7 @@ async def test_ctrl_c_during_a_download_exits_cleanly(hub: Server) -> None:
     hub.handler = lambda _: HANG
     program = (
         "import contextlib, signal, sys, trio\n"
-        "from flashevolve.adapters.models.local.backend import LocalBackend\n"
+        "from flashevolve.adapters.models.local_backend import LocalBackend\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "with contextlib.suppress(KeyboardInterrupt):\n"
         "    trio.run(LocalBackend('nobody/nothing').open)\n"

@@ -13,7 +13,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from flashevolve.adapters.models.local.engine import (
+from flashevolve.adapters.models.local_engine import (
     PACKED_ARCHITECTURES,
     ChatFormat,
     Chunk,

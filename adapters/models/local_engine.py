@@ -1,4 +1,4 @@
-"""Batches continuously, choosing which tokens of which requests go into each forward pass.
+"""Runs a local model in a child process, batching its requests continuously.
 
 On a CPU the time goes into the linear layers, which treat every token alike. So the pieces are
 laid end to end as one row, with no padding, and only attention takes them apart again.
@@ -17,7 +17,9 @@ import contextlib
 import inspect
 import itertools
 import math
+import sys
 from collections.abc import Iterable, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,9 +28,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from flashevolve.adapters.models.local.backend import DEFAULT_MAX_TOKENS
+from flashevolve.adapters.models.local_backend import DEFAULT_MAX_TOKENS, LOADING
 from flashevolve.backend import Message, Reply, Request
-from flashevolve.errors import ModelUnavailable, RequestRefused
+from flashevolve.errors import ModelError, ModelUnavailable, RequestRefused
 
 
 class ChatFormat:
@@ -497,3 +499,29 @@ def _stop_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
     configured = model.generation_config.eos_token_id
     tokens = [*configured] if isinstance(configured, list) else [configured]
     return frozenset(token for token in (*tokens, tokenizer.eos_token_id) if token is not None)
+
+
+def serve(pipe: Connection, source: str) -> None:
+    """Load a model and answer requests until killed. `local_backend` describes the messages."""
+    try:
+        engine = load_engine(source)
+    except ModelUnavailable as error:
+        pipe.send((LOADING, error))
+        return
+    pipe.send((LOADING, None))
+    while True:
+        while engine.is_idle or pipe.poll():
+            number, request = pipe.recv()
+            try:
+                if request is None:
+                    engine.cancel(number)
+                else:
+                    engine.submit(number, request)
+            except ModelError as error:
+                pipe.send((number, error))
+        for finished in engine.step():
+            pipe.send(finished)
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])), sys.argv[2])

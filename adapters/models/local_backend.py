@@ -36,7 +36,7 @@ LOADING = 0
 DEFAULT_MAX_TOKENS = 256
 Outcome = Reply | ModelError | None
 
-_WORKER = "flashevolve.adapters.models.local.worker"
+_WORKER = "flashevolve.adapters.models.local_engine"
 _WORKER_DEFAULTS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
@@ -66,7 +66,7 @@ def unload_all() -> None:
 
 
 class ModelProcess:
-    """Talks to one worker process, which exits by itself if this one dies."""
+    """Talks to one worker process, which cannot outlive this one."""
 
     def __init__(self, source: str) -> None:
         self._source = source
@@ -233,15 +233,11 @@ def _checked_source(name: str) -> str:
 
 
 def _require_extra() -> None:
-    if missing := [name for name in ("torch", "transformers") if not _is_installed(name)]:
+    if missing := [x for x in ("torch", "transformers") if importlib.util.find_spec(x) is None]:
         raise ModelUnavailable(
             f"local models need {' and '.join(missing)}. Run: pip install 'flashevolve[local]'. "
             "Or name a hosted model, as in --model openai/gpt-6-luna"
         )
-
-
-def _is_installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
 
 
 def _plain_text(message: Message) -> Message:
