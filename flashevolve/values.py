@@ -16,6 +16,7 @@ import attrs
 from flashevolve.errors import ConfigError
 
 Json: TypeAlias = Any
+Validator: TypeAlias = Callable[[Any, "attrs.Attribute[Any]", Any], None]
 K = TypeVar("K")
 V = TypeVar("V")
 
@@ -42,16 +43,19 @@ class FrozenMap(dict[K, V]):
     clear = pop = popitem = setdefault = update = _refuse
 
 
-def at_least(floor: int) -> Callable[[object, attrs.Attribute[Any], object], None]:
-    """Make an attrs validator for counts. The log's reader expects an integer wherever one goes."""
+def must_be(expected: str, holds: Callable[[Any], object]) -> Validator:
+    """Make an attrs validator, whose error names the field, what is expected and what arrived."""
 
     def check(_: object, field: attrs.Attribute[Any], value: object) -> None:
-        if not isinstance(value, int) or value < floor:
-            raise ConfigError(
-                f"{field.name} must be a whole number, {floor} or more, got {value!r}"
-            )
+        if not holds(value):
+            raise ConfigError(f"{field.name} must be {expected}, got {value!r}")
 
     return check
+
+
+def at_least(floor: int) -> Validator:
+    """Make a validator for counts. The log's reader expects an integer wherever one goes."""
+    return must_be(f"a whole number, {floor} or more", lambda x: isinstance(x, int) and x >= floor)
 
 
 def fields_of(value: object) -> dict[str, Any] | None:

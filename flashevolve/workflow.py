@@ -14,7 +14,7 @@ from flashevolve.events import Event
 from flashevolve.items import Item, Outcome, Work
 from flashevolve.policy import ControlPolicy, StalenessPolicy
 from flashevolve.pool import Artifact, Pool, as_artifact
-from flashevolve.values import FrozenMap, Json, at_least
+from flashevolve.values import FrozenMap, Json, Validator, at_least, must_be
 
 
 @attrs.frozen
@@ -86,14 +86,11 @@ class Stalled(str):
     """A `stop_detail` which says that the workflow gave up on work that brought nothing new."""
 
 
-def _has(method: str) -> Callable[[object, attrs.Attribute[Any], object], None]:
-    def check(_: object, field: attrs.Attribute[Any], policy: object) -> None:
-        if policy is not None and (isinstance(policy, type) or not hasattr(policy, method)):
-            raise ConfigError(
-                f"{field.name} must be an instance with a `{method}` method, got {policy!r}"
-            )
-
-    return check
+def _has(method: str) -> Validator:
+    return must_be(
+        f"an instance with a `{method}` method",
+        lambda policy: policy is None or (hasattr(policy, method) and not isinstance(policy, type)),
+    )
 
 
 @attrs.frozen(kw_only=True)

@@ -2,8 +2,7 @@
 
 A `Server` is a process of ours, which is restarted when it dies or hangs, and stopped when nobody
 uses it. A thread supervises it, since it may outlast a trio loop or serve several. A `Replica`
-talks to one server, using what it offers beyond OpenAI's API. A `Balancer` shares a model's
-requests among several.
+talks to one server, using what it offers beyond OpenAI's API.
 """
 
 from __future__ import annotations
@@ -327,13 +326,27 @@ class _Member:
             self.depth = await self.replica.queue_depth()
 
 
-class Balancer:
-    """Sends requests with one prefix to one replica, which caches it, until that is too busy."""
+class HostedVllmBackend:
+    """Reaches the model `name` on running vLLM servers.
+
+    `base_url` is one URL or a list of them, and defaults to those in HOSTED_VLLM_API_BASE, with
+    commas between. Those that serve the model share its requests. Requests with one prefix go to
+    one replica, which caches it, until that is too busy.
+    """
 
     takes_tools = True
 
-    def __init__(self, replicas: Sequence[Replica]) -> None:
-        self._members = list(map(_Member, replicas))
+    def __init__(
+        self, name: str, *, base_url: str | Sequence[str] | None = None, **options: Any
+    ) -> None:
+        urls = base_url or from_environment(*Replica.service.url_variables)
+        listed = urls if isinstance(urls, list | tuple) else str(urls).split(",")
+        distinct = dict.fromkeys(filter(None, (str(url).strip() for url in listed))) or [""]
+        self._members = [_Member(Replica(name, base_url=url, **options)) for url in distinct]
+        self.name, self.small = name, _is_small(name)
+
+    def __repr__(self) -> str:
+        return f"HostedVllmBackend({self.name!r}, base_url={self.endpoint.split()!r})"
 
     @property
     def endpoint(self) -> str:
@@ -386,7 +399,7 @@ class Balancer:
             return serving
         offered = {name for member in self._members for name in member.replica.other_models}
         raise ModelUnavailable(
-            f"{self._members[0].replica.name} is not served at {self.endpoint}. "
+            f"{self.name} is not served at {self.endpoint}. "
             f"Name one that is: {', '.join(sorted(offered))}."
         )
 
@@ -427,26 +440,6 @@ _OUR_ARGS = (
     "--disable-uvicorn-access-log",
 )
 _RESERVED = re.compile("--(host|port|uds|model|api.key|served.model.name)(=|$)")
-
-
-class HostedVllmBackend(Balancer):
-    """Reaches the model `name` on running vLLM servers.
-
-    `base_url` is one URL or a list of them, and defaults to those in HOSTED_VLLM_API_BASE, with
-    commas between. Those that serve the model share its requests.
-    """
-
-    def __init__(
-        self, name: str, *, base_url: str | Sequence[str] | None = None, **options: Any
-    ) -> None:
-        urls = base_url or from_environment(*Replica.service.url_variables)
-        listed = urls if isinstance(urls, list | tuple) else str(urls).split(",")
-        distinct = dict.fromkeys(filter(None, (str(url).strip() for url in listed))) or [""]
-        super().__init__([Replica(name, base_url=url, **options) for url in distinct])
-        self.name, self.small = name, _is_small(name)
-
-    def __repr__(self) -> str:
-        return f"HostedVllmBackend({self.name!r}, base_url={self.endpoint.split()!r})"
 
 
 class VllmBackend:

@@ -13,7 +13,7 @@ import json
 import sys
 import uuid
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, BinaryIO
@@ -75,7 +75,7 @@ class Index:
         self._log, self._workflow = log, workflow
         self._path = log.path.with_name(INDEX_NAME)
         # Now, since the files may be edited while the run goes on.
-        self._code = [_source_crcs(_FOLDING_CODE), _source_crcs(_reducing_code(workflow))]
+        self._code = [[*map(_source_crc, x)] for x in (_FOLDING_CODE, _reducing_code(workflow))]
         self._summed = 0, 0  # an offset in the log, and the CRC of all before it
 
     def load(self) -> Snapshot | None:
@@ -177,10 +177,6 @@ def _used_by(module: str) -> set[str]:
     return {
         each.__name__ if isinstance(each, ModuleType) else str(each.__module__) for each in code
     }
-
-
-def _source_crcs(modules: Iterable[str]) -> list[int | str]:
-    return list(map(_source_crc, modules))
 
 
 @functools.cache

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import email.message
 import email.utils
-import json
 import math
 import re
 from collections.abc import Collection, Mapping
@@ -22,6 +21,7 @@ from flashevolve.errors import (
     RequestRefused,
     TransientError,
 )
+from flashevolve.values import text_or_json
 
 # Servers agree on neither statuses nor codes, so these match codes and messages alike.
 _NO_CREDIT = re.compile(
@@ -152,10 +152,6 @@ class Failure:
         return next(causes, "too_long" if self.status == 413 else None)
 
     @property
-    def is_about_the_prompt(self) -> bool:
-        return self.refusal_cause is not None
-
-    @property
     def missing_header(self) -> str | None:
         """Return the header that the server wants on every request, if it names one."""
         found = _BAD_HEADER.search(self.message[:2000].lower()) if self.status == 400 else None
@@ -168,7 +164,7 @@ class Failure:
             bool(self.missing_header)
             or self.mentions(_NO_CREDIT)
             or (
-                not self.is_about_the_prompt
+                not self.refusal_cause
                 and (self.status in _FIX_BY_STATUS or _fix(self) in (_FIX_KEY, _FIX_MODEL))
             )
         )
@@ -262,9 +258,7 @@ def _inner_status(error: Mapping[str, Any]) -> int:
 
 
 def _as_text(value: object) -> str:
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else json.dumps(value)
+    return "" if value is None else text_or_json(value)
 
 
 def _number(text: str) -> float | None:

@@ -20,7 +20,7 @@ from flashevolve.budget import given, positive, whole
 from flashevolve.errors import ConfigError, ModelError, ModelUnavailable
 from flashevolve.models.failures import Failure, classify
 from flashevolve.usercode.executor import RunCode, in_threads
-from flashevolve.values import Json
+from flashevolve.values import Json, must_be
 
 _NOT_EXTRA = ("model", "messages", "stream")
 _LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "num_predict")
@@ -162,9 +162,8 @@ def _is_amount(value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value < math.inf
 
 
-def _check_temperature(_: object, __: object, value: Any) -> None:
-    if value is not None and not _is_amount(value):
-        raise ConfigError(f"temperature must be a number, 0 or above, got {value!r}")
+_temperature = must_be("a number, 0 or above", lambda x: x is None or _is_amount(x))
+_switch = must_be("True, False or None", lambda x: isinstance(x, bool | None))
 
 
 def _check_options(model: Model, _: object, options: object) -> None:
@@ -172,11 +171,6 @@ def _check_options(model: Model, _: object, options: object) -> None:
         raise ConfigError(f"options must be a dict, got a {type(options).__name__}")
     if options and not isinstance(model.source, str):
         raise ConfigError("options go to a provider, so they need a model given by name")
-
-
-def _check_thinking(_: object, __: object, value: Any) -> None:
-    if not isinstance(value, bool | None):
-        raise ConfigError(f"thinking must be True, False or None, got {value!r}")
 
 
 def _as_price(price: tuple[float, ...] | None) -> tuple[float, ...] | None:
@@ -216,10 +210,8 @@ class Model:
 
     source: str | Backend | Callable[..., Any] = attrs.field(validator=_check_source)
     max_tokens: int | None = attrs.field(default=None, kw_only=True, validator=whole)
-    temperature: float | None = attrs.field(
-        default=None, kw_only=True, validator=_check_temperature
-    )
-    thinking: bool | None = attrs.field(default=None, kw_only=True, validator=_check_thinking)
+    temperature: float | None = attrs.field(default=None, kw_only=True, validator=_temperature)
+    thinking: bool | None = attrs.field(default=None, kw_only=True, validator=_switch)
     extra: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, converter=_as_extra)
     price: tuple[float, ...] | None = attrs.field(default=None, kw_only=True, converter=_as_price)
     concurrency: int | None = attrs.field(default=None, kw_only=True, validator=whole)

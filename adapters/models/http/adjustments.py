@@ -112,7 +112,7 @@ class AdjustingBackend(abc.ABC):
 
     def _adjustment(self, request: Request, made: Set[str], failure: Failure) -> str | None:
         """Return the adjustment to try next, if any."""
-        if failure.is_about_the_prompt:
+        if failure.refusal_cause:
             return None
         if failure.mentions(_CACHE_MARKS):
             return "cache_marks"
