@@ -1,7 +1,5 @@
 """Tells why a model call gave nothing usable, from its record alone, and warns of it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 from flashevolve import events as ev

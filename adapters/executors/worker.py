@@ -1,7 +1,5 @@
 """Serves calls in a worker's process, one at a time on the main thread, while another listens."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import itertools

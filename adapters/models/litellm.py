@@ -4,8 +4,6 @@ LiteLLM's blocking calls cannot be cancelled, so a request that a run gave up wo
 served and billed. Its asyncio calls are used instead, on a loop that no user's code can block.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import importlib

@@ -1,7 +1,5 @@
 """Logs warnings for people, and keeps secrets out of them and out of error messages."""
 
-from __future__ import annotations
-
 import logging
 import os
 import re

@@ -1,7 +1,5 @@
 """Finds providers, algorithms and policies by name, through entry points."""
 
-from __future__ import annotations
-
 import functools
 from importlib import metadata
 from typing import Any

@@ -1,7 +1,5 @@
 """Measures and shortens text, and formats numbers and untrusted text for people."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from decimal import Decimal

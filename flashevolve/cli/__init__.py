@@ -1,7 +1,5 @@
 """The `flashevolve` command."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import importlib

@@ -1,7 +1,5 @@
 """Runs `flashevolve check`, which makes one tiny call to each role's model and says how it went."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads the settings of `optimize` from a TOML file whose keys are the flags' names."""
 
-from __future__ import annotations
-
 import argparse
 import difflib
 import json

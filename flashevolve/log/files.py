@@ -1,7 +1,5 @@
 """Keeps a log's bytes in a locked file or in memory, and writes other files safely beside it."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

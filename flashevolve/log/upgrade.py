@@ -6,8 +6,6 @@ A class that is not listed is logged by its import path, as a user's is, and so 
 """
 # ruff: noqa: E501 (a line for each id)
 
-from __future__ import annotations
-
 import pkgutil
 from collections.abc import Mapping
 from typing import Any

@@ -4,8 +4,6 @@ A reply that is being scored is read strictly, since broken JSON is a fault of t
 that answers a question of ours, such as a judge's verdict, is repaired where it can be.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

@@ -3,8 +3,6 @@
 Places are percentages of a plot's width and height, so that a plot stretches and its text does not.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict

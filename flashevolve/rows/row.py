@@ -19,8 +19,6 @@ A row is plain JSON, and always has text under `input` and `answer`. It may also
 Rows from Python may use these keys for other things, so each reader checks the shape.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

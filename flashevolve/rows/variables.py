@@ -3,8 +3,6 @@
 Other braces are text, and need no escaping: JSON examples, LaTeX, and code.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 

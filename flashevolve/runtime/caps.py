@@ -10,8 +10,6 @@ counts at its likely size. So that a crash cannot hide any, the log is kept just
 That much is done without a cap too.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections import defaultdict, deque

@@ -3,8 +3,6 @@
 No error here quotes a value: a malformed URL or header may hold a secret anywhere.
 """
 
-from __future__ import annotations
-
 import base64
 import json
 import os

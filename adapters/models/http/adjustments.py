@@ -1,7 +1,5 @@
 """Changes a request that a server rejects until it is served, and remembers what that took."""
 
-from __future__ import annotations
-
 import abc
 import json
 import re

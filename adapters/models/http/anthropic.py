@@ -1,7 +1,5 @@
 """Provides `anthropic/`: the Messages API."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence, Set

@@ -5,8 +5,6 @@ writing one. So a text is marked only once it has been seen to repeat: a system 
 different requests share, or a conversation that grows.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence

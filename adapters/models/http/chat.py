@@ -1,7 +1,5 @@
 """Holds what the providers that speak HTTP share: the exchange, its errors, pacing and secrecy."""
 
-from __future__ import annotations
-
 import abc
 import json
 from collections.abc import Collection, Mapping, Set

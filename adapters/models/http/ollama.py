@@ -4,8 +4,6 @@ It uses Ollama's own API. The OpenAI-like one takes no context length, and cuts 
 without saying so.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Set
 from typing import Any

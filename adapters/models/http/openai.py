@@ -1,7 +1,5 @@
 """Provides `openai/`, for any server with that API, and its variants `azure/` and `openrouter/`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Set
 from typing import Any
