@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from flashevolve.runtime.replaying import replay
     from flashevolve.runtime.running import Run, start
     from flashevolve.runtime.startup import fork
-    from flashevolve.scoring.held_out import HeldOut, hold_out, score_held_out
+    from flashevolve.scoring.held_out import HeldOut, cross_validate, hold_out, score_held_out
     from flashevolve.usercode.executor import in_process
     from flashevolve.usercode.handle import ModelHandle
     from flashevolve.workflow import AdmissionContext, Opening, Stage, Workflow
@@ -66,6 +66,7 @@ __all__ = [
     "TrialRecord",
     "Work",
     "Workflow",
+    "cross_validate",
     "fork",
     "hold_out",
     "in_process",

@@ -125,6 +125,9 @@ class Algorithm:
     takes_messages: ClassVar[bool] = False
     """Whether its seed is `Brief.components`, so that it can be given messages and tools."""
 
+    can_cross_validate: ClassVar[bool] = False
+    """Whether its workflow still holds if the rows of its `task`, a `PromptTask`, are replaced."""
+
     inherited: ClassVar[tuple[str, ...]] = ()
     """Those of its own options that `--from` takes from the earlier run, unless they are given."""
 

@@ -122,6 +122,15 @@ class Budget:
     cost: float | None = attrs.field(default=None, converter=plain, validator=positive)
     minutes: float | None = attrs.field(default=None, converter=plain, validator=positive)
 
+    def scaled(self, factor: float) -> Budget:
+        """Return a multiple or a part of each cap. A count is rounded down, but not to 0."""
+        return Budget(
+            metric_calls=self.metric_calls and max(1, int(self.metric_calls * factor + 1e-6)),
+            tokens=self.tokens and max(1, int(self.tokens * factor + 1e-6)),
+            cost=self.cost and self.cost * factor,
+            minutes=self.minutes and self.minutes * factor,
+        )
+
     @property
     def caps_usage(self) -> bool:
         """Whether there is a cap on tokens or on cost."""

@@ -12,7 +12,7 @@ from flashevolve.metrics.selection import (
     score_range,
 )
 from flashevolve.metrics.structured import Items, JsonFields, ToolCalls, read_schema
-from flashevolve.metrics.text import Choice, Contains, Exact, Label, Math, Number
+from flashevolve.metrics.text import Choice, Contains, Exact, Grade, Label, Math, Number
 from flashevolve.rows.dataset import Dataset, load
 from flashevolve.rows.prompt_files import components_of
 from flashevolve.rows.row import Row
@@ -24,6 +24,7 @@ __all__ = [
     "Contains",
     "Dataset",
     "Exact",
+    "Grade",
     "Items",
     "JsonFields",
     "Judge",

@@ -31,10 +31,10 @@ def _given_scores(scores: Mapping[int, float | None]) -> Scores:
     return as_scores(cast(Scores, scores))
 
 
-def _finite(tiebreak: float) -> float:
-    if not hasattr(tiebreak, "__float__") or not math.isfinite(tiebreak):
-        raise ConfigError(f"tiebreak must be a finite number, got {tiebreak!r}")
-    return float(tiebreak)
+def _finite(number: float) -> float:
+    if not hasattr(number, "__float__") or not math.isfinite(number):
+        raise ConfigError(f"an overall score or tiebreak must be a finite number, got {number!r}")
+    return float(number)
 
 
 @attrs.frozen
@@ -81,7 +81,8 @@ class Commit:
     Of members with equal means, the one with the higher `tiebreak` is the best. With `extend`, if
     a scored parent has the same artifact, the scores are added to that member's, and may be none.
     `best` names the pool's best until a later commit names another: "this" or a scored member's
-    serial. Until one does, the best is the member with the top mean.
+    serial. Until one does, the best is the member with the top mean. `overall` takes the place of
+    the mean, for a score such as F1 that is not one.
     """
 
     scores: Scores = attrs.field(converter=_given_scores)
@@ -89,6 +90,9 @@ class Commit:
     tiebreak: float = attrs.field(default=0.0, converter=_finite)
     extend: bool = attrs.field(default=False, converter=bool, kw_only=True)
     best: int | Literal["this"] | None = attrs.field(default=None, kw_only=True)
+    overall: float | None = attrs.field(
+        default=None, converter=attrs.converters.optional(_finite), kw_only=True
+    )
 
 
 @attrs.frozen

@@ -91,7 +91,7 @@ class Member:
     """An artifact in the pool. A provisional one has partial scores, or none, and never wins.
 
     `calls_before` is the metric calls that the run had spent when it got these scores, and
-    `data` and `tiebreak` are what its `Commit` carried.
+    `data`, `tiebreak` and `overall` are what its `Commit` carried.
     """
 
     serial: int
@@ -102,9 +102,13 @@ class Member:
     calls_before: int = 0
     data: Json = attrs.field(default=None, repr=False, hash=False)
     tiebreak: float = attrs.field(default=0.0, repr=False)
+    overall: float | None = attrs.field(default=None, repr=False)
 
     @functools.cached_property
     def mean(self) -> float:
+        """The member's score: the mean of its rows', unless it has an `overall` one."""
+        if self.overall is not None:
+            return self.overall
         return math.fsum(self.scores.values()) / len(self.scores) if self.scores else 0.0
 
 

@@ -17,6 +17,7 @@ from flashevolve.adapters.ace.state import COMPONENT
 from flashevolve.adapters.ace.workflow import Ace
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
+from flashevolve.metrics.goal import require_plain_mean
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.metrics.selection import score_range
 from flashevolve.models.model import ModelLike, as_model, is_small
@@ -119,6 +120,7 @@ def prepare(
     if curator_lm:
         models["curator"] = as_model(curator_lm)
     tiny = {role: is_small(models[role]) if compact is None else compact for role in models}
+    require_plain_mean(metric, "ACE")
     models |= judge_models(metric, default=models["reflection"])
     instruction = instruction or "Answer the question."
     task = prompt_task(

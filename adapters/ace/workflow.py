@@ -428,6 +428,10 @@ class PlaybookTask:
     def val(self) -> Sequence[Json]:
         return self.rows.val
 
+    @property
+    def metric(self) -> object:
+        return self.rows.metric
+
     async def run(
         self,
         ctx: Context,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import os
-import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -18,6 +17,7 @@ from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError, RunFailed
 from flashevolve.history.result_format import ResultFormat, why_stopped
 from flashevolve.log.files import Folder
+from flashevolve.metrics.judge import rubric_text
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.models.model import ModelLike
 from flashevolve.pool import Artifact
@@ -30,6 +30,7 @@ from flashevolve.scoring import statistics as noise
 from flashevolve.scoring.decision import change
 from flashevolve.scoring.evaluation import Evaluation, Outcome
 from flashevolve.scoring.rescoring import by_todays_code
+from flashevolve.scoring.scorecard import Breakdown, Floor, Scorecard
 from flashevolve.tasks.inputs import metric_name
 from flashevolve.tasks.task import PromptTask, prompt_task
 from flashevolve.values import Json, plain
@@ -63,7 +64,8 @@ class VariantScore:
 
     `tokens` and `cost` are those of its own calls, without the judge's. `worst` has the indices of
     the rows that fell short of a perfect score, the worst first. The rows in `unscored` got no
-    verdict, and are left out of the mean.
+    verdict, and are left out of the mean. For a goal such as F1, `mean` is that goal's score.
+    `breakdown` has any named scores, classes and confusions.
     """
 
     name: str
@@ -74,6 +76,7 @@ class VariantScore:
     worst: tuple[int, ...] = attrs.field(repr=False)
     rows: tuple[RowScore, ...] = attrs.field(repr=False)
     unscored: tuple[int, ...] = attrs.field(default=(), repr=False)
+    breakdown: Breakdown | None = attrs.field(default=None, repr=False, hash=False)
 
 
 @attrs.frozen
@@ -159,34 +162,36 @@ def read(result: Result, notes: Json, events: Iterable[ev.Event]) -> EvalResult 
             n, places[n], shown_input(rows[n]), shown, *texts, outcome.get("seconds", 0)
         )
 
-    def variant(name: str, outcomes: Sequence[Outcome]) -> VariantScore:
-        scores = _scores(outcomes)
-        ends = noise.interval(list(scores.values()), [groups[n] for n in scores])
-        low, high = sorted(map(form.shown, ends))
+    def variant(name: str, outcomes: Sequence[Outcome], card: Scorecard) -> VariantScore:
+        scores = card.scores
+        low, high = sorted(map(form.shown, card.interval()))
         perfect = max(1.0, *scores.values())
         return VariantScore(
             name,
-            mean=form.shown(statistics.fmean(scores.values())),
+            mean=form.shown(card.score),
             interval=(low, high),
             tokens=sum(outcome.get("tokens", 0) for outcome in outcomes),
             cost=sum(outcome.get("cost", 0.0) for outcome in outcomes),
             worst=tuple(sorted((n for n in scores if scores[n] < perfect), key=scores.__getitem__)),
             rows=tuple(itertools.starmap(row_score, enumerate(outcomes))),
             unscored=tuple(n for n in range(len(outcomes)) if n not in scores),
+            breakdown=card.breakdown(),
         )
 
-    candidate, baseline, comparison = variant(names[-1], kept["rows"]), None, None
+    card = Scorecard.of(result.pool.best, groups)
+    candidate, baseline, comparison = variant(names[-1], kept["rows"], card), None, None
     if kept["baseline"]:
-        before = _scores(kept["baseline"])
-        if not before.keys() & result.pool.best.scores.keys():
+        before = Scorecard.of(result.pool.best, groups, "baseline")
+        if not card.on(before).scores:
             return None
-        baseline = variant(names[0], kept["baseline"])
-        comparison = noise.compare(before, result.pool.best.scores, groups)
+        baseline = variant(names[0], kept["baseline"], before)
+        comparison = card.against(before)
     checks = []
     if notes.get("min_score") is not None:
         checks.append(_reaches(candidate, notes["min_score"], form))
     if notes.get("fail_if_worse") and comparison:
         checks.append(_is_no_worse(comparison))
+    checks += [_meets(x, card) for x in candidate.breakdown.floors] if candidate.breakdown else []
     unscored = sorted({*candidate.unscored, *(baseline.unscored if baseline else ())})
     if checks and unscored:  # any of them could tip the gate, so it says nothing else
         message = f"{len(unscored):,} of {count(len(rows), 'row')} got no verdict."
@@ -194,8 +199,13 @@ def read(result: Result, notes: Json, events: Iterable[ev.Event]) -> EvalResult 
     return EvalResult(candidate, baseline, comparison, tuple(checks), form, result)
 
 
-def _scores(outcomes: Sequence[Outcome]) -> dict[int, float]:
-    return {n: each["score"] for n, each in enumerate(outcomes) if each["score"] is not None}
+def _meets(floor: Floor, card: Scorecard) -> Check:
+    def counts_against(row: int) -> bool:
+        terms = card.goal.terms(floor.name, card.details[row])
+        return any(card.goal.below_floor(floor.name, value) for _, value, _ in terms)
+
+    rows = tuple(filter(counts_against, card.scores))
+    return Check(f"floor of {floor.name}", floor.is_met, floor.describe(), rows)
 
 
 def _reaches(scored: VariantScore, least: float, form: ResultFormat) -> Check:
@@ -205,7 +215,8 @@ def _reaches(scored: VariantScore, least: float, form: ResultFormat) -> Check:
         return direction * (value - least) >= -_ROUNDING
 
     passed = is_enough(scored.mean)
-    message = f"the mean, {score(scored.mean)}, {'meets' if passed else 'misses'} {least:g}."
+    name = (scored.breakdown and scored.breakdown.goal) or "the mean"
+    message = f"{name}, {score(scored.mean)}, {'meets' if passed else 'misses'} {least:g}."
     if scored.interval[0] < least < scored.interval[1]:
         message += " Its 95% interval includes that score, so other rows could go the other way."
     short = tuple(
@@ -238,7 +249,8 @@ def evaluate(
     `rows` is a list or a data file. `metric` is one of `flashevolve.data`'s, or a function of a
     row and a reply; by default it is chosen from the rows. The result has `passed` if the last
     variant reaches `min_score` and, with `fail_if_worse`, is not clearly worse than the first.
-    A row with no verdict fails either gate. Rows with one value in the column `group` count as one
+    It must also meet the metric's floors. A row with no verdict fails any gate.
+    Rows with one value in the column `group` count as one
     observation. The same call with the same `run_dir` resumes, and if the metric has changed it
     scores the recorded replies again. Raises `RunFailed` unless every row is run.
     A prompt may be a list of messages. `tools` are offered with every row.
@@ -250,7 +262,7 @@ def evaluate(
             os.fspath(rows),
             prompt=together(prompts),
             tools=tools,
-            rubric=getattr(metric, "rubric", ""),
+            rubric=rubric_text(getattr(metric, "rubric", "")),
             metric=metric_name(metric),
             split=False,
             group=group,

@@ -253,6 +253,10 @@ def _scores(found: EvalResult, notes: Json) -> Iterator[summary.Line]:
     rows = len(found.candidate.rows)
     variants = [found.baseline, found.candidate] if found.baseline else [found.candidate]
     yield from summary.labelled("Score", (_score(each) for each in variants))
+    if breakdown := found.candidate.breakdown:
+        first = found.baseline.breakdown if found.baseline else None
+        for heading, texts in breakdown.lines(first, "the first").items():
+            yield from summary.labelled(heading, texts)
     yield from summary.labelled("No verdict", (_unscored(x) for x in variants if x.unscored))
     yield from summary.labelled("Per call", (_per_call(x, rows) for x in variants if x.tokens))
     scale = found.form.score_range

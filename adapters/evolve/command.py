@@ -35,6 +35,7 @@ from flashevolve.cli.running import drive, new_job
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
+from flashevolve.metrics.judge import rubric_text
 from flashevolve.models.model import Model
 from flashevolve.pool import Artifact
 from flashevolve.result import Result
@@ -90,14 +91,15 @@ def run_agent(options: argparse.Namespace) -> Answer:
     _require_flags(options)
     scoring = inputs.Scoring.of(options)
     tables = [name for name in (options.data, options.val, options.test) if name]
-    names_a_metric = scoring.metric or scoring.rubric or scoring.schema is not None
+    aims = scoring.metric, scoring.rubric, scoring.goal, scoring.floors
+    names_a_metric = any(aims) or scoring.schema is not None
     score: Scoring = options.score or ("answer" if names_a_metric else "json")
     if score == "answer":
         dataset = inputs.load(
             options, scoring, "", val=options.val, test=options.test, seed=options.seed
         )
         name, metric = scoring.metric_for(dataset, options)
-        sets = with_records(dataset, tables, scoring.rubric or "")
+        sets = with_records(dataset, tables, rubric_text(scoring.rubric))
         if dataset.guessed:
             note(f"Guessed the columns: {inputs.column_flags(dataset)}")
     elif names_a_metric or options.input or options.answer or options.judge_model:

@@ -26,6 +26,7 @@ class GepaAlgorithm(SearchAlgorithm):
     """The default search, with a flag that chooses the paper's in its place."""
 
     inherited = ("search",)
+    can_cross_validate = True
 
     def add_arguments(self, group: FlagGroup) -> None:
         usual = "default: lessons, or paper with --staleness sync"

@@ -45,6 +45,7 @@ from flashevolve.log.files import LOG_NAME, Folder
 from flashevolve.log.loading import name_of
 from flashevolve.log.upgrade import migrated
 from flashevolve.metrics.base import Scaled, check_range
+from flashevolve.metrics.goal import require_plain_mean
 from flashevolve.models.model import Model, is_small
 from flashevolve.policies import Adaptive, EarlyStop, Full, Reflective, Reordering, Speculation
 from flashevolve.policy import StalenessPolicy
@@ -172,6 +173,7 @@ def paper_search(
     user_data: UserData,
     serially: OneAtATime,
 ) -> Gepa:
+    require_plain_mean(given.evaluator, "The paper's search")
     own = {
         role: found
         for role, (argument, names, method) in _STRATEGIES.items()

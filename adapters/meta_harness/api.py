@@ -33,6 +33,7 @@ from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.log.files import save
+from flashevolve.metrics.goal import require_plain_mean
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.metrics.selection import score_range
 from flashevolve.metrics.text import Label
@@ -283,6 +284,7 @@ def prepare(
     test = [] if testset is None else task_for("testset", testset).val
     test = [test[place] for place in unseen(test, keys_of([*task.train, *task.val]))]
     models = {"task": as_model(task_lm), "reflection": as_model(reflection_lm or task_lm)}
+    require_plain_mean(metric, "Meta-Harness")
     models |= judge_models(metric, default=models["reflection"])
     instruction = completed(instruction, task)
     if agent is not None:

@@ -224,6 +224,10 @@ class HarnessTask:
     def unconfined(self) -> list[str]:
         return self.sandbox.unconfined()
 
+    @property
+    def metric(self) -> object:
+        return self.task.metric
+
     async def outcomes(
         self, ctx: Context, artifact: Artifact, rows: Sequence[int]
     ) -> list[evaluation.Outcome]:

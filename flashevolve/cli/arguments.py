@@ -89,6 +89,8 @@ def optimize(parser: ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="show what would be run, and call no model")
     add("--val", metavar="FILE", help="validation examples; by default split off DATA")
     add("--test", metavar="FILE", help="held-out examples; split off DATA unless --val is given")
+    folds = "cross-validate, or with 0 split; default: 2 to 5 for under 100 rows"
+    add("--folds", type=flags.natural, metavar="N", help=folds)
     add("--algorithm", metavar="NAME", help="which to run; --help then lists its flags")
     flags.add_run_flags(parser)
     parser.set_defaults(seed=None)  # so that --from can tell whether it was given

@@ -17,7 +17,7 @@ from flashevolve.errors import ConfigError
 _UNKNOWN = (
     "decision", "reason", "best", "components", "seed_score", "best_score", "score_range", "length",
     "edits", "lessons", "files", "run_dir", "version", "held_out", "bad_replies",
-    "bad_reply_examples", "release",
+    "bad_reply_examples", "release", "breakdown",
 )  # fmt: skip
 _UNSPENT = (
     "proposals", "metric_calls", "model_calls", "tokens", "cost", "seconds", "cached_tokens",

@@ -16,7 +16,7 @@ from flashevolve import data
 from flashevolve._util.text import clip, count_tokens, money
 from flashevolve.algorithm import Brief, Effort, algorithm_of
 from flashevolve.backend import Message
-from flashevolve.budget import CallPrice, Outside, Usage, held_out_reserve
+from flashevolve.budget import Budget, CallPrice, Outside, Usage, held_out_reserve
 from flashevolve.cli import summary
 from flashevolve.cli.command import Answer
 from flashevolve.cli.inputs import column_flags
@@ -84,9 +84,12 @@ def require_room(job: Job, rows: Sequence[Row]) -> None:
     least = Usage(tokens, tokens * min(price.input, price.cached) / 1e6 if price else 0)
     if not least.fits_in(job.budget.usage):
         amount = f"{tokens:,} tokens" + (f" and ${money(least.cost)}" if least.cost else "")
+        advice = ". Raise it, or validate on fewer rows."
+        if RunInfo.of(job.notes).folds:
+            advice = " that the folds leave. Raise it, or split the rows once, with --folds 0."
         raise ConfigError(
             f"validating the seed and one candidate takes at least {amount}, which is over the "
-            "budget. Raise it, or validate on fewer rows."
+            f"budget{advice}"
         )
 
 
@@ -97,8 +100,19 @@ def require_tools(job: Job, rows: Sequence[Row]) -> None:
             raise ConfigError(f"{job.models[role].source}: {NO_TOOLS}.")
 
 
+def whole_budget(job: Job) -> Budget:
+    """Return the caps on a job together with its folds."""
+    folds = len(RunInfo.of(job.notes).folds)
+    return job.budget.scaled(folds) if folds else job.budget
+
+
 def held_out_cost(job: Job) -> str:
     """State what held-out scoring will add, as the end of a sentence about the budget."""
+    if folds := RunInfo.of(job.notes).folds:
+        searches = f", shared by the search and its {len(folds)} folds"
+        calls = 2 * sum(map(len, folds))
+        scores = f", then up to {calls:,} more calls for the folds' scores"
+        return searches if job.budget.caps_usage else searches + scores
     if not (rows := RunInfo.of(job.notes).test):
         return ""
     if job.budget.caps_usage:
@@ -200,7 +214,8 @@ def preview(
         "metric": RunInfo.of(job.notes).metric,
         "scoring": scoring,
         "models": {role: str(model.source) for role, model in job.models.items()},
-        "budget": attrs.asdict(job.budget),
+        "budget": attrs.asdict(whole_budget(job)),
+        "folds": len(RunInfo.of(job.notes).folds),
         "request": request,
         **({"tools": tools} if tools else {}),
         "warnings": dataset.warnings,
@@ -227,6 +242,8 @@ def no_bytecode() -> Iterator[None]:
 
 
 def split_sizes(dataset: data.Dataset) -> str:
+    if dataset.is_whole:
+        return f"all {len(dataset.val):,} are searched on"
     train, val, test = map(len, (dataset.train, dataset.val, dataset.test))
     return f"{train:,} training, {val:,} validation, {test:,} held out"
 
@@ -258,7 +275,7 @@ def _plan_lines(job: Job, dataset: data.Dataset) -> Iterator[summary.Line]:
         if model.source != task or role == "judge"
     ]
     yield "Model", f"{task}{''.join(others)}"
-    budget = summary.budget_text(job.budget) + held_out_cost(job)
+    budget = summary.budget_text(whole_budget(job)) + held_out_cost(job)
     yield from summary.labelled("Budget", textwrap.wrap(budget, _WIDTH))
 
 

@@ -105,7 +105,10 @@ def add_budget(parser: ArgumentParser) -> None:
 
 
 _FORMATS = "CSV, TSV, JSON, JSONL, xlsx or Parquet, or hf:OWNER/NAME[:CONFIG][#SPLIT]"
-_METRICS = "label, choice, number, exact, contains, list, set, json, calls, assertions, judge"
+_METRICS = (
+    "label, macro-f1, f1:CLASS, recall:CLASS, precision:CLASS, grade, "
+    "choice, number, exact, contains, list, set, json, calls, assertions, judge"
+)
 
 
 def add_data_flags(parser: ArgumentParser, *, required: bool) -> None:
@@ -121,7 +124,10 @@ def add_data_flags(parser: ArgumentParser, *, required: bool) -> None:
 def add_scoring(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("scoring").add_argument
     add("--metric", metavar="NAME", help=f"{_METRICS} or module:function; by default guessed")
-    add("--rubric-file", type=path, metavar="FILE", help="what a judge model grades replies by")
+    rubric = "what a judge model grades replies by; each of several is a score, named by its file"
+    add("--rubric-file", action="append", type=path, metavar="FILE", help=rubric)
+    add("--goal", type=text, metavar="NAME", help="of several named scores, the one to raise")
+    add("--floor", action="append", type=text, metavar="NAME=X", help="the least for another")
     add("--schema", type=path, metavar="FILE", help="a JSON Schema that replies must follow")
     scale = "the scale of your metric or judge; 10 0 means that lower is better"
     add("--score-range", nargs=2, type=number, metavar=("WORST", "BEST"), help=scale)

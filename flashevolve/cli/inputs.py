@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import codecs
+import contextlib
 import dataclasses
 import os
 import re
@@ -20,6 +21,7 @@ from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.log.loading import import_code
 from flashevolve.metrics.base import PureMetric
+from flashevolve.metrics.judge import rubric_text
 from flashevolve.models.model import Model, is_small
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact
@@ -119,16 +121,24 @@ class Scoring:
     """How the flags say to score a reply, with the contents of the files that they name."""
 
     metric: str | None = None
-    rubric: str | None = None
+    rubric: str | dict[str, str] | None = None
     schema: Json = None
     score_range: tuple[float, float] | None = None
+    goal: str | None = None
+    floors: dict[str, float] = attrs.Factory(dict)
 
     @classmethod
     def of(cls, options: argparse.Namespace) -> Scoring:
-        rubric = _read(options.rubric_file, "rubric")[1].strip() if options.rubric_file else None
+        files = options.rubric_file or []
+        rubrics = {Path(file).stem: _read(file, "rubric")[1].strip() for file in files}
+        if len(rubrics) < len(files):
+            raise ConfigError("each rubric's score is named by its file, so the names must differ")
+        is_named = len(files) > 1 or options.goal or options.floor
+        rubric = rubrics if files and is_named else next(iter(rubrics.values()), None)
+        aim = options.goal, dict(map(_floor, options.floor or ()))
         schema = data.read_schema(options.schema) if options.schema else None
         scale = options.score_range
-        return cls(options.metric, rubric, schema, scale and (scale[0], scale[1]))
+        return cls(options.metric, rubric, schema, scale and (scale[0], scale[1]), *aim)
 
     def metric_for(self, dataset: data.Dataset, options: argparse.Namespace) -> tuple[str, Any]:
         """Return the metric and its name, and warn of what would spoil its scores."""
@@ -138,6 +148,8 @@ class Scoring:
             rubric=self.rubric,
             schema=self.schema,
             score_range=self.score_range,
+            goal=self.goal,
+            floors=self.floors,
         )
         if options.judge_model and isinstance(metric, PureMetric):
             raise ConfigError(
@@ -147,6 +159,14 @@ class Scoring:
         for warning in data.metric_warnings(metric, dataset):
             note(f"warning: {warning}")
         return name, metric
+
+
+def _floor(typed: str) -> tuple[str, float]:
+    name, _, least = typed.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if name.strip():
+            return name.strip(), float(least)
+    raise ConfigError(f"--floor takes a score's name and a number, as in brief=4, got {typed}")
 
 
 def load(
@@ -159,7 +179,7 @@ def load(
         answer=options.answer,
         group=options.group,
         prompt=prompt,
-        rubric=scoring.rubric or "",
+        rubric=rubric_text(scoring.rubric),
         metric=scoring.metric,
         schema=scoring.schema is not None,
         **more,

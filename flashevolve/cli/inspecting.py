@@ -45,6 +45,7 @@ from flashevolve.report.summary import edit_outcome
 from flashevolve.result import Result
 from flashevolve.rows.prompt_files import PromptFile
 from flashevolve.runtime import replaying
+from flashevolve.scoring.held_out import FOLDS
 from flashevolve.values import Json, plain
 
 _REASON_WIDTH = 100
@@ -249,9 +250,10 @@ def _follow(monitor: Monitor, log: File) -> None:
 
 
 def replay(options: argparse.Namespace) -> Answer:
-    """Check a run and its held-out scorings against the code."""
+    """Check a run, its folds and its held-out scorings against the code."""
     run_dir = Path(options.folder).expanduser()
-    logs = sorted(run_dir.glob(f"{HELD_OUT}/*/{LOG_NAME}"))
+    inner = f"{HELD_OUT}/*", f"{FOLDS}/*", f"{FOLDS}/*/{HELD_OUT}/*"
+    logs = [log for each in inner for log in sorted(run_dir.glob(f"{each}/{LOG_NAME}"))]
     # A kill can leave a scoring's log without its first record.
     scorings = [log.parent for log in logs if log.read_bytes().count(b"\n") > 1]
     replays = {}

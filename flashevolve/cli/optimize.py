@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import shlex
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import attrs
 
 from flashevolve import data
 from flashevolve._util import registry
 from flashevolve._util.text import count
-from flashevolve.algorithm import Brief, algorithm_named, default_algorithm, notes_for
+from flashevolve.algorithm import Algorithm, Brief, algorithm_named, default_algorithm, notes_for
 from flashevolve.cli import dry_run, flags, inputs
 from flashevolve.cli.command import Answer
 from flashevolve.cli.flags import DEFAULT_MODEL
@@ -20,14 +22,15 @@ from flashevolve.cli.inputs import Scoring
 from flashevolve.cli.running import drive, new_job
 from flashevolve.cli.summary import require_search
 from flashevolve.cli.terminal import note
-from flashevolve.errors import ConfigError
+from flashevolve.errors import ConfigError, ResumeMismatch
 from flashevolve.history.history import History, state_of
 from flashevolve.history.result_format import RunInfo
+from flashevolve.log.files import LOG_NAME
 from flashevolve.models.model import Model, rebuild_model
 from flashevolve.pool import Artifact
 from flashevolve.result import Result
 from flashevolve.rows import tools
-from flashevolve.rows.dataset import keys_of, unseen
+from flashevolve.rows.dataset import FEW_ROWS, groups_of, keys_of, unseen
 from flashevolve.rows.prompt_files import PromptFile
 from flashevolve.rows.row import prompt_of, turns_in
 from flashevolve.runtime.job import Job
@@ -82,7 +85,10 @@ class EarlierRun:
             return given
         earlier = Scoring(**{**self.settings.get("scoring", {}), "metric": self.info.metric})
         scale = given.score_range or earlier.score_range
-        return attrs.evolve(earlier, score_range=scale and (scale[0], scale[1]))
+        aim = given if given.goal or given.floors else earlier
+        return attrs.evolve(
+            earlier, score_range=scale and (scale[0], scale[1]), goal=aim.goal, floors=aim.floors
+        )
 
     def without_leaks(self, dataset: data.Dataset) -> data.Dataset:
         """Move to training any held-out row that an earlier search saw."""
@@ -125,6 +131,9 @@ def _searched_rows(workflow: Json) -> Iterator[Json]:
 
 
 _DEFAULT_PROMPT = "Answer the question."
+# The passes over its rows that each search of a cross-validation needs, and should have.
+_LEAST_PASSES, _USUAL_PASSES = 3, 4
+_LEAST_FOLDS, _MOST_FOLDS = 2, 5
 
 
 def optimize(options: argparse.Namespace) -> Answer:
@@ -156,6 +165,8 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
     )
     of_tools = inputs.read_tools_file(options.tools) if options.tools else of_tools
     sets |= {"strict": file is not None, "tools": inputs.offered_tools(file, of_tools)}
+    asked = _folds_asked(options, algorithm)
+    sets["whole_below"] = _rows_to_split(options) if asked is None else math.inf if asked else 0
     dataset = inputs.load(options, scoring, given or "", **sets)
     dataset = earlier.without_leaks(dataset) if earlier else dataset
     metric_name, metric = scoring.metric_for(dataset, options)
@@ -199,10 +210,59 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
         **({"tools_file": of_tools} if of_tools else {}),
         settings={**settings, "prompt": prompt, "scoring": scoring},
     )
-    job = new_job(options, workflow, brief.models, notes)
+    folds = _folds(options, asked, dataset, earlier)
+    job = new_job(options, workflow, brief.models, notes, folds=folds)
     dry_run.require_tools(job, dataset.used)
     dry_run.require_room(job, dataset.val)
     return job, brief
+
+
+def _folds_asked(options: argparse.Namespace, algorithm: Algorithm) -> int | None:
+    """Return the folds that the flags or the run's folder settle, 0 for a split, or None."""
+    if options.folds and (options.val or options.test):
+        raise ConfigError("--folds divides DATA itself, so give no --val or --test")
+    if options.folds and not algorithm.can_cross_validate:
+        raise ConfigError(f"{options.algorithm} cannot be cross-validated. Leave out --folds.")
+    asked: int | None = options.folds if algorithm.can_cross_validate else 0
+    if not (options.run_dir and (Path(options.run_dir).expanduser() / LOG_NAME).exists()):
+        return asked
+    try:
+        began = state_of(History(options.run_dir)).began
+    except ConfigError:
+        return asked  # it recorded nothing
+    folds, task = len(RunInfo.of(began.notes).folds), began.workflow.get("task") or {}
+    if asked not in (None, folds):
+        raise ResumeMismatch(
+            f"{options.run_dir} holds a run with --folds {folds}. Restore that setting, or choose "
+            "a new run folder."
+        )
+    return folds or (None if task.get("train") == task.get("val") else 0)
+
+
+def _rows_to_split(options: argparse.Namespace) -> float:
+    """Return the fewest rows that are split: as many as are enough, or too many for the budget."""
+    calls = options.max_metric_calls or math.inf
+    return min(FEW_ROWS, calls / (_LEAST_FOLDS * _LEAST_PASSES) + 1e-6)
+
+
+def _folds(
+    options: argparse.Namespace,
+    asked: int | None,
+    dataset: data.Dataset,
+    earlier: EarlierRun | None,
+) -> int:
+    """Return as many folds as were asked for, or as the budget and the rows allow."""
+    if asked or not dataset.is_whole:
+        return asked or 0
+    folds, rows = held_out.USUAL_FOLDS, dataset.val
+    if calls := options.max_metric_calls:
+        folds = max(_LEAST_FOLDS, min(_MOST_FOLDS, calls // (_USUAL_PASSES * len(rows))))
+    labels = groups_of(rows)
+    fresh = {labels[place] for place in unseen(rows, earlier.seen if earlier else ())}
+    if len(fresh) < _LEAST_FOLDS:
+        note("warning: an earlier search has used these rows, so none can judge this one's winner.")
+        return 0
+    return min(folds, len(fresh))
 
 
 def _tools_as_a_file(rows: Iterable[Json], components: Artifact) -> PromptFile | None:

@@ -64,7 +64,9 @@ def _announce(job: Job, searching: bool) -> None:
     )
     note(f"Run folder: {job.run_dir}. Model: {', '.join(names) or 'none'}.")
     if searching or job.budget != Budget():
-        note(f"Budget: {summary.budget_text(job.budget)}{dry_run.held_out_cost(job)}.")
+        note(
+            f"Budget: {summary.budget_text(dry_run.whole_budget(job))}{dry_run.held_out_cost(job)}."
+        )
 
 
 def _search_and_test(
@@ -90,9 +92,13 @@ def _search(job: Job, run: HostedRun, progress: Progress) -> Result:
 
 
 def _test(host: Host, job: Job, result: Result, progress: Progress) -> held_out.HeldOut | None:
-    begun: list[Job] = []
+    begun, folds = list[Job](), len(RunInfo.of(job.notes).folds)
 
     def run_jobs(jobs: list[Job]) -> list[Result]:
+        if folds and not isinstance(jobs[0].workflow, Evaluation):
+            note(f"Searching again, without fold {Path(jobs[0].run_dir or '').name} of {folds}.")
+            begun.extend(jobs)
+            return [_search(jobs[0], host.start(jobs[0]), progress)]
         if not begun:
             note("Scoring on the held-out examples.")
         begun.extend(jobs)
@@ -149,12 +155,15 @@ def new_job(
     notes: Json,
     *,
     default: Budget | None = None,
+    folds: int = 0,
 ) -> Job:
-    """Build a job with the budget, folder and executor that the flags ask for."""
+    """Build a job with the budget, folder and executor that the flags ask for, and any folds."""
     if (budget := _budget(Budget(), options)) == Budget():
         budget = default or algorithm_of(notes).default_budget(workflow)
     run_dir = options.run_dir or _new_folder()
     built = Job(workflow, models, budget=budget, run_dir=run_dir, notes=notes)
+    if folds:
+        built = held_out.cross_validate(built, folds)
     built = _as_begun_by_another_release(built, options)
     built = _priced(flags.with_executor(built, options) if "executor" in options else built)
     if not vars(options).get("dry_run"):
@@ -186,6 +195,8 @@ def fork(options: argparse.Namespace) -> Answer:
     )
     if options.rescore:
         changes["seed"] = form.winner(pool).artifact
+        if RunInfo.of(recorded.notes).folds:  # that seed was written from every fold
+            recorded = attrs.evolve(recorded, notes={**recorded.notes, "folds": []})
     run_dir = options.run_dir or _new_folder()
     forked = startup.fork(
         options.folder, run_dir, at=options.at, rescore=options.rescore, job=recorded, **changes
@@ -214,9 +225,12 @@ def _as_begun_by_another_release(job: Job, options: argparse.Namespace) -> Job:
         return job  # a new run
     if not isinstance(first, Began) or first.release == RELEASE:
         return job
-    chosen = (vars(options).get(flag) for flag in ("metric", "rubric", "schema", "score_range"))
+    chosen = (
+        vars(options).get(flag)
+        for flag in ("metric", "rubric", "schema", "score_range", "goal", "floor")
+    )
     job = startup.on_recorded_rows(job, state.began, with_metric=not any(chosen))
-    return attrs.evolve(job, budget=_budget(state.budget, options))
+    return attrs.evolve(job, budget=_budget(state.budget, options, job.notes))
 
 
 def _refuse_other_metric(job: Job) -> None:
@@ -256,7 +270,7 @@ def _recorded(options: argparse.Namespace) -> Job:
     _confirm_commands(loaded.workflow, options)
     forwarded = algorithm_of(loaded.notes).forwarded_roles(loaded.models)
     models = flags.with_settings(loaded.models, options, forwarded)
-    return attrs.evolve(loaded, models=models, budget=_budget(loaded.budget, options))
+    return attrs.evolve(loaded, models=models, budget=_budget(loaded.budget, options, loaded.notes))
 
 
 def _confirm_commands(workflow: Workflow, options: argparse.Namespace) -> None:
@@ -283,14 +297,16 @@ def _renamed(recorded: dict[str, Any], name: str) -> Model:
     return Model(**{**recorded, "source": name, "options": {}, "price": price})
 
 
-def _budget(budget: Budget, options: argparse.Namespace) -> Budget:
-    caps = given(
+def _budget(budget: Budget, options: argparse.Namespace, notes: Json = None) -> Budget:
+    """Return a search's budget with the caps that the flags give, less the part of any folds."""
+    asked = Budget(
         metric_calls=options.max_metric_calls,
         tokens=options.max_tokens,
         cost=options.max_cost,
         minutes=options.minutes,
     )
-    return attrs.evolve(budget, **caps)
+    own = asked.scaled(1 / folds) if (folds := len(RunInfo.of(notes).folds)) else asked
+    return attrs.evolve(budget, **given(**attrs.asdict(own)))
 
 
 def _new_folder() -> Path:

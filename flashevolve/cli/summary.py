@@ -128,7 +128,10 @@ def table(lines: Iterable[Line]) -> str:
 def _scores(summary: RunSummary) -> Iterator[Line]:
     result, form = summary.result, summary.form
     if summary.held_out:
-        yield "Held out", _held_out(summary.held_out, summary.is_seed)
+        yield (
+            "In folds" if summary.held_out.folds else "Held out",
+            _held_out(summary.held_out, summary.is_seed),
+        )
     best, seed = (score(form.shown(each)) for each in (result.best_score, result.seed_score))
     if result.best_score is None:
         scores = "not scored yet" if result.seed_score is None else f"not scored yet, seed {seed}"
@@ -230,7 +233,8 @@ def spending(result: Result, tested: HeldOut | None = None) -> Iterator[Line]:
     yield "Spent", f"{spent}, {work}in {duration(result.seconds)}"
     if tested:
         spent = amounts(tested.metric_calls, tested.tokens, tested.cost)
-        yield "", f"{spent}, on the held-out rows"
+        use = f"{tested.folds} folds' searches and scores" if tested.folds else "held-out rows"
+        yield "", f"{spent}, on the {use}"
     yield from call_notes(result, tested)
 
 

@@ -90,13 +90,15 @@ class RunInfo:
 
     `command` names one that is no search, such as `eval`. `metric` is a name that a resume may not
     change, and `test` has the held-out rows. For `optimize --from`, `seen` has the keys of the rows
-    that earlier runs searched on, and `settings` the flags to inherit.
+    that earlier runs searched on, and `settings` the flags to inherit. A cross-validated run's
+    `folds` each list the places of some validation rows, and its own caps are one part in as many.
     """
 
     algorithm: str | None
     command: str | None
     metric: str | None
     test: list[Json]
+    folds: list[list[int]]
     seen: list[str]
     settings: dict[str, Json]
     prompt_file: dict[str, str]
@@ -115,6 +117,7 @@ class RunInfo:
             command=noted("command", str),
             metric=noted("metric", str),
             test=(noted("test", list) or []) if algorithm else [],
+            folds=(noted("folds", list) or []) if algorithm else [],
             seen=noted("seen", list) or [],
             settings=noted("settings", dict) or {},
             prompt_file=noted("prompt_file", dict) or {},

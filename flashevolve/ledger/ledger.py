@@ -287,7 +287,10 @@ class Ledger:
         assert live.item.artifact is not None
         serial = self.state.next_serial if live.serial is None else live.serial
         parents = tuple(dict.fromkeys(self._surviving(live.item.parents)))
-        spent, carried = self.state.spend.metric_calls, (commit.data, commit.tiebreak)
+        spent, carried = (
+            self.state.spend.metric_calls,
+            (commit.data, commit.tiebreak, commit.overall),
+        )
         return Member(
             serial, live.item.artifact, parents, commit.scores, provisional, spent, *carried
         )

@@ -12,6 +12,7 @@ import attrs
 from flashevolve._util.markup import without_reasoning
 from flashevolve.errors import ConfigError, StageFailed
 from flashevolve.log.serialization import USER_CODE
+from flashevolve.metrics.goal import Goal, HasGoal
 
 
 class PureMetric:
@@ -30,10 +31,12 @@ class PureMetric:
 
 
 @attrs.frozen
-class Scaled:
+class Scaled(HasGoal):
     """A metric function of your own, whose scores run from `worst` to `best`.
 
     If lower is better, `worst` is the larger number. A score past either end counts as that end.
+    If it returns several scores by name, `goal` names the one to raise, and `floors` has the least
+    that the means of others may be.
     """
 
     function: Callable[..., Any] = attrs.field(metadata=USER_CODE)
@@ -44,6 +47,10 @@ class Scaled:
         if isinstance(self.function, type) or not callable(self.function):
             raise ConfigError(f"Scaled takes a function of (row, reply), got {self.function!r}")
         check_range(self.worst, self.best)
+        self._check_names(None, self.worst, self.best)
+
+    def aim(self) -> Goal:
+        return Goal(self.goal, self.floors, (self.worst, self.best))
 
 
 def check_range(worst: object, best: object) -> None:

@@ -10,7 +10,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -22,6 +22,7 @@ from flashevolve.backend import Reply
 from flashevolve.context import Context
 from flashevolve.errors import ConfigError, RequestRefused, StageFailed
 from flashevolve.metrics.base import check_range, to_unit
+from flashevolve.metrics.goal import Goal, HasGoal
 from flashevolve.metrics.json_replies import NO_JSON, json_in, object_schema, objects_in
 from flashevolve.metrics.structured import checked_schema, schema_faults
 from flashevolve.rows.cells import as_text
@@ -75,15 +76,18 @@ number from {worst:g} (worst) to {best:g} (best)."""
 
 
 @attrs.frozen
-class Judge:
+class Judge(HasGoal):
     """Has a model grade each reply by a `rubric`, and against the row's answer if it has one.
 
     `model` is a `Model`, a name or a function, and defaults to the reflection model. The rubric's
     variables are filled from the row. `schema` is sent with the task's requests, and a reply that
     breaks it gets the worst score. Grades run from `worst` to `best`, by default 1 to 5.
+
+    Several rubrics, given by name, take a call each. One is the `goal`, by default the only one
+    without a floor, and `floors` has the least that the mean grades of others may be.
     """
 
-    rubric: str
+    rubric: str | Mapping[str, str] = attrs.field(hash=False)
     model: Any = attrs.field(default=None, eq=False, repr=False)
     worst: float = attrs.field(default=_USUAL_SCALE[0], kw_only=True)
     best: float = attrs.field(
@@ -94,12 +98,46 @@ class Judge:
     )
 
     def __attrs_post_init__(self) -> None:
-        if not isinstance(self.rubric, str) or not self.rubric.strip():
+        texts = self.rubric.values() if isinstance(self.rubric, Mapping) else [self.rubric]
+        if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
             raise ConfigError("a judge needs a rubric: text that says what makes a reply good")
         check_range(self.worst, self.best)
+        names = [] if isinstance(self.rubric, str) else list(self.rubric)
+        self._check_names(names, self.worst, self.best)
+        if names and not self.goal and len(names) - len(self.floors) != 1:
+            raise ConfigError(
+                f"Say which of {', '.join(names)} the search should raise, with --goal NAME (in "
+                "Python, goal=NAME), or give all but one a floor, with --floor NAME=X."
+            )
+
+    def aim(self) -> Goal:
+        names = [] if isinstance(self.rubric, str) else self.rubric
+        free = next((name for name in names if name not in self.floors), None)
+        return Goal(self.goal or free, self.floors, (self.worst, self.best))
+
+    def panel(self) -> list[Judge]:
+        """Return a judge for each rubric."""
+        if isinstance(self.rubric, str):
+            return [self]
+        return [attrs.evolve(self, rubric=x, goal=None, floors={}) for x in self.rubric.values()]
+
+    def combined(self, grades: Sequence[Grade]) -> tuple[float | None, str, dict[str, float]]:
+        """Return the goal's score, all the explanations, and the panel's grades by name."""
+        if isinstance(self.rubric, str):
+            return *grades[0], {}
+        by_name, goal = dict(zip(self.rubric, grades, strict=True)), self.aim()
+        explanations = [f"{name}: {text}" for name, (_, text) in by_name.items()]
+        scores = {name: score for name, (score, _) in by_name.items() if score is not None}
+        if len(scores) < len(grades):
+            return None, "\n".join(explanations), {}
+        named = {x: round(self.worst + scores[x] * (self.best - self.worst), 9) for x in scores}
+        return scores[str(goal.name)], "\n".join([*explanations, *goal.unmet_by(named)]), named
 
     def describe(self, row: Mapping[str, Any]) -> str:
         """Say how a reply to this row will be scored."""
+        if not isinstance(self.rubric, str):
+            judges = zip(self.rubric, self.panel(), strict=True)
+            return "\n".join(f"For {name}: {each.describe(row)}" for name, each in judges)
         reference = "with the row's answer as a" if _reference(row) else "with no"
         schema = " A reply that breaks the schema gets the worst score." if self.schema else ""
         return (
@@ -124,9 +162,14 @@ class Judge:
         return instructions, "\n\n".join([*material, ending])
 
     def _rubric_for(self, row: Mapping[str, Any]) -> str:
-        values = rubric_values(row)
-        names = (name for name in variables_in(self.rubric) if name_key(name) in values)
-        return fill(self.rubric, {name: values[name_key(name)] for name in names}).strip()
+        values, rubric = rubric_values(row), rubric_text(self.rubric)
+        names = (name for name in variables_in(rubric) if name_key(name) in values)
+        return fill(rubric, {name: values[name_key(name)] for name in names}).strip()
+
+
+def rubric_text(rubric: str | Mapping[str, str] | None) -> str:
+    """Return the text of one rubric or of several, in which to look for variables."""
+    return "\n".join(map(str, rubric.values())) if isinstance(rubric, Mapping) else rubric or ""
 
 
 def rubric_values(row: Mapping[str, Any]) -> dict[str, str]:
@@ -142,6 +185,8 @@ def _reference(row: Mapping[str, Any]) -> str:
 
 def _usual_best(judge: Judge) -> float:
     """Return the top of the default scale, unless the rubric asks for another scale."""
+    if isinstance(judge.rubric, Mapping):  # each is checked, since they share one scale
+        return max((Judge(text).best for text in judge.rubric.values()), default=_USUAL_SCALE[1])
     rubric = judge.rubric if isinstance(judge.rubric, str) else ""
     named = [
         (int(found["low"] or 1), int(found["high"]))

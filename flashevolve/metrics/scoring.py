@@ -11,12 +11,16 @@ from flashevolve._util.diagnostics import announce, announce_unused
 from flashevolve._util.markup import without_reasoning
 from flashevolve.backend import Reply
 from flashevolve.context import Context
+from flashevolve.errors import StageFailed
 from flashevolve.metrics import judge
 from flashevolve.metrics.base import PureMetric, Scaled, bad_score, is_score, parts_of, to_unit
+from flashevolve.metrics.goal import Detail, Goal
 from flashevolve.metrics.json_replies import NO_JSON, parsed
 from flashevolve.metrics.judge import Judge
+from flashevolve.metrics.text import Label
 from flashevolve.models.model import Model
 from flashevolve.rows.dataset import as_given
+from flashevolve.rows.table import listing
 from flashevolve.rows.tools import written
 from flashevolve.usercode.executor import awaited
 from flashevolve.values import Json
@@ -68,7 +72,9 @@ async def score(ctx: Context, metric: Any, row: Json, text: str, name: str = "")
         return Verdict(*metric(row, text))
     if isinstance(metric, Judge):
         name = name or _named(row)
-        return Verdict(*await judge.graded(ctx, metric, row, without_reasoning(text), name))
+        answer = without_reasoning(text)
+        grades = [await judge.graded(ctx, each, row, answer, name) for each in metric.panel()]
+        return Verdict(*metric.combined(grades))
     return Verdict(*await ctx.call(functools.partial(call_user_metric, metric, row, name), text))
 
 
@@ -77,8 +83,23 @@ def score_blocking(metric: Any, row: Json, text: str) -> Verdict:
     if isinstance(metric, PureMetric):
         return Verdict(*metric(row, text))
     if isinstance(metric, Judge):
-        return Verdict(*judge.graded_blocking(metric, row, without_reasoning(text), _named(row)))
+        answer = without_reasoning(text)
+        grades = [judge.graded_blocking(each, row, answer, _named(row)) for each in metric.panel()]
+        return Verdict(*metric.combined(grades))
     return Verdict(*awaited(call_user_metric(metric, row, "", text)))
+
+
+def detail_of(
+    metric: object,
+    row: Json,
+    reply: str,
+    score: float,
+    objectives: Mapping[str, float] | None = None,
+) -> Detail:
+    """Return what a scored reply adds to the metric's named scores."""
+    if isinstance(metric, Label):
+        return Detail(label=metric.confusion(row, reply, is_right=score == 1))
+    return Detail(objectives=objectives) if objectives else Detail()
 
 
 def call_user_metric(metric: Any, row: Any, name: str, text: str) -> Any:
@@ -104,19 +125,43 @@ def _checked(metric: Any, row: Any, name: str, given: Any) -> tuple[Any, ...]:
             raise bad_score(value, f"{name} ({_shown(row)})" if name else _named(row))
         return float(value)
 
-    raw, feedback, named = parts_of(given)
-    value = number(raw)
+    goal = Goal.of(metric)
+    raw, feedback, named = _with_goal(goal, given)
+    value, objectives = number(raw), {key: number(each) for key, each in named.items()}
     if feedback is None:
         expected = f" The expected answer is: {row['answer']}" if row.get("answer") else ""
         scale = f", where {metric.best:g} is best" if isinstance(metric, Scaled) else ""
         feedback = f"This reply scored {value:g}{scale}.{expected}"
+    if notes := goal.unmet_by(objectives):
+        feedback = " ".join([str(feedback), *notes])
     if isinstance(metric, Scaled):
         if not min(metric.worst, metric.best) <= value <= max(metric.worst, metric.best):
             _warn_of_clamping(metric.worst, metric.best)
         value = to_unit(value, metric.worst, metric.best)
-    pairs = named.items() if isinstance(named, Mapping) else ()
-    objectives = {str(key): number(each) for key, each in pairs}
     return (value, str(feedback), objectives) if objectives else (value, str(feedback))
+
+
+def _with_goal(goal: Goal, given: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """Return the goal's score, the feedback, and every score that the metric gave by name."""
+    raw, feedback, objectives = parts_of(given)
+    named = dict(objectives) if isinstance(objectives, Mapping) else {}
+    if isinstance(mapping := raw if isinstance(raw, Mapping) else given, Mapping):
+        feedback = mapping.get("feedback") if feedback is None else feedback
+        named |= {key: each for key, each in mapping.items() if key != "score" and is_score(each)}
+    named = {str(key): each for key, each in named.items()}
+    fault = None
+    if missing := [name for name in (goal.name, *goal.floors) if name and name not in named]:
+        fault = f"and no finite {missing[0]!r}. Correct the name, or mend the metric"
+    elif goal.name:
+        raw = named[goal.name]
+    elif isinstance(raw, Mapping) and named:
+        if len(free := [name for name in named if name not in goal.floors]) == 1:
+            return named[free[0]], feedback, named
+        fault = "so name the one to raise with --goal NAME, or Scaled(metric, 0, 1, goal=NAME)"
+    if fault:
+        scores = f"the scores {listing(named)}" if named else "no named scores"
+        raise StageFailed(f"the metric returned {scores}, {fault}.", fatal=True)
+    return raw, feedback, named
 
 
 def _named(row: Json) -> str:

@@ -2,15 +2,18 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
+
+import attrs
 
 from flashevolve.errors import ConfigError
 from flashevolve.log.loading import import_code
 from flashevolve.metrics.assertions import Assertions, is_assertion
 from flashevolve.metrics.base import PureMetric, Scaled
+from flashevolve.metrics.goal import CLASS_MEASURES
 from flashevolve.metrics.json_replies import NO_JSON
 from flashevolve.metrics.judge import Judge
 from flashevolve.metrics.structured import (
@@ -21,13 +24,23 @@ from flashevolve.metrics.structured import (
     list_kind,
     schema_faults,
 )
-from flashevolve.metrics.text import Choice, Contains, Exact, Label, Math, Number
+from flashevolve.metrics.text import (
+    Choice,
+    Contains,
+    Exact,
+    Grade,
+    Label,
+    Math,
+    Number,
+    is_plain_number,
+)
 from flashevolve.rows.answers import (
     count_words,
     distinct_labels,
     expected_number,
     has_decimal_comma,
     is_maths,
+    label_key,
     last_box,
     letter_of,
     look_like_labels,
@@ -82,7 +95,7 @@ def _check_signature(reference: str, function: Callable[..., Any]) -> None:
 
 METRIC_NAMES = (
     "label", "exact", "contains", "number", "math", "choice", "list", "set", "json", "assertions",
-    "judge", "calls",
+    "judge", "calls", "grade", "macro-f1", *CLASS_MEASURES,
 )  # fmt: skip
 
 # The built-in metrics return (score, feedback). A user's may return anything, so check it.
@@ -94,7 +107,10 @@ _MAX_NAMED_LABELS = 1_000
 # Above this share, the other answers are more likely slips than a different kind of task.
 _MOSTLY = 0.75
 _NUMERIC = re.compile(r"(?!.*[^\W\d]{3}).*\d.*|(?s:.*)#### .*")  # such as (1, 2) or 2x - 1
+_GRADE_COLUMN = re.compile(r"(?:.*[\W_])?(grade|rating|stars|score)", re.IGNORECASE)
 _WORDS_IN_A_SENTENCE = 7
+_LABELLED = ("label", "grade", "macro-f1", *CLASS_MEASURES)
+_WITH_NAMED_SCORES = "several rubrics, a metric of your own, or labels"
 _USE_A_JUDGE = "--metric judge --rubric-file FILE"
 
 
@@ -102,19 +118,26 @@ def choose_metric(
     name: str | None,
     dataset: Dataset,
     *,
-    rubric: str | None = None,
+    rubric: str | Mapping[str, str] | None = None,
     schema: Mapping[str, Any] | None = None,
     score_range: Sequence[float] | None = None,
+    goal: str | None = None,
+    floors: Mapping[str, float] | None = None,
 ) -> tuple[str, Metric]:
     """Return the metric called `name`, or the default for `dataset`, and its name.
 
-    `score_range` is the worst score and then the best.
+    `score_range` is the worst score and then the best. `goal` and `floors` name scores of a
+    judge with several rubrics, of the user's function, or of labels.
     """
     if name is None and (rubric is not None or schema is not None):
         name = "json" if rubric is None else "judge"
-    named = MetricName.parse(default_name(dataset.used) if name is None else name)
+    named = MetricName.parse(_default_for(dataset) if name is None else name)
     name, own = named.text, named.own
-    if not own and name not in METRIC_NAMES:
+    kind, aim = (
+        "" if own else name.partition(":")[0],
+        dict[str, Any](goal=goal, floors=floors or {}),
+    )
+    if not own and kind not in METRIC_NAMES:
         raise ConfigError(
             f"There is no metric {name!r}. Use {', '.join(METRIC_NAMES)}, "
             "or your own as module:function or file.py:function."
@@ -123,24 +146,77 @@ def choose_metric(
         ("--rubric-file", rubric, name == "judge", "--metric judge"),
         ("--schema", schema, name in ("json", "judge"), "--metric json or judge"),
         ("--score-range", score_range, own or name == "judge", "a judge or a metric of your own"),
+        ("--goal", goal, own or kind in ("judge", "label", "grade"), _WITH_NAMED_SCORES),
+        ("--floor", floors or None, own or kind in ("judge", *_LABELLED), _WITH_NAMED_SCORES),
     ):
         if value is not None and not used:
             raise ConfigError(f"{flag} is for {users}, and the metric is {name}.")
     if own:
         function = import_metric(name)
-        return name, Scaled(function, *score_range) if score_range else function
+        worst, best = score_range or (0, 1)
+        is_plain = not (score_range or goal or floors)
+        return name, function if is_plain else Scaled(function, worst, best, **aim)
     if name == "judge":
         if rubric is None:
             raise ConfigError("A judge needs --rubric-file FILE, saying what makes a reply good.")
-        if score_range is None:
-            return name, Judge(rubric, schema=schema)
-        return name, Judge(rubric, worst=score_range[0], best=score_range[1], schema=schema)
+        scale: dict[str, Any] = dict(zip(("worst", "best"), score_range or (), strict=False))
+        return name, Judge(rubric, schema=schema, **scale, **aim)
     if not dataset.answer and schema is None:
         raise ConfigError(
             "Rows with no answer need a metric of your own (--metric file.py:function), "
             f"or a judge ({_USE_A_JUDGE})."
         )
+    if kind in _LABELLED:
+        return name, _labelled(name, dataset, **aim)
     return name, built_in(name, dataset.used, dataset.place_of, schema)
+
+
+def _default_for(dataset: Dataset) -> str:
+    """Take numbers for grades only if their column says so, since they may just name classes."""
+    name = default_name(dataset.used)
+    is_graded = name == "label" and _are_numbers({row["answer"] for row in dataset.used})
+    return "grade" if is_graded and _GRADE_COLUMN.fullmatch(dataset.answer) else name
+
+
+def _are_numbers(labels: Collection[str]) -> bool:
+    return len(labels) > 2 and all(map(is_plain_number, labels))
+
+
+def _labelled(name: str, dataset: Dataset, goal: str | None, floors: Mapping[str, float]) -> Label:
+    """Make the metric for labels or grades, and refuse a class that some set has no row of."""
+    kind, _, argument = name.partition(":")
+    if kind in CLASS_MEASURES and not argument:
+        raise ConfigError(f"Name the class, as in --metric {kind}:fraud, or use macro-f1.")
+    metric = _label([answer for row in dataset.used for answer in accepted_answers(row)])
+    if kind == "grade":
+        metric = Grade(_scale(argument, metric.labels))
+    elif kind != "label":
+        goal = name
+    metric = attrs.evolve(metric, goal=goal, floors=floors)
+    sets = {"training": dataset.train, "validation": dataset.val, "held-out": dataset.test}
+    for label in filter(None, (each.partition(":")[2] for each in (goal or "", *floors))):
+        for which, rows in sets.items():
+            if rows and label_key(label) not in {label_key(row["answer"]) for row in rows}:
+                raise ConfigError(
+                    f"No {which} row is {label}, so its score could not be measured there. "
+                    "Add such rows, or use every row with --folds 3."
+                )
+    return metric
+
+
+def _scale(listed: str, labels: Sequence[str]) -> Sequence[str]:
+    """Return the grades that are listed, or else the answers' numbers with any gaps filled."""
+    if listed:
+        grades = [each.strip() for each in listed.split(",")]
+        if stray := [x for x in labels if label_key(x) not in map(label_key, grades)]:
+            raise ConfigError(f"The answer {excerpt(stray[0])} is not on the scale {listed}.")
+        return grades
+    if not all(map(is_plain_number, labels)):
+        raise ConfigError("Give the grades in their order, as in --metric grade:low,medium,high.")
+    whole = [int(x) for x in labels if "." not in x]
+    if len(whole) < len(labels) or max(whole) - min(whole) > _MAX_NAMED_LABELS:
+        return sorted(labels, key=float)
+    return list(map(str, range(min(whole), max(whole) + 1)))
 
 
 def default_name(rows: Sequence[Row]) -> str:
@@ -229,6 +305,11 @@ def warnings_for(
                 f"{type(metric).__name__.lower()} metric wants them word for word, so it will "
                 f"score nearly every reply 0. Use a judge: {_USE_A_JUDGE} (in Python, Judge)."
             )
+    if type(metric) is Label and not metric.goal and _are_numbers(metric.labels):
+        yield (
+            "The answers are numbers, and only the exact one scores. If they are grades on a "
+            "scale, --metric grade gives credit for being near."
+        )
     if isinstance(metric, Label | Contains) and _list_labels(rows):
         yield (
             "Some answers list several labels, and any one of them counts as right. "

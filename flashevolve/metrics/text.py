@@ -15,9 +15,11 @@ from typing import Any
 
 import attrs
 
+from flashevolve._util.markup import without_reasoning
 from flashevolve._util.processes import Child
 from flashevolve.errors import ConfigError, StageFailed
 from flashevolve.metrics.base import PureMetric
+from flashevolve.metrics.goal import CLASS_MEASURES, OVERALL_MEASURES, Goal, HasGoal
 from flashevolve.rows.answers import (
     LETTER,
     Options,
@@ -47,19 +49,41 @@ def _as_labels(labels: Iterable[str]) -> tuple[str, ...]:
 
 
 @attrs.frozen
-class Label(PureMetric):
+class Label(PureMetric, HasGoal):
     """Right when the reply settles on the right label, as whole words in any case.
 
     A stated answer outranks labels that are mentioned on the way. Without one, the reply must hold
-    no other label.
+    no other label. The `goal` is accuracy, unless it is "macro-f1", or a measure of one class such
+    as "f1:fraud", "recall:fraud" or "precision:fraud". Any of those can have `floors`.
     """
 
     labels: tuple[str, ...] = attrs.field(converter=_as_labels)
 
-    def _score(self, row: Mapping[str, Any], reply: str) -> tuple[float, str]:
-        answers = accepted_answers(row)
+    def __attrs_post_init__(self) -> None:
+        of_classes = (f"{each}:{label}" for label in self.labels for each in CLASS_MEASURES)
+        self._check_names([*OVERALL_MEASURES, *of_classes], 0, 1)
+
+    def aim(self) -> Goal:
+        return Goal(self.goal, self.floors, by_class=self.goal is not None)
+
+    def confusion(self, row: Mapping[str, Any], reply: str, *, is_right: bool) -> list[str | None]:
+        """Return the row's label and the reply's, which is None unless it settles on one."""
+        right = self._spelled(accepted_answers(row)[0])
+        if is_right:
+            return [right, right]
+        found = [self._spelled(each) for each in self._found(row, without_reasoning(reply))]
+        return [right, found[0] if len(found) == 1 and found != [right] else None]
+
+    def _spelled(self, label: str) -> str:
+        alike = (each for each in self.labels if label_key(each) == label_key(label))
+        return label if label in self.labels else next(alike, label)
+
+    def _found(self, row: Mapping[str, Any], reply: str) -> list[str]:
         text = without_scale(self.labels, _normalized(reply))
-        found = final_labels(text, label_mentions((*self.labels, *answers), text))
+        return final_labels(text, label_mentions((*self.labels, *accepted_answers(row)), text))
+
+    def _score(self, row: Mapping[str, Any], reply: str) -> tuple[float, str]:
+        answers, found = accepted_answers(row), self._found(row, reply)
         answer, allowed = " or ".join(answers), f"Allowed answers: {listing(self.labels, most=40)}."
         if found and set(map(label_key, found)) <= set(map(label_key, answers)):
             return 1.0, f"Correct. {allowed}"
@@ -69,10 +93,52 @@ class Label(PureMetric):
         return 0.0, f"Wrong: the reply gave {fault}. The answer is {answer}. {allowed}"
 
     def describe(self, row: Mapping[str, Any]) -> str:
+        goal = f" The score of a set of rows is their {self.goal}." if self.goal else ""
         return (
             f"1 if the reply settles on the label {_quoted(accepted_answers(row))}, in any case; "
-            f"else 0. The labels are {listing(self.labels, most=12)}."
+            f"else 0. The labels are {listing(self.labels, most=12)}.{goal}"
         )
+
+
+@attrs.frozen
+class Grade(Label):
+    """Scores a grade by its nearness: 1 for the right one, and 0 for a whole scale away.
+
+    `labels` are the scale in order. Numbers are as far apart as their values, and words are evenly
+    spaced.
+    """
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if len(set(self._values.values())) < 2:
+            raise ConfigError(f"A scale needs two or more grades, got {listing(self.labels)}.")
+
+    @property
+    def _values(self) -> dict[str, float]:
+        if all(map(is_plain_number, self.labels)):
+            return {label: float(label) for label in sorted(self.labels, key=float)}
+        return {label: place for place, label in enumerate(self.labels)}
+
+    def aim(self) -> Goal:
+        return attrs.evolve(super().aim(), grades=self._values)
+
+    def _score(self, row: Mapping[str, Any], reply: str) -> tuple[float, str]:
+        score, feedback = super()._score(row, reply)
+        (right, given), values = self.confusion(row, reply, is_right=score == 1), self._values
+        if right is None or given is None or not {right, given} <= values.keys():
+            return score, feedback
+        span = max(values.values()) - min(values.values())
+        return 1 - abs(values[right] - values[given]) / span, feedback
+
+    def describe(self, row: Mapping[str, Any]) -> str:
+        return (
+            f"1 if the reply settles on the grade {_quoted(accepted_answers(row))}, and less the "
+            f"further it is from that, on the scale {listing(self._values, most=12)}."
+        )
+
+
+def is_plain_number(text: str) -> bool:
+    return re.fullmatch(r"-?\d{1,9}(\.\d+)?", text) is not None
 
 
 @attrs.frozen

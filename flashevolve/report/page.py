@@ -68,7 +68,7 @@ def templates() -> jinja2.Environment:
     environment.filters |= {each.__name__: each for each in formats} | {"number": "{:,}".format}
     functions = (
         words.count, words.share, shown_input, held_out.reply_to, statistics.compare,
-        statistics.interval, summary.call_notes, summary.edit_counts, summary.edit_outcome,
+        summary.call_notes, summary.edit_counts, summary.edit_outcome,
         badges, diff_lines, fitting, in_order, origin, ranked_members, ranked_repairs, setting,
         status, tables_in, tone,
     )  # fmt: skip

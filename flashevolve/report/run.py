@@ -198,7 +198,9 @@ class RunRecord:
     def scorings(self) -> list[RunRecord]:
         """The runs that scored the seed and the winner on held-out rows. They may be one run."""
         tested = self.summary.held_out
-        folders = [each.run_dir for each in tested.scorings if each.run_dir] if tested else []
+        if not tested or tested.folds:
+            return []
+        folders = [each.run_dir for each in tested.scorings if each.run_dir]
         runs = {folder: read(folder) for folder in dict.fromkeys(folders)}
         return [runs[folder] for folder in folders]
 

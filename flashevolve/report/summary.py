@@ -18,6 +18,7 @@ from flashevolve.result import Result
 from flashevolve.rows.row import shown_input
 from flashevolve.scoring.decision import Decision, decide, length, price_of_winning
 from flashevolve.scoring.held_out import HeldOut
+from flashevolve.scoring.scorecard import Breakdown, Scorecard
 from flashevolve.values import Json, plain
 
 Line = tuple[str, str]
@@ -94,10 +95,20 @@ class RunSummary:
         reason = self.result.stop_reason
         return why_stopped(reason, self.result.detail) if reason else ""
 
+    @property
+    def breakdowns(self) -> tuple[Breakdown | None, Breakdown | None]:
+        """The seed's named scores and classes, and the winner's: held out, or else validated."""
+        if self.held_out:
+            return self.held_out.seed_breakdown, self.held_out.best_breakdown
+        return Scorecard.of(self.seed).breakdown(), Scorecard.of(self.winner).breakdown()
+
     def evidence(self) -> Iterator[Line]:
         """Yield what stands beside the scores: their scale, and what the winner changes."""
         if self.form.score_range:
             yield "Scale", "from {:g}, the worst, to {:g}".format(*self.form.score_range)
+        seed, best = self.breakdowns
+        for heading, texts in best.lines(None if self.is_seed else seed).items() if best else ():
+            yield from labelled(heading, texts)
         if self.is_seed:
             return
         yield from price_of_winning(self.seed.artifact, self.result.best, self.held_out).items()
@@ -107,6 +118,7 @@ class RunSummary:
 
     def as_json(self) -> dict[str, Json]:
         result, form = self.result, self.form
+        seed, best = self.breakdowns
         unmeasured = dict.fromkeys(("gain", "margin", "interval"))
         return {
             **self.own_fields,
@@ -119,6 +131,7 @@ class RunSummary:
             "seed_score": form.shown(result.seed_score),
             "score_range": form.score_range,
             "length": {"seed": length(self.seed.artifact), "best": length(result.best)},
+            "breakdown": best and plain({"seed": seed, "best": best}),
             "edits": plain(list(self.edits)),
             "lessons": [
                 {"component": edit.component, "text": edit.added.strip() or edit.summary}
@@ -142,14 +155,16 @@ def totals(result: Result) -> dict[str, Json]:
 
 
 def _held_out_json(tested: HeldOut) -> Json:
-    hidden = attrs.filters.exclude("comparison", "means", "scorings", "worse")
+    hidden = attrs.filters.exclude(
+        "comparison", "means", "scorings", "worse", "cards", "seed_breakdown", "best_breakdown"
+    )
     worse = [
         {**attrs.asdict(each, filter=attrs.filters.exclude("row")), "input": asked(each.row)}
         for each in tested.worse
     ]
     found = tested.comparison
     paired = {"p_value": found.p_value, "better_rows": len(found.fixed), "worse": worse}
-    return {**attrs.asdict(tested, filter=hidden), **paired}
+    return {**attrs.asdict(tested, filter=hidden), **paired, "chance_better": tested.chance_better}
 
 
 def asked(row: Json) -> Json:

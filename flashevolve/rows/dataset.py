@@ -68,6 +68,9 @@ _LONG_TEXT = 300  # characters, which different rows do not share by chance
 # Every candidate is scored on all the validation rows, so more of them buys fewer proposals.
 MAX_SCORING_ROWS = 300
 
+FEW_ROWS = 100
+"""With fewer rows than this, a held-out part could show only a large gain."""
+
 _NAMES = ("training", "validation", "held-out")
 # Without a held-out set, its 30% go 4 to 3 to the others, whose own rows stay where they are.
 _BOUNDS = {3: [(0.4, 0), (0.7, 1), (1.0, 2)], 2: [(0.4, 0), (0.7, 1), (0.7 + 1.2 / 7, 0), (1.0, 1)]}
@@ -110,6 +113,24 @@ def split_rows(source: str, examples: Sequence[Example], *, parts: int, seed: in
             "not used. To use them all, split the file yourself, and pass --val and --test."
         )
     return Splits([rows[0], *(each[:MAX_SCORING_ROWS] for each in rows[1:])], warnings)
+
+
+def folds_of(rows: Sequence[Json], folds: int, seed: int, seen: Collection[str]) -> list[list[int]]:
+    """Deal the groups of rows into folds, each answer in turn, and return each fold's places.
+
+    Rows that an earlier search has `seen` are in no fold.
+    """
+    labels, fresh, groups = groups_of(rows), unseen(rows, set(seen)), dict[str, list[int]]()
+    for place, label in enumerate(labels):
+        groups.setdefault(label, []).append(place)
+    answers = {labels[place]: str(rows[place].get("answer")) for place in fresh}
+    if not (isinstance(folds, int) and 2 <= folds <= len(answers)):
+        raise ConfigError(
+            "cross-validation takes two or more folds, and no more than there are groups or "
+            f"different new rows; got {folds!r} for {len(answers):,}"
+        )
+    order = sorted(answers, key=lambda label: (answers[label], _draw(f"fold {seed} {label}")))
+    return [sorted(n for label in order[k::folds] for n in groups[label]) for k in range(folds)]
 
 
 def _draw(text: str) -> float:
@@ -178,7 +199,8 @@ class Dataset:
     """A run's rows. `rows` is the main file in its own order, with what no set holds.
 
     `system_prompt` is the system turn that all chat rows shared, and no longer hold. `variables`
-    are those of the prompt that the rows fill.
+    are those of the prompt that the rows fill. If it `is_whole`, every row both trains and
+    validates.
     """
 
     inputs: tuple[str, ...]
@@ -191,12 +213,13 @@ class Dataset:
     warnings: tuple[str, ...] = ()
     system_prompt: str = ""
     variables: tuple[str, ...] = ()
+    is_whole: bool = False
     _places: dict[int, str] = attrs.field(factory=dict, repr=False, eq=False)
 
     @property
     def used(self) -> list[Row]:
         """Return the rows of all three sets."""
-        return [*self.train, *self.val, *self.test]
+        return self.val if self.is_whole else [*self.train, *self.val, *self.test]
 
     def place_of(self, row: Row) -> str:
         """Say where a row of one of the sets came from, as in "data.csv, line 7"."""
@@ -220,6 +243,7 @@ def load(
     keep: Sequence[str] = (),
     split: bool = True,
     group: str | None = None,
+    whole_below: float = 0,
 ) -> Dataset:
     """Read `data` and, without `val`, split it. Columns that are not named are guessed.
 
@@ -228,7 +252,8 @@ def load(
     as `choose_metric` takes it, and `schema` says that one will be given. Only a user's own metric
     gets every other column; `keep` names more to keep. Without `split`, all rows are in `val`.
     Rows with one value in the column `group` go to one set, and count as one observation.
-    `tools` are offered with every row, in place of its own.
+    `tools` are offered with every row, in place of its own. Fewer rows than `whole_below` are not
+    split, unless `val` or `test` is given.
     """
     seed_prompt = {"prompt": prompt} if isinstance(prompt, str) else prompt
     name = MetricName.parse(metric)
@@ -272,7 +297,10 @@ def load(
     files = [file for file in (main, given_val, given_test) if file]
     for example in itertools.chain(*(file.every for file in files)):
         drop_system_turn(example.row, system)
-    if split:
+    is_whole = not (val or test) and len(main.usable) < whole_below
+    if is_whole := is_whole and len(set(groups_of(x.row for x in main.usable))) >= len(_NAMES):
+        sets, notes = [main.usable, main.usable, []], list[str]()
+    elif split:
         sets, notes = _sets(main, given_val, given_test, seed)
     else:
         sets, notes = [[], main.usable, []], []
@@ -298,6 +326,7 @@ def load(
         ),
         system_prompt=system,
         variables=tuple(layout.variables),
+        is_whole=is_whole,
         places=places,
     )
 

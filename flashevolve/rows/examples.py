@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib.util
 import json
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -47,6 +49,7 @@ from flashevolve.rows.table import (
 )
 from flashevolve.rows.variables import variables_in
 
+_WITH_AN_ARGUMENT = ("f1", "recall", "precision", "grade")
 _IMAGE_IN_A_PROMPT = "[the attached image]"
 _HAS_ONLY_TEXT = re.compile(r"\.(csv|tsv|tab|txt|xls[xm])\b", re.IGNORECASE)
 
@@ -68,7 +71,9 @@ class MetricName:
         if isinstance(given, MetricName):
             return given
         if given and ":" in given:
-            return cls(given, own=True)
+            head = given.partition(":")[0]  # as in f1:fraud, unless the user has a module so named
+            is_ours = head in _WITH_AN_ARGUMENT and not Path(f"{head}.py").exists()
+            return cls(given, own=not is_ours or importlib.util.find_spec(head) is not None)
         return cls((given or "").strip().lower())
 
 

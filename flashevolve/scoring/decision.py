@@ -13,15 +13,17 @@ from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
 from flashevolve.scoring import statistics
 from flashevolve.scoring.held_out import HeldOut
+from flashevolve.scoring.scorecard import Scorecard
 
 _FEW_ROWS, _MOST_ROWS_TO_SUGGEST = 30, 10_000
+_PROBABLE = 0.85  # with the folds' wider error, chance alone reaches it about one time in twenty
 
 
 @attrs.frozen
 class Decision:
     """What to do with the winner, and why. `comparison` is the evidence, if there is any."""
 
-    action: Literal["ship", "keep_seed", "undecided"]
+    action: Literal["ship", "probably_better", "keep_seed", "undecided"]
     headline: str
     reason: str
     comparison: statistics.Comparison | None = None
@@ -53,6 +55,14 @@ def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decisi
         reason += f" They are a random part of the {every:,}, since the budget paid for no more."
     if tested.unscored:
         reason += f" Another {tested.unscored:,} got no verdict."
+    if tested.folds:
+        reason += f" The chance that it is better is about {_odds(tested.chance_better)}."
+    if decided := _by_floors(tested, reason):
+        return decided
+    is_probable = tested.chance_better >= _PROBABLE and found.gain * found.rows > tested.unscored
+    if tested.folds and is_probable and not found.is_clear:
+        reason += " More rows would settle it."
+        return Decision("probably_better", "Probably better", reason, found)
     if not found.is_clear:
         headline = "Keep the seed for now" if found.gain > 0 else "Keep the seed"
         return Decision("keep_seed", headline, f"{reason} {_why_unclear(found)}", found)
@@ -68,9 +78,34 @@ def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decisi
     return Decision("ship", "Ship it", reason, found)
 
 
+def _by_floors(tested: HeldOut, reason: str) -> Decision | None:
+    """Decide, if the winner misses a floor, or its case rests on one that the seed misses."""
+    found, floors = tested.comparison, tested.best_breakdown.floors if tested.best_breakdown else []
+    if missed := [floor.describe() for floor in floors if not floor.is_met]:
+        return Decision("keep_seed", "Keep the seed", f"{reason} Its {' Its '.join(missed)}", found)
+    if not tested.mended or (found.is_clear and found.gain > 0):
+        return None
+    reason += (
+        f" The seed misses the floor of {' and '.join(tested.mended)}, and the winner meets it"
+    )
+    if tested.beats_seed:
+        return Decision("ship", "Ship it", f"{reason}, at no clear cost to the goal.", found)
+    cost = "but some rows got no verdict" if tested.unscored else "at a clear cost to the goal"
+    return Decision("undecided", "Weigh it before you ship it", f"{reason}, {cost}.", found)
+
+
+def _odds(chance: float) -> str:
+    ratio = max(chance, 1 - chance) / min(chance, 1 - chance)
+    if ratio < 1.5:
+        return f"{chance:.0%}"
+    return f"{chance:.0%}, or {ratio:.0f} to 1 {'on' if chance > 0.5 else 'against'}"
+
+
 def _rows_tested(tested: HeldOut) -> str:
-    rows, groups = words.count(tested.rows, "held-out row"), tested.comparison.groups
-    return rows if groups == tested.rows else f"{rows} in {words.count(groups, 'group')}"
+    noun, groups = "row" if tested.folds else "held-out row", tested.comparison.groups
+    rows = words.count(tested.rows, noun)
+    rows = rows if groups == tested.rows else f"{rows} in {words.count(groups, 'group')}"
+    return f"{rows}, cross-validated in {tested.folds} folds," if tested.folds else rows
 
 
 def _why_unbeaten(result: Result, form: ResultFormat) -> str:
@@ -82,7 +117,8 @@ def _why_unbeaten(result: Result, form: ResultFormat) -> str:
     if len(seed.scores) > 1:
         reason += " on the validation rows"
     if any(each.mean > seed.mean for each in result.pool.confirmed):
-        reason += " by more than noise"
+        has_floors = Scorecard.of(seed).goal.floors
+        reason += " by more than noise, within the floors" if has_floors else " by more than noise"
     return f"{reason}."
 
 
@@ -101,7 +137,7 @@ def _why_unclear(found: statistics.Comparison) -> str:
     if not changed:
         return "No row changed its score."
     units = "rows" if found.groups == found.rows else "groups"
-    if abs(found.gain) > found.margin:
+    if found.excludes_zero:
         return (
             f"That rests on {words.count(changed, 'changed row')}, and chance would do as much "
             f"{found.p_value:.0%} of the time. More {units} would settle it."
@@ -137,7 +173,7 @@ def _untested(seed: Member, winner: Member, form: ResultFormat) -> Decision:
             "solves the task, and does not just satisfy the scoring."
         )
         return Decision("undecided", "Read it before you ship it", reason)
-    found = statistics.compare(seed.scores, winner.scores)
+    found = Scorecard.of(winner).against(Scorecard.of(seed))
     reason = (
         f"On {words.count(found.rows, 'validation row')} {change(found, form)} The winner was "
         "chosen on these rows, which flatters it, and it has no held-out score."

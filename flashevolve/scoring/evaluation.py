@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Sequence
-from typing import NotRequired, Protocol, TypedDict, runtime_checkable
+from typing import NotRequired, Protocol, runtime_checkable
 
 import attrs
 
@@ -16,6 +16,8 @@ from flashevolve.context import Context
 from flashevolve.errors import FlashEvolveError, StageFailed
 from flashevolve.items import Commit, Item, Work
 from flashevolve.metrics import judge
+from flashevolve.metrics.goal import Detail, Goal
+from flashevolve.metrics.scoring import detail_of
 from flashevolve.pool import Artifact
 from flashevolve.tasks.task import (
     ANY_COMPONENT,
@@ -32,7 +34,7 @@ from flashevolve.workflow import AdmissionContext, Stage, Workflow
 _LONGEST_TEXT = 4_000  # characters; the call's own record has the whole reply
 
 
-class Outcome(TypedDict):
+class Outcome(Detail):
     """What one variant did on one row. The score is None if the judge gave no verdict.
 
     `refused` is the cause, if the model gave no answer. `tokens` and `cost` leave out the judge.
@@ -64,12 +66,21 @@ class RowsTogether(Protocol):
         """Score a candidate on these validation rows, and return the outcomes in their order."""
 
 
+@runtime_checkable
+class HasMetric(Protocol):
+    """A task whose replies to its validation rows are scored by a metric."""
+
+    @property
+    def metric(self) -> object: ...
+
+
 @attrs.frozen(kw_only=True)
 class Evaluation(Workflow):
     """Scores the seed on a task's validation rows, and ends.
 
     With `baseline_prompt` or `baseline_model`, a role, it scores that variant of a `PromptTask` on
-    each row too. The member's data has the outcomes by row, under `rows` and `baseline`.
+    each row too. The member's data has the outcomes by row, under `rows` and `baseline`, and
+    under `aim` the metric's goal and floors.
 
     With `first_batch`, it scores that many rows, and then further batches for as long as the caps
     on tokens and cost are likely to pay. The rows come in a random order that depends only on
@@ -107,8 +118,8 @@ class Evaluation(Workflow):
     async def score(self, ctx: Context, item: Item) -> Commit:
         count = len(self.task.val)
         blank = {"rows": [None] * count, "baseline": [None] * count if self.variants > 1 else None}
-        earlier = ctx.pool().members[0].data if item.parents else blank
-        data: Json = {name: outcomes and list(outcomes) for name, outcomes in earlier.items()}
+        earlier: Json = ctx.pool().members[0].data if item.parents else blank
+        data: Json = {name: earlier[name] and list(earlier[name]) for name in blank}
         rows = list(range(count))
         if self.first_batch is not None:
             random.Random(count).shuffle(rows)
@@ -119,13 +130,22 @@ class Evaluation(Workflow):
             if item.parents:  # else the same batch would be admitted, and paid for, again
                 raise StageFailed(str(error), fatal=True) from error
             raise
+        metric = self.task.metric if isinstance(self.task, HasMetric) else None
         for branch, outcome in enumerate(outcomes):
             place, is_baseline = divmod(branch, self.variants)
+            if outcome["score"] is not None:
+                row = self.task.val[rows[place]]
+                if label := detail_of(metric, row, outcome["reply"], outcome["score"]).get("label"):
+                    outcome["label"] = label
+            outcome["reply"] = clip(outcome["reply"], _LONGEST_TEXT)
             data["baseline" if is_baseline else "rows"][rows[place]] = outcome
         scores = {row: data["rows"][row]["score"] for row in rows}
         if not item.parents and all(score is None for score in scores.values()):
             raise StageFailed(f"no row got a score. {outcomes[0]['feedback']}")
-        return Commit(scores, data, extend=bool(item.parents))
+        goal, scored = Goal.of(metric), enumerate(data["rows"])
+        overall = goal.overall({row: x for row, x in scored if x and x["score"] is not None})
+        data["aim"] = attrs.asdict(goal)
+        return Commit(scores, data, extend=bool(item.parents), overall=overall)
 
     async def _outcomes(self, ctx: Context, rows: Sequence[int]) -> list[Outcome]:
         task = self.task
@@ -154,6 +174,10 @@ class Evaluation(Workflow):
 
 def _outcome(trace: Trace | Unscored) -> Outcome:
     [record, *_] = trace["records"].get(ANY_COMPONENT) or [{}]
-    reply, feedback = (clip(record.get(name, ""), _LONGEST_TEXT) for name in ("Reply", "Feedback"))
-    refused = None if trace["score"] is None else trace.get("refused")
-    return Outcome(score=trace["score"], reply=reply, feedback=feedback, refused=refused)
+    reply, feedback = record.get("Reply", ""), clip(record.get("Feedback", ""), _LONGEST_TEXT)
+    outcome = Outcome(score=trace["score"], reply=reply, feedback=feedback, refused=None)
+    if trace["score"] is not None:
+        outcome["refused"] = trace.get("refused")
+        if "objectives" in trace:
+            outcome["objectives"] = trace["objectives"]
+    return outcome

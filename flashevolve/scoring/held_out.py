@@ -6,6 +6,12 @@ rows and the version of the scoring code, so both sides of a comparison have the
 
 The scorings share what the search has left of its caps on tokens and cost. Each takes the rows in
 the same random order until its part is spent, and they are compared on the rows that both reached.
+
+With few rows, none can be spared, so the search uses them all and is judged by cross-validation.
+For each fold it is run again from the seed on the other rows, as an ordinary run in a folder of its
+own, and that run's winner is scored on the fold. The winner that the user gets is never scored on
+rows that it was written from: the folds say what the search gains on new ones. Each of these runs
+has a fixed part of every cap, in proportion to its rows, so together they cannot pass it.
 """
 
 from __future__ import annotations
@@ -14,7 +20,7 @@ import contextlib
 import json
 import math
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +29,12 @@ import attrs
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import announce_unused, logger
 from flashevolve._util.text import count
-from flashevolve.algorithm import algorithm_of, name_of_algorithm
+from flashevolve.algorithm import algorithm_named, algorithm_of, name_of_algorithm
 from flashevolve.budget import Budget, Usage
 from flashevolve.errors import ConfigError, LogDamaged, LogError
 from flashevolve.history.history import HELD_OUT, History, billed, scorings_in, state_of
 from flashevolve.history.result_format import ResultFormat, RunInfo
-from flashevolve.log.files import make_private, save
+from flashevolve.log.files import LOG_NAME, make_private, save
 from flashevolve.metrics import judge
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
@@ -37,12 +43,17 @@ from flashevolve.runtime.host import Host
 from flashevolve.runtime.job import Job
 from flashevolve.scoring import rescoring, statistics
 from flashevolve.scoring.evaluation import Evaluation
+from flashevolve.scoring.scorecard import Breakdown, Scorecard
+from flashevolve.tasks.task import PromptTask, Split
 from flashevolve.values import Json, plain
 from flashevolve.workflow import Workflow
 
 RunJobs = Callable[[list[Job]], list[Result]]
 """Runs jobs at the same time, and returns their results."""
 
+USUAL_FOLDS = 3
+
+FOLDS = "folds"
 _LATEST = "rows.json"  # the last scoring's version, and any rows that the search's log lacks
 _FIRST_BATCH = 5  # rows, which give a scoring under a cap the price of the others
 
@@ -74,7 +85,11 @@ class HeldOut:
     not fit in the budget. `margin` is half the 95% interval of the difference, and `comparison` has
     the paired test. `seed_call` and `best_call` are known if the run has a folder. `means` has the
     score of every member that was tested, by serial, and `scorings` the runs that scored the seed
-    and the winner.
+    and the winner. The breakdowns have named scores and classes, and `mended` names the scores
+    whose floor the seed misses, and on which the winner is clearly better.
+
+    After a cross-validation in `folds`, the winner's figures are those of the folds' winners, each
+    on its own fold, and `scorings` and the totals include the folds' searches.
     """
 
     rows: int
@@ -89,15 +104,36 @@ class HeldOut:
     seed_call: CallCost | None
     best_call: CallCost | None
     means: Mapping[int, float] = attrs.field(hash=False, repr=False)
-    scorings: tuple[Result, Result] = attrs.field(eq=False, repr=False)
+    scorings: tuple[Result, ...] = attrs.field(eq=False, repr=False)
     unscored: int = 0
     unpaid: int = 0
+    best_interval: tuple[float, float] = attrs.field(kw_only=True)
+    seed_breakdown: Breakdown | None = attrs.field(kw_only=True, hash=False, repr=False)
+    best_breakdown: Breakdown | None = attrs.field(kw_only=True, hash=False, repr=False)
+    mended: tuple[str, ...] = ()
+    folds: int = 0
+    cards: tuple[Scorecard, Scorecard] = attrs.field(kw_only=True, eq=False, repr=False)
+
+    @property
+    def chance_better(self) -> float:
+        """The chance that the true gain is above zero. No sample makes that certain."""
+        return min(0.99, max(0.01, self.comparison.chance_of_gain))
+
+    @property
+    def meets_floors(self) -> bool:
+        return not self.best_breakdown or all(each.is_met for each in self.best_breakdown.floors)
 
     @property
     def beats_seed(self) -> bool:
-        """Whether the winner is better by more than noise, whatever the unscored rows deserve."""
+        """Whether the winner meets every floor, and is better by more than noise.
+
+        It is better if the goal gains whatever the unscored rows deserve, or if it mends a floor
+        at no clear cost to the goal.
+        """
         found = self.comparison
-        return found.is_clear and found.gain * found.rows > self.unscored
+        gains = found.is_clear and found.gain * found.rows > self.unscored
+        mends = bool(self.mended) and not (self.unscored or (found.is_clear and found.gain < 0))
+        return self.meets_floors and (gains or mends)
 
 
 def hold_out(job: Job, rows: Sequence[Json], *, group: str | None = None) -> Job:
@@ -108,6 +144,8 @@ def hold_out(job: Job, rows: Sequence[Json], *, group: str | None = None) -> Job
     """
     notes = dict(job.notes) if isinstance(job.notes, dict) else {}
     notes["algorithm"] = RunInfo.of(notes).algorithm or name_of_algorithm(job.workflow)
+    if RunInfo.of(notes).folds:
+        raise ConfigError("the job is cross-validated, so it takes no held-out rows")
     if not (rows := list(rows)):
         raise ConfigError("held-out scoring needs rows")
     if group is not None:
@@ -143,17 +181,25 @@ def score_held_out(
     `rows` and `group` are as for `hold_out`, and by default those that it was given. The calls come
     out of what the job's caps on tokens and cost have left, or else out of `budget`, and a random
     part of the rows is used if that is all that fits. With a run folder, they are paid for once,
-    and `show` and `report` then open with this comparison.
+    and `show` and `report` then open with this comparison. A job from `cross_validate` has its
+    folds searched and scored.
     """
     job = job if rows is None else hold_out(job, rows, group=group)
-    if not (finalists := _finalists(job.notes, result)):
+    if (folds := RunInfo.of(job.notes).folds) and budget:
+        raise ConfigError("the folds have their part of the job's own budget, and take no other")
+    if not (finalists := _finalists(job.notes, result)) and not folds:
         raise ConfigError("held-out scoring needs rows, and a run that has scored its seed")
     with Host() as host:
 
         def run_jobs(jobs: list[Job]) -> list[Result]:
             return [run.wait() for run in list(map(host.start, jobs))]
 
-        tested = _test(job, result, finalists, run_jobs, budget)
+        if folds:
+            tested = _cross_validated(job, result, run_jobs)
+        else:
+            tested = _test(job, result, finalists, run_jobs, budget)
+    if tested is None and folds:
+        raise ConfigError("the budget is too small to search and score every fold. Raise it.")
     if tested is None:
         raise ConfigError(
             "the budget has nothing left for the held-out rows. Search with hold_out(job, rows), "
@@ -166,10 +212,16 @@ def score_held_out(
 
 def test_winner(job: Job, result: Result, run_jobs: RunJobs) -> HeldOut | None:
     """Compare a winner with the seed on the job's held-out rows. The seed needs no test."""
+    if RunInfo.of(job.notes).folds:
+        return _cross_validated(job, result, run_jobs) if _has_winner(result) else None
     finalists = _finalists(job.notes, result)
     if not finalists or finalists[0].artifact == finalists[1].artifact:
         return None
     return _test(job, result, finalists, run_jobs, None)
+
+
+def _has_winner(result: Result) -> bool:
+    return result.best != result.pool.members[0].artifact
 
 
 def _test(
@@ -293,6 +345,8 @@ def recorded(notes: Json, result: Result) -> HeldOut | None:
     """Return the last held-out comparison of this result, if its scorings have been paid for."""
     if result.run_dir is None:
         return None
+    if RunInfo.of(notes).folds:
+        return _recorded_folds(notes, result) if _has_winner(result) else None
     with contextlib.suppress(OSError, ValueError, TypeError):
         latest = json.loads((result.run_dir / HELD_OUT / _LATEST).read_bytes())
         notes = {**(notes if isinstance(notes, dict) else {}), **latest}
@@ -319,37 +373,70 @@ def _compare(notes: Json, result: Result, scorings: list[Result]) -> HeldOut | N
     seed, best, rows = of_seed.pool.best, of_best.pool.best, RunInfo.of(notes).test
     if not (shared := seed.scores.keys() & best.scores.keys()):
         return None
-    comparison = statistics.compare(seed.scores, best.scores, dataset.groups_of(rows))
+    groups = dataset.groups_of(rows)
+    before, after = Scorecard.of(seed, groups), Scorecard.of(best, groups)
+    cards = before.on(after), after.on(before)
     worse = (
         WorseRow(
             n, rows[n], form.shown(seed.scores[n]), form.shown(best.scores[n]), reply_to(best, n)
         )
-        for n in comparison.broken
+        for n in statistics.compare(seed.scores, best.scores).broken
     )
     tested = {m.serial: scored[m.artifact].pool.best for m in finalists if m.artifact in scored}
     means = {
-        serial: math.fsum(known) / len(known)
+        serial: card.score
         for serial, member in tested.items()
-        if shared <= _reached(member)
-        and (known := [member.scores[n] for n in shared if n in member.scores])
+        if shared <= _reached(member) and (card := Scorecard.of(member).on(cards[0])).scores
     }
     reached = len(_reached(seed) & _reached(best))
-    return HeldOut(
-        rows=comparison.rows,
-        seed_score=form.shown(means[finalists[0].serial]),
-        best_score=form.shown(means[finalists[1].serial]),
-        margin=abs(form.shown_change(comparison.margin)),
-        metric_calls=sum(each.metric_calls for each in scorings),
-        tokens=sum(each.tokens for each in scorings),
-        cost=sum(each.cost for each in scorings),
-        comparison=comparison,
+    return _held_out(
+        form,
+        cards,
+        scorings,
         worse=tuple(worse),
         seed_call=_call_cost(of_seed),
         best_call=_call_cost(of_best),
         means=means,
         scorings=(of_seed, of_best),
-        unscored=reached - comparison.rows,
+        unscored=reached - len(shared),
         unpaid=len(rows) - reached,
+    )
+
+
+def _held_out(
+    form: ResultFormat,
+    cards: tuple[Scorecard, Scorecard],
+    runs: Sequence[Result],
+    *,
+    folds: int = 0,
+    **fields: Any,
+) -> HeldOut:
+    """Compare the seed's card with the winner's. `runs` are all that were paid for."""
+    seed, best = cards
+
+    def compared(name: str | None = None) -> statistics.Comparison:
+        found = best.against(seed, name)
+        return found.across_folds(folds) if folds else found
+
+    comparison, was = compared(), seed.breakdown()
+    missed = [floor.name for floor in was.floors if not floor.is_met] if was else []
+    low, high = sorted(map(form.shown, best.interval()))
+    return HeldOut(
+        rows=comparison.rows,
+        seed_score=form.shown(seed.score),
+        best_score=form.shown(best.score),
+        margin=abs(form.shown_change(comparison.margin)),
+        metric_calls=sum(each.metric_calls for each in runs),
+        tokens=sum(each.tokens for each in runs),
+        cost=sum(each.cost for each in runs),
+        comparison=comparison,
+        best_interval=(low, high),
+        seed_breakdown=was,
+        best_breakdown=best.breakdown(),
+        mended=tuple(x for x in missed if (found := compared(x)).is_clear and found.gain > 0),
+        folds=folds,
+        cards=cards,
+        **fields,
     )
 
 
@@ -418,3 +505,110 @@ def _folder(run_dir: Path, artifact: Artifact, rows: Json, version: str | None) 
     """Name a scoring's folder. The first release kept no version."""
     name = rescoring.digest([artifact, plain(rows)])
     return run_dir / HELD_OUT / (f"{name}-{version}" if version else name)
+
+
+# Cross-validation
+
+
+def cross_validate(job: Job, folds: int = USUAL_FOLDS) -> Job:
+    """Return a job that searches on all of this one's rows, to be judged by cross-validation.
+
+    The job keeps one part in `folds` of each cap. With the rest, `score_held_out` repeats the
+    search once for each fold, without that fold's rows, and scores what it finds on them.
+    """
+    task, info = getattr(job.workflow, "task", None), RunInfo.of(job.notes)
+    name = info.algorithm or name_of_algorithm(job.workflow)
+    if not (isinstance(task, PromptTask) and algorithm_named(name).can_cross_validate):
+        raise ConfigError("only a search of prompts, with no adapter, can be cross-validated")
+    if info.test or info.folds:
+        raise ConfigError("the job has held-out rows or folds already, so it needs no others")
+    places: list[tuple[Split, int]] = [("train", n) for n in range(len(task.train))]
+    places += [("val", n) for n in range(len(task.val)) if task.val != task.train]
+    workflow = _on_rows(job.workflow, places)
+    parts = dataset.folds_of(_task_rows(workflow, "val"), folds, workflow.random_seed, info.seen)
+    notes = {**(job.notes if isinstance(job.notes, dict) else {}), "algorithm": name}
+    budget = job.budget.scaled(1 / folds)
+    return attrs.evolve(job, workflow=workflow, notes={**notes, "folds": parts}, budget=budget)
+
+
+def _on_rows(workflow: Any, places: Sequence[tuple[Split, int]]) -> Workflow:
+    """Return a search that both trains and validates on these of its task's rows."""
+    task = workflow.task
+    rows = [getattr(task, split)[n] for split, n in places]
+    given = task.originals and [task.originals[split][n] for split, n in places]
+    originals = given and {"train": given, "val": given}
+    changed: Workflow = attrs.evolve(
+        workflow, task=attrs.evolve(task, train=rows, val=rows, originals=originals)
+    )
+    return changed
+
+
+def _fold_jobs(job: Job, run_dir: Path | None) -> Iterator[Job]:
+    """Yield an ordinary job for each fold, with that fold as its held-out rows."""
+    folds, rows = RunInfo.of(job.notes).folds, _task_rows(job.workflow, "val")
+    budget = job.budget.scaled((len(folds) - 1) / len(folds))
+    for number, fold in enumerate(folds, 1):
+        held = [rows[n] for n in fold]
+        others: list[tuple[Split, int]] = [("val", n) for n in range(len(rows)) if n not in fold]
+        test = [held[n] for n in dataset.unseen(held, ())]
+        if folder := run_dir and run_dir / FOLDS / str(number):
+            make_private(folder.parent)
+        yield rescoring.by_todays_code(
+            Job(
+                _on_rows(job.workflow, others),
+                job.models,
+                budget=budget,
+                run_dir=folder,
+                max_threads=job.max_threads,
+                executor=job.executor,
+                notes={**job.notes, "folds": [], "test": test},
+            )
+        )
+
+
+def _cross_validated(job: Job, result: Result, run_jobs: RunJobs) -> HeldOut | None:
+    folds = []
+    for fold in _fold_jobs(job, result.run_dir):
+        [found] = run_jobs([fold])
+        finalists = _finalists(fold.notes, found)
+        folds.append((found, _test(fold, found, finalists, run_jobs, None) if finalists else None))
+    return _pooled(job.notes, folds)
+
+
+def _fold_folders(notes: Json, run_dir: Path | None) -> list[Path]:
+    """Return the folders of a run's folds that have begun."""
+    numbers = range(1, len(RunInfo.of(notes).folds) + 1)
+    folders = [run_dir / FOLDS / str(number) for number in numbers] if run_dir else []
+    return [folder for folder in folders if (folder / LOG_NAME).exists()]
+
+
+def _recorded_folds(notes: Json, result: Result) -> HeldOut | None:
+    folds = []
+    for history in map(History, _fold_folders(notes, result.run_dir)):
+        with contextlib.suppress(ConfigError, LogDamaged):
+            found = history.result()
+            folds.append((found, recorded(state_of(history).began.notes, found)))
+    return _pooled(notes, folds)
+
+
+def _pooled(notes: Json, folds: Sequence[tuple[Result, HeldOut | None]]) -> HeldOut | None:
+    """Join the folds' comparisons, or return None unless every fold has one."""
+    parts = [tested for _, tested in folds if tested]
+    if len(parts) < len(RunInfo.of(notes).folds):
+        return None
+    seed, best = (Scorecard.joined([each.cards[side] for each in parts]) for side in (0, 1))
+    scorings = {id(run): run for each in parts for run in each.scorings}.values()
+    runs = (*(search for search, _ in folds), *scorings)
+    return _held_out(
+        ResultFormat.in_notes(notes),
+        (seed, best),
+        runs,
+        folds=len(parts),
+        worse=tuple(row for each in parts for row in each.worse),
+        seed_call=None,
+        best_call=None,
+        means={},
+        scorings=runs,
+        unscored=sum(each.unscored for each in parts),
+        unpaid=sum(each.unpaid for each in parts),
+    )

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 import attrs
@@ -21,7 +21,7 @@ Z = 1.959964
 _LEVEL = 0.05
 _FIRST_T_QUANTILES = (12.706, 4.303, 3.182, 2.776)  # for 1 to 4 degrees of freedom
 _MOST_EXACT_ROWS, _MOST_EXACT_SUMS = 200, 5_000
-_DIGITS = 9
+_DIGITS, _DRAWS = 9, 2_000
 
 
 @attrs.frozen
@@ -30,7 +30,8 @@ class Comparison:
 
     `margin` is half the 95% interval of the mean `gain`. `p_value` is the chance of so large a
     difference, either way, if the two were equally good. `fixed` and `broken` list the rows that
-    rose and fell, with the largest change first. `groups` counts the independent units.
+    rose and fell, with the largest change first. `groups` counts the independent units. `noise` is
+    the gain's standard error if the two were equally good. `ends` are a bootstrap's interval.
     """
 
     rows: int
@@ -41,17 +42,39 @@ class Comparison:
     broken: tuple[int, ...]
     largest: float = math.inf  # the most that the scale lets a score change
     groups: int = attrs.Factory(lambda self: self.rows, takes_self=True)
+    noise: float = attrs.field(default=0.0, repr=False)
+    ends: tuple[float, float] | None = attrs.field(default=None, repr=False)
 
     @property
     def interval(self) -> tuple[float, float]:
         """The 95% interval of the gain."""
-        low, high = self.gain - self.margin, self.gain + self.margin
+        low, high = self.ends or (self.gain - self.margin, self.gain + self.margin)
         return max(low, -self.largest), min(high, self.largest)
+
+    @property
+    def excludes_zero(self) -> bool:
+        return not self.interval[0] <= 0 <= self.interval[1]
 
     @property
     def is_clear(self) -> bool:
         """Whether the interval and the paired test both rule out no difference."""
-        return abs(self.gain) > self.margin and self.p_value < _LEVEL
+        return self.excludes_zero and self.p_value < _LEVEL
+
+    @property
+    def chance_of_gain(self) -> float:
+        """The chance that the true gain is above zero, under a flat prior."""
+        return statistics.NormalDist().cdf(self.gain / self.noise) if self.noise else 0.5
+
+    def across_folds(self, folds: int) -> Comparison:
+        """Widen the error of a cross-validation, whose folds share their training rows.
+
+        This is Nadeau and Bengio's correction: the variance grows by the ratio of all the rows
+        that are tested to those that each fold trains on.
+        """
+        factor = math.sqrt(1 + folds / (folds - 1))
+        low, high = (self.gain + factor * (end - self.gain) for end in self.ends or (0, 0))
+        ends = self.ends and (low, high)
+        return attrs.evolve(self, margin=factor * self.margin, noise=factor * self.noise, ends=ends)
 
 
 def compare(
@@ -71,6 +94,7 @@ def compare(
         broken=tuple(row for row in ranked if gains[row] < 0),
         largest=largest_change([*before.values(), *after.values()]),
         groups=len(totals),
+        noise=math.hypot(*totals) / len(values),
     )
 
 
@@ -107,6 +131,38 @@ def interval(scores: Sequence[float], groups: Sequence[Hashable] = ()) -> tuple[
     if _are_shares(scores):
         return max(0.0, mean - half), min(1.0, mean + half)
     return mean - half, mean + half
+
+
+def ratio_interval(
+    rows: Sequence[Sequence[tuple[int, str, float, float]]],
+    groups: Sequence[Hashable],
+    parts: Sequence[str],
+    sides: int,
+) -> tuple[float, float]:
+    """Return the 95% interval of a mean of ratios, or with two sides, of the first less the second.
+
+    A row lists a side, a part, and what it adds to that ratio's numerator and denominator. This is
+    the Bayesian bootstrap over groups, with the same weights on both sides. Jeffreys' prior, shared
+    among the parts, keeps a class with few rows, all right or all wrong, from seeming certain.
+    """
+    import numpy as np  # not for commands that only read a run
+
+    merged = defaultdict[Hashable, list[tuple[int, str, float, float]]](list)
+    for group, terms in zip(groups or range(len(rows)), rows, strict=True):
+        merged[group] += terms
+    kinds = Counter(tuple(sorted(terms)) for terms in merged.values())
+    random, places = np.random.default_rng(0), {part: place for place, part in enumerate(parts)}
+    tops, misses = random.gamma(0.5 / len(parts), size=(2, sides, len(parts), _DRAWS))
+    bottoms = tops + misses + 1e-12
+    for terms, count in sorted(kinds.items()):
+        weights = random.gamma(count, size=_DRAWS)  # the sum of so many exponential weights
+        for side, part, top, bottom in terms:
+            if part in places:
+                tops[side, places[part]] += top * weights
+                bottoms[side, places[part]] += bottom * weights
+    first, *second = (tops / bottoms).mean(axis=1)
+    low, high = np.quantile(first - sum(second), [_LEVEL / 2, 1 - _LEVEL / 2])
+    return float(low), float(high)
 
 
 def largest_change(scores: Sequence[float]) -> float:

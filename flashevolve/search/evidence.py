@@ -11,6 +11,9 @@ The best of n rivals leads by chance alone, by up to sqrt(2 ln n) standard error
 up only if some candidate leads it by that allowance. Candidates that were built on one share its
 edits, so they count as further measurements of it, and not as its rivals. Nothing else is
 estimated: no edit is given a share of a gain.
+
+For a goal such as F1, a row's difference is its exact share of the change in that goal. Floors come
+before the goal: of two candidates, the one that falls less short of them is the better.
 """
 
 from __future__ import annotations
@@ -22,8 +25,10 @@ from typing import Protocol, TypeVar
 import attrs
 import numpy as np
 
+from flashevolve.metrics.goal import Details, Goal
 from flashevolve.pool import Artifact, Scores
 from flashevolve.search.constants import CLEAR, FEWEST_RIVALS, NOISE, TRAINING_WEIGHT
+from flashevolve.tasks.task import Split
 
 _DIGITS = 9  # sums are rounded, so that every machine replays a tie as a tie
 
@@ -41,10 +46,8 @@ class Comparison:
     mixed: float = 0.0  # their geometric mean
 
     @classmethod
-    def of(cls, scores: Scores, reference: Scores) -> Comparison:
-        differences = np.array(
-            [score - reference[row] for row, score in _shared(scores, reference)]
-        )
+    def of(cls, changes: Scores) -> Comparison:
+        differences = np.array([changes[row] for row in sorted(changes)])
         won, lost = differences[differences > 0], differences[differences < 0]
         sums = (differences.sum(), won @ won, lost @ lost, np.sqrt((won @ won) * (lost @ lost)))
         return cls(len(differences), len(won), len(lost), *(round(float(x), _DIGITS) for x in sums))
@@ -73,16 +76,12 @@ class Comparison:
         return self.total / math.sqrt(variance)
 
 
-def _shared(scores: Scores, reference: Scores) -> list[tuple[int, float]]:
-    return [(row, scores[row]) for row in sorted(scores.keys() & reference.keys())]
-
-
 def _allowance(rivals: int) -> float:
     return math.sqrt(2 * math.log(rivals + FEWEST_RIVALS))
 
 
 def _means(runs: Sequence[Scores]) -> Scores:
-    """Return each row's mean score, over the runs that have the row."""
+    """Return each row's mean change, over the runs that have the row."""
     rows = sorted({row for run in runs for row in run})
     table = np.array([[run.get(row, np.nan) for row in rows] for run in runs])
     return dict(zip(rows, np.nanmean(table, axis=0).round(_DIGITS).tolist(), strict=True))
@@ -106,17 +105,31 @@ class Measured(Protocol):
     @property
     def has_passed(self) -> bool: ...
 
+    @property
+    def details(self) -> Mapping[Split, Details]: ...
+
 
 M = TypeVar("M", bound=Measured)
 
 
-def is_beaten(candidate: Measured, rival: Measured, trials: Comparison) -> bool:
-    """Say whether a rival leads on the validation rows by more than noise."""
-    return Comparison.of(rival.val, candidate.val).lead(trials) > NOISE
+def changes(goal: Goal, candidate: Measured, reference: Measured, split: Split) -> Scores:
+    """Return what each row that two candidates share adds to the first one's lead."""
+    if goal.name and goal.by_class:
+        return goal.changes(goal.name, candidate.details[split], reference.details[split])
+    new, old = (each.val if split == "val" else each.train for each in (candidate, reference))
+    return {row: new[row] - old[row] for row in new.keys() & old.keys()}
+
+
+def is_beaten(goal: Goal, candidate: Measured, rival: Measured, trials: Comparison) -> bool:
+    """Say whether a rival does better on the validation rows: by the floors, or beyond noise."""
+    own, other = (goal.shortfall(each.details["val"]) for each in (candidate, rival))
+    if own != other:
+        return other < own
+    return Comparison.of(changes(goal, rival, candidate, "val")).lead(trials) > NOISE
 
 
 def choose_winner(
-    seed: M, families: Sequence[Sequence[M]], trials: Comparison, *, shares_rows: bool
+    goal: Goal, seed: M, families: Sequence[Sequence[M]], trials: Comparison, *, shares_rows: bool
 ) -> M:
     """Return the best validated candidate, if the seed is clearly beaten, and else the seed.
 
@@ -125,8 +138,8 @@ def choose_winner(
     """
 
     def against_seed(*alike: M) -> tuple[Comparison, Comparison]:
-        val = Comparison.of(_means([each.val for each in alike]), seed.val)
-        train = Comparison.of(_means([each.train for each in alike]), seed.train)
+        val = Comparison.of(_means([changes(goal, each, seed, "val") for each in alike]))
+        train = Comparison.of(_means([changes(goal, each, seed, "train") for each in alike]))
         return val, Comparison() if shares_rows else train
 
     def beats_seed(family: Sequence[M]) -> bool:
@@ -146,5 +159,5 @@ def choose_winner(
     if not (rivals and any(beats_seed(family) for family in families if family[0].val)):
         return seed
     ranked = sorted(rivals, key=rank, reverse=True)
-    # The one with the top validation score is never beaten, so there is always a winner.
-    return next(x for x in ranked if not any(is_beaten(x, rival, trials) for rival in rivals))
+    # Of those that best meet the floors, the one with the top validation score is never beaten.
+    return next(x for x in ranked if not any(is_beaten(goal, x, other, trials) for other in rivals))

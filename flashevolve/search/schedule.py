@@ -21,7 +21,6 @@ import attrs
 from flashevolve._util.text import count
 from flashevolve.items import Work
 from flashevolve.search import constants
-from flashevolve.search.evidence import Comparison
 from flashevolve.search.prompts import kind_of
 from flashevolve.search.state import Attempt, Search, SearchConfig
 from flashevolve.tasks.task import involves
@@ -118,7 +117,7 @@ class Schedule:
             return False
         if self._config.shares_rows and len(self._head.train) == self._validation:
             return True  # it costs nothing
-        since = Comparison.of(self._head.train, checked.train)
+        since = self._config.compared(self._head, checked)
         error = math.sqrt(since.squares / max(1, since.rows) / self._validation)
         is_visible = since.gain > constants.CLEAR * error or (self._is_ample() and since.gain > 0)
         return is_visible and self._spare >= self._round_calls()

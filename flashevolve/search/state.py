@@ -20,14 +20,16 @@ from flashevolve.errors import ConfigError
 from flashevolve.history.edits import edits_of
 from flashevolve.items import Item
 from flashevolve.ledger.state import SEED_ITEM
+from flashevolve.metrics.goal import Details, Goal
 from flashevolve.policies import Reflective
 from flashevolve.policy import StalenessPolicy
-from flashevolve.pool import Artifact, Member, Pool
+from flashevolve.pool import Artifact, Member, Pool, Scores
+from flashevolve.scoring.scorecard import Scorecard
 from flashevolve.search.constants import CLEAR, MOST_FAILURES, NOISE
 from flashevolve.search.edits import Edit, apply
-from flashevolve.search.evidence import Comparison, choose_winner, is_beaten
+from flashevolve.search.evidence import Comparison, changes, choose_winner, is_beaten
 from flashevolve.tasks.guards import broken_template, too_long
-from flashevolve.tasks.task import Task, Trace
+from flashevolve.tasks.task import PromptTask, Split, Task, Trace
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
 
@@ -74,7 +76,23 @@ class SearchConfig(Workflow):
             name for name, text in self.seed.items() if name in self.whole or _is_json(text)
         )
 
+    @functools.cached_property
+    def goal(self) -> Goal:
+        return Goal.of(self.task.metric if isinstance(self.task, PromptTask) else None)
+
+    def compared(self, candidate: Candidate, reference: Candidate) -> Comparison:
+        """Compare two candidates by the goal, on the training rows that both have met."""
+        return Comparison.of(changes(self.goal, candidate, reference, "train"))
+
+    def nearer_floors(self, candidate: Candidate, reference: Candidate) -> float:
+        """Return how much less a candidate falls short of the floors, on the training rows."""
+        new, old = candidate.details["train"], reference.details["train"]
+        after = {row: new.get(row, detail) for row, detail in old.items()}
+        return self.goal.shortfall(old) - self.goal.shortfall(after)
+
     def is_failure(self, trace: Trace) -> bool:
+        if self.goal.unmet_by(trace.get("objectives", {})):
+            return True
         # A score above the perfect one shows that the metric has another scale.
         return trace["score"] != self.perfect_score and "refused" not in trace
 
@@ -104,6 +122,7 @@ class Candidate:
 
     It has `met` some training rows, and has a score for those that got a verdict.
     `examples` are its runs that a reflection may be shown. `serial` names it in the pool.
+    `details` are what its rows add to the metric's named scores.
     """
 
     artifact: Artifact
@@ -113,6 +132,7 @@ class Candidate:
     train: dict[int, float] = attrs.Factory(dict)
     val: dict[int, float] = attrs.Factory(dict)
     examples: dict[int, Trace] = attrs.Factory(dict)
+    details: dict[Split, Details] = attrs.Factory(lambda: {"train": {}, "val": {}})
     serial: int | None = None
     has_passed: bool = False  # its trial
 
@@ -202,6 +222,10 @@ class Search:
     def index_of(self, artifact: Artifact | None) -> int | None:
         return next((n for n, x in enumerate(self.candidates) if x.artifact == artifact), None)
 
+    def validated(self, index: int, scores: Scores, details: Details) -> Search:
+        both = self.candidates[index].details | {"val": details}
+        return self.changing(index, val=scores, details=both)
+
     def changing(self, index: int, **fields: Json) -> Search:
         changed = list(self.candidates)
         changed[index] = attrs.evolve(changed[index], **fields)
@@ -212,10 +236,14 @@ def initial(pool: Pool) -> Search:
     """Start from the pool's best. A fork's member brings the ids of its edits."""
     best = pool.best
     held = _kept_by(best)
-    val = {} if best.provisional else dict(best.scores)
-    seed = Candidate(artifact=best.artifact, edits=held, val=val, serial=best.serial)
+    seed = Candidate(artifact=best.artifact, edits=held, serial=best.serial)
     used = (id for member in pool.members for id in _kept_by(member))
-    return Search(candidates=(seed,), first_id=max(used, default=0) + 1)
+    search = Search(candidates=(seed,), first_id=max(used, default=0) + 1)
+    return search if best.provisional else _with_scores_of(best, search, 0)
+
+
+def _with_scores_of(member: Member, search: Search, index: int) -> Search:
+    return search.validated(index, member.scores, Scorecard.of(member).details)
 
 
 def _kept_by(member: Member) -> tuple[int, ...]:
@@ -248,18 +276,24 @@ def compose(
 
 
 def winner_of(config: SearchConfig, search: Search) -> int:
-    candidates, seed = search.candidates, 0
+    candidates, goal = search.candidates, config.goal
+    validated = [n for n, each in enumerate(candidates) if each.val]
     if config.excess(candidates[0].artifact):  # any candidate within the cap is better
-        seed = next((n for n, each in enumerate(candidates) if n and each.val), 0)
-    if not candidates[seed].val:
+        validated = [n for n in validated if n]
+    elif not candidates[0].val:
+        return 0
+    short = {n: goal.shortfall(candidates[n].details["val"]) for n in validated}
+    # Any candidate that meets the floors is better than one that does not.
+    seed = next((n for n in validated if not short[n]), next(iter(validated), None))
+    if seed is None:
         return 0
     families = collections.defaultdict[int, list[Candidate]](list)
     for index, candidate in enumerate(candidates):
         for ancestor in search.lineage(index)[:-1]:
             families[ancestor].append(candidate)
-    families.pop(seed, None)
+    rivals = [each for n, each in families.items() if n != seed and short.get(n, 0) <= short[seed]]
     best = choose_winner(
-        candidates[seed], list(families.values()), search.trials, shares_rows=config.shares_rows
+        goal, candidates[seed], rivals, search.trials, shares_rows=config.shares_rows
     )
     return next(n for n, each in enumerate(candidates) if each is best)
 
@@ -284,8 +318,8 @@ def reduce(config: SearchConfig, search: Search, event: ev.Event) -> Search:
         case ev.Sent() if event.work.stage == "diagnose":
             return with_runs(search, event.work.data["candidate"], event.work.data)
         case ev.Committed() if (index := search.index_of(event.member.artifact)) is not None:
-            member = event.member
-            return _ranked(config, search.changing(index, val=member.scores, serial=member.serial))
+            search = search.changing(index, serial=event.member.serial)
+            return _ranked(config, _with_scores_of(event.member, search, index))
         case ev.Resumed(after_error=True):  # the rounds that failed say nothing of the prompt
             return attrs.evolve(search, fruitless=0)
         case ev.Dropped():
@@ -298,11 +332,13 @@ def with_runs(search: Search, index: int, data: Json) -> Search:
     """Add a report of runs on training rows to a candidate."""
     candidate = search.candidates[index]
     examples = {trace["row"]: trace for trace in data["examples"]}
+    details = {**candidate.details["train"], **dict(data.get("details", ()))}
     return search.changing(
         index,
         met=(*candidate.met, *data["met"]),
         train=candidate.train | dict(data["scores"]),
         examples=candidate.examples | examples,
+        details=candidate.details | {"train": details},
     )
 
 
@@ -426,7 +462,7 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
         return search
     attempt, search = trial.attempt, with_runs(search, trial.candidate, data)
     parent = search.candidates[trial.parent]
-    result = Comparison.of(search.candidates[trial.candidate].train, parent.train)
+    result = config.compared(search.candidates[trial.candidate], parent)
     lead = result.lead(search.trials)
     if attempt.undo:
         search = attrs.evolve(search, undo_calls=search.undo_calls + len(data["met"]))
@@ -453,6 +489,8 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
         parts = _parts(trial, urgent=not attempt.splits and is_mixed)
         summaries = [search.edits[id].summary for id in trial.applied]
         outcome = f"fixed {result.better} examples and broke {result.worse}"
+        if config.nearer_floors(search.candidates[trial.candidate], parent) < 0:
+            outcome += ", took a score below what is required"
         note = f"This was tried, {outcome}, and was dropped: {'; '.join(filter(None, summaries))}"
         notes = _noting(search, [note] if any(summaries) else [])
         search = attrs.evolve(search, backlog=search.backlog + parts, notes=notes)
@@ -473,7 +511,8 @@ def _ranked(config: SearchConfig, search: Search) -> Search:
     winner, head, candidates = winner_of(config, search), search.head, search.candidates
     lineage = [n for n in search.lineage(head) if not config.excess(candidates[n].artifact)]
     checked, *earlier = [n for n in lineage if candidates[n].val] or [0]
-    rivals = (n for n in earlier if is_beaten(candidates[checked], candidates[n], search.trials))
+    last = candidates[checked]
+    rivals = (n for n in earlier if is_beaten(config.goal, last, candidates[n], search.trials))
     head = next(rivals, head)
     # Only a candidate that could be the head again needs its examples.
     needed = {*(n for n in lineage if n >= checked), 0, search.trial and search.trial.parent}

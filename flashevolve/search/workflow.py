@@ -21,7 +21,8 @@ from flashevolve.context import Context
 from flashevolve.events import Event
 from flashevolve.history.edits import TrialRecord, edits_of
 from flashevolve.items import Amend, Commit, Drop, Item, Work
-from flashevolve.metrics.scoring import warn_of_range
+from flashevolve.metrics.goal import Detail
+from flashevolve.metrics.scoring import detail_of, warn_of_range
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
 from flashevolve.search import state
@@ -38,7 +39,7 @@ from flashevolve.search.evidence import Comparison
 from flashevolve.search.proposing import Proposer, within
 from flashevolve.search.schedule import Schedule
 from flashevolve.search.state import Attempt, Candidate, Search, SearchConfig, Trial
-from flashevolve.tasks.task import Trace, all_runs, runs
+from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, Split, Trace, all_runs, runs
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Stage
 
@@ -127,9 +128,25 @@ class EditSearch(SearchConfig):
         ordered = sorted(traces, key=lambda trace: trace["row"])
         failed = [trace for trace in ordered if self.is_failure(trace)]
         passed = [x for x in ordered if x["score"] == self.perfect_score and "images" not in x]
+        passed = [trace for trace in passed if not self.is_failure(trace)]
         examples = [*failed, *within(passed[:MOST_FAILURES], EXAMPLE_CHARACTERS // 5)]
         scores = [[each["row"], each["score"]] for each in ordered]
-        return {"met": met, "scores": scores, "examples": examples}
+        report = {"met": met, "scores": scores, "examples": examples}
+        if details := self._details("train", ordered):
+            return {**report, "details": list(details.items())}
+        return report
+
+    def _details(self, split: Split, traces: Sequence[Trace]) -> dict[int, Detail]:
+        """Return what some runs add to the metric's named scores, if it has any."""
+        if not isinstance(task := self.task, PromptTask):
+            return {}
+        rows, found = getattr(task, split), {}
+        for trace in traces:
+            row, reply = trace["row"], trace["records"][ANY_COMPONENT][0]["Reply"]
+            found[row] = detail_of(
+                task.metric, rows[row], reply, trace["score"], trace.get("objectives")
+            )
+        return found if self.goal.floors or any(found.values()) else {}
 
     async def trial(self, ctx: Context, item: Item) -> Amend | Drop:
         """Run the head with an attempt's edits on the training rows, and keep them if it gains."""
@@ -152,11 +169,13 @@ class EditSearch(SearchConfig):
                 ctx, self.task, artifact, "train", rows, records_for=[*artifact]
             )
             search, report = ctx.state(), self._report(met, traces)
-            result = Comparison.of(dict(report["scores"]), search.candidates[trial.parent].train)
+            tried = state.with_runs(search, trial.candidate, report).candidates[trial.candidate]
+            result = self.compared(tried, search.candidates[trial.parent])
+            nearer = self.nearer_floors(tried, search.candidates[trial.parent])
             # The rows that are left all passed before, so they can only lose.
-            if not (passed := self._passes(search, trial, result)):
+            if not (passed := nearer > 0 if nearer else self._passes(search, trial, result)):
                 break
-        records += self._verdicts(search, trial, result, passed=passed)
+        records += self._verdicts(search, trial, result, passed=passed, nearer=nearer)
         data = {**report, "candidate": trial.candidate, "passed": passed, "edits": records}
         reason = (
             f"{result.better} of {count(result.rows, 'row')} got better, and {result.worse} worse"
@@ -169,6 +188,8 @@ class EditSearch(SearchConfig):
     def _blocks(self, search: Search, trial: Trial) -> list[Sequence[int]]:
         """Order a trial's rows. One that may well fail meets first the rows that could stop it."""
         attempt, parent = trial.attempt, search.candidates[trial.parent]
+        if self.goal.floors:  # any row may raise one score and lower another
+            return [trial.rows]
         # Most later steps fail, but a round of several reflections has runs too slow to wait for.
         is_likely = not trial.parent or search.round_size > 1 or bool(attempt.sources)
         if is_likely and not (search.has_failed or attempt.splits or attempt.undo or self.compact):
@@ -200,14 +221,16 @@ class EditSearch(SearchConfig):
         return result.total > 0 or (not trial.rows and bool(parent.val or not trial.parent))
 
     def _verdicts(
-        self, search: Search, trial: Trial, result: Comparison, *, passed: bool
+        self, search: Search, trial: Trial, result: Comparison, *, passed: bool, nearer: float
     ) -> list[Json]:
         edits = [search.edits[id] for id in trial.applied]
         if trial.attempt.undo:
             rows = count(result.rows, "training row")
             reason = f"The prompt did as well without it, on {rows}."
             return [edit.record("dropped", reason) for edit in edits if passed]
-        if not trial.rows:
+        if nearer:
+            reason = "It helped to meet a floor." if passed else "It took a score below its floor."
+        elif not trial.rows:
             reason = "No calls were left for a trial."
         elif result.total <= 0:
             reason = "It began a new approach." if passed else "Its trial did not raise the score."
@@ -250,12 +273,19 @@ class EditSearch(SearchConfig):
             data["objectives"] = found
         if index:
             data |= {"kept": candidate.edits, "edits": self._held(search, candidate, pool)}
-        winner = state.winner_of(self, search.changing(index, val=scores))
+        details = {
+            **candidate.details["train" if self.shares_rows and not candidate.val else "val"]
+        }
+        details |= self._details("val", traces)
+        if self.goal.floors or any(details.values()):
+            data |= {"aim": attrs.asdict(self.goal), "details": list(details.items())}
+        winner = state.winner_of(self, search.validated(index, scores, details))
         best: int | Literal["this"] | None
         best = "this" if winner == index else search.candidates[winner].serial
         if not search.candidates[0].val and index:
             best = None  # the seed's own commit will judge it
-        return Commit({} if candidate.val else scores, data, extend=not is_seed, best=best)
+        new, overall = {} if candidate.val else scores, self.goal.overall(details)
+        return Commit(new, data, extend=not is_seed, best=best, overall=overall)
 
     def _held(self, search: Search, candidate: Candidate, pool: Pool) -> list[Json]:
         """Return the records of the edits that a member holds, since a fork has no others."""

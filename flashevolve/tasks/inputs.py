@@ -13,7 +13,7 @@ from flashevolve._util.diagnostics import announce
 from flashevolve.errors import ConfigError
 from flashevolve.metrics.assertions import Assertions
 from flashevolve.metrics.base import PureMetric, Scaled
-from flashevolve.metrics.judge import Judge, rubric_values
+from flashevolve.metrics.judge import Judge, rubric_text, rubric_values
 from flashevolve.metrics.selection import built_in, check_rows, default_name, warnings_for
 from flashevolve.metrics.structured import Items, JsonFields, ToolCalls
 from flashevolve.metrics.text import Choice, Contains
@@ -52,7 +52,10 @@ def checked(
         scored = needs_answer and (labelled or number == len(sets))
         keys, rows = ("input", "answer") if scored else ("input",), listed(name, given)
         if in_a_file_form(rows, seed, keys) or (isinstance(metric, Choice) and _has_options(rows)):
-            kind, rubric = metric_name(metric), metric.rubric if isinstance(metric, Judge) else ""
+            kind, rubric = (
+                metric_name(metric),
+                rubric_text(metric.rubric) if isinstance(metric, Judge) else "",
+            )
             rows = converted(name, rows, seed, metric=kind, needs_answer=scored, rubric=rubric)
             in_file_forms = True
         else:
@@ -75,7 +78,7 @@ def checked(
             warnings.warn(warning, stacklevel=2)
     check_rows(metric, answered, place_of)
     if isinstance(metric, Judge):
-        _check_rubric(metric.rubric, every, places)
+        _check_rubric(rubric_text(metric.rubric), every, places)
         metric = attrs.evolve(metric, model=None)  # the job holds it, and logs it without its key
     return found, metric
 

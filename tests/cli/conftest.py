@@ -15,6 +15,8 @@ from flashevolve.cli import main
 def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
+    # The quiz is small so as to be quick, and stands for a file that is large enough to split.
+    monkeypatch.setattr("flashevolve.cli.optimize.FEW_ROWS", 0)
     quiz.write(tmp_path / "quiz.csv", quiz.rows("all", 60))
     with serve(quiz.answer) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)

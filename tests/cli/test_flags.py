@@ -76,6 +76,6 @@ def test_every_repeated_flag_is_used_or_refused(form, algorithm):
             parser.parse_args([*needed, *first, *second])
 
 
-def test_a_second_rubric_is_refused_before_anything_is_spent(run, server):
-    answer = run("eval quiz.csv --prompt p --rubric-file a.md --rubric-file b.md", status=2)
-    assert "--rubric-file is given twice" in answer["error"] and not server.requests
+def test_a_second_schema_is_refused_before_anything_is_spent(run, server):
+    answer = run("eval quiz.csv --prompt p --schema a.json --schema b.json", status=2)
+    assert "--schema is given twice" in answer["error"] and not server.requests

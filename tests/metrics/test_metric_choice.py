@@ -53,7 +53,7 @@ def test_a_named_metric_wins() -> None:
         (None, ["1", "2", "3", "n/a"], "line 5: the answer 'n/a' is not a number"),
         (None, ["1,5", "1.234", "3"], "line 3: the answer '1.234' is ambiguous"),
         ("label", ["x", "x", "X"], "the data has 1"),
-        ("f1", ["1", "2", "3"], "no metric 'f1'. Use label, exact, contains, number"),
+        ("bleu", ["1", "2", "3"], "no metric 'bleu'. Use label, exact, contains, number"),
     ],
 )
 def test_a_metric_that_cannot_apply_is_refused(

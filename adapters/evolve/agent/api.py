@@ -31,6 +31,7 @@ from flashevolve.algorithm import Algorithm
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.metrics.base import check_range
+from flashevolve.metrics.goal import require_plain_mean
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.models.model import Model, ModelLike, as_model, is_small
 from flashevolve.policies import Reflective
@@ -267,6 +268,7 @@ def prepare_agent(
     if not (root := Path(project).expanduser().resolve()).is_dir():
         raise ConfigError(f"the project {project} is not a folder")
     texts, styles = read_files(root, one_or_more(files))
+    require_plain_mean(metric, "The search over an agent's files")
     scoring = _scoring(score, metric, score_range)
     scored = _scored_rows(trainset, valset, scoring, metric)
     tables = (Path(name).expanduser().resolve() for name in one_or_more(task_files))
