@@ -34,6 +34,7 @@ nav:
       - reference/log.md
       - reference/data.md
       - reference/prompts.md
+      - reference/scores.md
       - reference/models.md
       - reference/gepa.md
       - reference/ace.md
