@@ -39,10 +39,12 @@ from flashevolve.errors import CallFailed, RequestRefused, StageFailed
 from flashevolve.events import Event
 from flashevolve.items import Amend, Commit, Drop, Item, Outcome, Work
 from flashevolve.ledger.state import SEED_ITEM
-from flashevolve.metrics.scoring import warn_of_range
+from flashevolve.metrics.goal import Goal
+from flashevolve.metrics.scoring import detail_of, warn_of_range
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
 from flashevolve.rows.row import images_of
+from flashevolve.scoring.scorecard import member_data
 from flashevolve.tasks.reflection import ask_within
 from flashevolve.tasks.task import (
     ANY_COMPONENT,
@@ -410,7 +412,11 @@ class ValidatePlaybook:
             require_verdicts(len(rows) - len(scores), len(rows))
         if item.id == SEED_ITEM:
             warn_of_range(scores.values(), max(1.0, config.generator.perfect_score))
-        return Commit(scores, extend=config.online)
+        if config.online:
+            return Commit(scores, extend=True)
+        replies = {each["row"]: each["answer"] for each in attempts}
+        details = {n: detail_of(task.metric, task.val[n], replies[n], scores[n]) for n in scores}
+        return Commit(scores, member_data(Goal.of(task.metric), details) or None)
 
 
 @attrs.frozen

@@ -13,7 +13,7 @@ from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
 from flashevolve.scoring import statistics
 from flashevolve.scoring.held_out import HeldOut
-from flashevolve.scoring.scorecard import Scorecard
+from flashevolve.scoring.scorecard import Breakdown, Scorecard
 
 _FEW_ROWS, _MOST_ROWS_TO_SUGGEST = 30, 10_000
 _PROBABLE = 0.85  # with the folds' wider error, chance alone reaches it about one time in twenty
@@ -57,6 +57,9 @@ def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decisi
         reason += f" Another {tested.unscored:,} got no verdict."
     if tested.folds:
         reason += f" The chance that it is better is about {_odds(tested.chance_better)}."
+    if tested.folds and (missed := _missed(Scorecard.of(winner).breakdown())):
+        reason += f" But on the rows that it was written from, its {missed}"
+        return Decision("keep_seed", "Keep the seed", reason, found)
     if decided := _by_floors(tested, reason):
         return decided
     is_probable = tested.chance_better >= _PROBABLE and found.gain * found.rows > tested.unscored
@@ -80,9 +83,9 @@ def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decisi
 
 def _by_floors(tested: HeldOut, reason: str) -> Decision | None:
     """Decide, if the winner misses a floor, or its case rests on one that the seed misses."""
-    found, floors = tested.comparison, tested.best_breakdown.floors if tested.best_breakdown else []
-    if missed := [floor.describe() for floor in floors if not floor.is_met]:
-        return Decision("keep_seed", "Keep the seed", f"{reason} Its {' Its '.join(missed)}", found)
+    found = tested.comparison
+    if missed := _missed(tested.best_breakdown):
+        return Decision("keep_seed", "Keep the seed", f"{reason} The winner's {missed}", found)
     if not tested.mended or (found.is_clear and found.gain > 0):
         return None
     reason += (
@@ -92,6 +95,11 @@ def _by_floors(tested: HeldOut, reason: str) -> Decision | None:
         return Decision("ship", "Ship it", f"{reason}, at no clear cost to the goal.", found)
     cost = "but some rows got no verdict" if tested.unscored else "at a clear cost to the goal"
     return Decision("undecided", "Weigh it before you ship it", f"{reason}, {cost}.", found)
+
+
+def _missed(breakdown: Breakdown | None) -> str:
+    floors = breakdown.floors if breakdown else []
+    return " Its ".join(floor.describe() for floor in floors if not floor.is_met)
 
 
 def _odds(chance: float) -> str:

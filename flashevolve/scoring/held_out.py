@@ -20,7 +20,7 @@ import contextlib
 import json
 import math
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -591,6 +591,12 @@ def _recorded_folds(notes: Json, result: Result) -> HeldOut | None:
     return _pooled(notes, folds)
 
 
+def _mean_cost(costs: Iterable[CallCost | None]) -> CallCost | None:
+    known = [Usage(each.tokens, each.cost) for each in costs if each]
+    mean = sum(known, Usage()) * (1 / max(1, len(known)))
+    return CallCost(mean.tokens, mean.cost) if known else None
+
+
 def _pooled(notes: Json, folds: Sequence[tuple[Result, HeldOut | None]]) -> HeldOut | None:
     """Join the folds' comparisons, or return None unless every fold has one."""
     parts = [tested for _, tested in folds if tested]
@@ -605,8 +611,8 @@ def _pooled(notes: Json, folds: Sequence[tuple[Result, HeldOut | None]]) -> Held
         runs,
         folds=len(parts),
         worse=tuple(row for each in parts for row in each.worse),
-        seed_call=None,
-        best_call=None,
+        seed_call=_mean_cost(each.seed_call for each in parts),
+        best_call=_mean_cost(each.best_call for each in parts),
         means={},
         scorings=runs,
         unscored=sum(each.unscored for each in parts),

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from flashevolve._util.text import one_line
 from flashevolve.metrics.goal import OVERALL_MEASURES, Detail, Details, Goal
+from flashevolve.metrics.scoring import detail_of
 from flashevolve.pool import Member
 from flashevolve.scoring import statistics
+from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, Split, Task, Trace
 from flashevolve.values import Json
 
 _MOST_CLASSES, _MOST_CONFUSIONS, _LABEL_WIDTH = 12, 5, 24
@@ -105,7 +107,7 @@ class Scorecard:
 
     @classmethod
     def of(cls, member: Member, groups: Sequence[Hashable] = (), side: str = "rows") -> Scorecard:
-        """Read a member of the default search, or one side of an evaluation."""
+        """Read a search's member, or one side of an evaluation."""
         data: Json = member.data if isinstance(member.data, Mapping) else {}
         goal, details, scores = Goal(), dict[int, Detail](), member.scores
         if isinstance(data.get("aim"), Mapping):
@@ -187,7 +189,9 @@ class Scorecard:
         own = (name for each in self.details.values() for name in each.get("objectives", ()))
         usual = OVERALL_MEASURES if labels else own
         names = dict.fromkeys(filter(None, (goal.name, *goal.floors, *usual)))
-        if not (names and self.scores):
+        if not (
+            self.scores and (goal.floors or any(map(_has_named_scores, self.details.values())))
+        ):
             return None
         scores = {name: goal.score(name, self.details) for name in names}
         floors = [
@@ -216,6 +220,29 @@ class Scorecard:
             "within_one": sum(abs(steps[x] - steps[y]) <= 1 for x, y in pairs) / labels.total(),
             "kappa": 1 - seen * len(pairs) / by_chance if by_chance else None,
         }
+
+
+def _has_named_scores(detail: Detail) -> bool:
+    return "label" in detail or "objectives" in detail
+
+
+def details_in(task: Task, split: Split, traces: Iterable[Trace]) -> dict[int, Detail]:
+    """Return what some runs add to the named scores of a task's metric."""
+    if not isinstance(task, PromptTask):
+        return {}
+    rows, details = getattr(task, split), {}
+    for trace in traces:
+        row, [record] = trace["row"], trace["records"][ANY_COMPONENT]
+        scored = record["Reply"], trace["score"], trace.get("objectives")
+        details[row] = detail_of(task.metric, rows[row], *scored)
+    return details
+
+
+def member_data(goal: Goal, details: Details) -> dict[str, Json]:
+    """Return what a commit keeps so that `Scorecard.of` can read its member, if anything."""
+    if goal.floors or any(details.values()):
+        return {"aim": attrs.asdict(goal), "details": list(details.items())}
+    return {}
 
 
 def _classes(labels: Counter[tuple[str, str | None]]) -> Iterator[dict[str, Any]]:

@@ -21,10 +21,10 @@ from flashevolve.context import Context
 from flashevolve.events import Event
 from flashevolve.history.edits import TrialRecord, edits_of
 from flashevolve.items import Amend, Commit, Drop, Item, Work
-from flashevolve.metrics.goal import Detail
-from flashevolve.metrics.scoring import detail_of, warn_of_range
+from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
+from flashevolve.scoring.scorecard import details_in, member_data
 from flashevolve.search import state
 from flashevolve.search.constants import (
     CLEAR,
@@ -39,7 +39,7 @@ from flashevolve.search.evidence import Comparison
 from flashevolve.search.proposing import Proposer, within
 from flashevolve.search.schedule import Schedule
 from flashevolve.search.state import Attempt, Candidate, Search, SearchConfig, Trial
-from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, Split, Trace, all_runs, runs
+from flashevolve.tasks.task import Trace, all_runs, runs
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Stage
 
@@ -131,22 +131,8 @@ class EditSearch(SearchConfig):
         passed = [trace for trace in passed if not self.is_failure(trace)]
         examples = [*failed, *within(passed[:MOST_FAILURES], EXAMPLE_CHARACTERS // 5)]
         scores = [[each["row"], each["score"]] for each in ordered]
-        report = {"met": met, "scores": scores, "examples": examples}
-        if details := self._details("train", ordered):
-            return {**report, "details": list(details.items())}
-        return report
-
-    def _details(self, split: Split, traces: Sequence[Trace]) -> dict[int, Detail]:
-        """Return what some runs add to the metric's named scores, if it has any."""
-        if not isinstance(task := self.task, PromptTask):
-            return {}
-        rows, found = getattr(task, split), {}
-        for trace in traces:
-            row, reply = trace["row"], trace["records"][ANY_COMPONENT][0]["Reply"]
-            found[row] = detail_of(
-                task.metric, rows[row], reply, trace["score"], trace.get("objectives")
-            )
-        return found if self.goal.floors or any(found.values()) else {}
+        kept = member_data(self.goal, details_in(self.task, "train", ordered)).get("details", [])
+        return {"met": met, "scores": scores, "examples": examples, "details": kept}
 
     async def trial(self, ctx: Context, item: Item) -> Amend | Drop:
         """Run the head with an attempt's edits on the training rows, and keep them if it gains."""
@@ -273,12 +259,9 @@ class EditSearch(SearchConfig):
             data["objectives"] = found
         if index:
             data |= {"kept": candidate.edits, "edits": self._held(search, candidate, pool)}
-        details = {
-            **candidate.details["train" if self.shares_rows and not candidate.val else "val"]
-        }
-        details |= self._details("val", traces)
-        if self.goal.floors or any(details.values()):
-            data |= {"aim": attrs.asdict(self.goal), "details": list(details.items())}
+        known = candidate.details["train" if self.shares_rows and not candidate.val else "val"]
+        details = {**known, **details_in(self.task, "val", traces)}
+        data |= member_data(self.goal, details)
         winner = state.winner_of(self, search.validated(index, scores, details))
         best: int | Literal["this"] | None
         best = "this" if winner == index else search.candidates[winner].serial

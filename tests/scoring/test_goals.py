@@ -140,6 +140,13 @@ def test_a_gate_sees_that_always_ok_finds_no_fraud():
     assert shown.lines()["Classes"][0].startswith("fraud: finds 0 of 10")
 
 
+def test_a_playbook_shows_its_classes_too():
+    rows = payments("p", 20)
+    job = ace.prepare(rows, rows, task_lm=lambda _: "ok", metric=Label(LABELS), max_metric_calls=20)
+    worst = Scorecard.of(simulate(job).result.pool.best).breakdown().classes[0]
+    assert (worst["label"], worst["rows"], worst["recall"]) == ("fraud", 2, 0)
+
+
 def test_grades_get_credit_for_being_near():
     rows = [{"input": f"essay {n}", "answer": str(n)} for n in range(1, 6)]
     found = evaluate(
