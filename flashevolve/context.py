@@ -146,6 +146,10 @@ class Context:
         bad = ev.BadReply(seen or cause, detail, counted=seen is not None)
         self._effects.report(bad, call, unreadable=needed and cause == "malformed")
 
+    def add_detail(self, **detail: Json) -> None:
+        """Add plain data to the stage's `Finished` event, if a watcher has asked for details."""
+        self._effects.add_detail(detail)
+
     def fan_out(
         self,
         function: Callable[[Context, T], Awaitable[R]],

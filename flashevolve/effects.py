@@ -61,6 +61,10 @@ class Effects(Protocol):
     def report(self, bad: ev.BadReply, call: ev.Call | None, *, unreadable: bool) -> None:
         """Keep a report on a call for the end of the stage, and whether it was `unreadable`."""
 
+    def add_detail(self, detail: Json) -> None:
+        """Keep a detail for the end of the stage, if anyone wants it."""
+        return
+
     def next_delivery(self, key: str, undelivered: Collection[int]) -> int | None:
         """Return the branch that was delivered under this key, or None if that is still open."""
 

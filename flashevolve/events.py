@@ -240,7 +240,10 @@ class Ended(Event):
 
 @attrs.frozen
 class Finished(Ended):
-    """The stage's output: next work, a commit, an amendment, or a drop's reason and data."""
+    """The stage's output: next work, a commit, an amendment, or a drop's reason and data.
+
+    `details` are what the stage added for a watcher, if the run had one.
+    """
 
     work: tuple[Work, ...] = ()
     commit: Commit | None = None
@@ -248,6 +251,7 @@ class Finished(Ended):
     amend: Amend | None = None
     data: Json = attrs.field(default=None, hash=False)
     done: bool = False
+    details: tuple[Json, ...] = attrs.field(default=(), kw_only=True, eq=False)
 
 
 @attrs.frozen

@@ -457,14 +457,16 @@ def _task(
         evaluator,
         seed=as_artifact(given.seed_candidate),
         serially=None if given.thread_safe else serially,
+        whole_batches=whole_batches,
         strict=bool(given.raise_on_exception),
         logs_outputs=given.track_best_outputs,
         originals=user_data.originals,
         score_range=score_range,
     )
-    if isinstance(task, AdapterTask):
-        return attrs.evolve(task, whole_batches=whole_batches)
-    return with_strict_metric(task, keep_for_caller) if given.raise_on_exception else task
+    user_data.originals.shares_rows = task.train == task.val
+    if given.raise_on_exception and not isinstance(task, AdapterTask):
+        return with_strict_metric(task, keep_for_caller)
+    return task
 
 
 def _score_range(given: Arguments) -> tuple[float, float] | None:

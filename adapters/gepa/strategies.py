@@ -206,7 +206,7 @@ def custom_proposer(
 ) -> Callable[..., Json]:
     def propose(candidate: Mapping[str, str], records: Json, components: list[str]) -> Json:
         call = functools.partial(function, dict(candidate), records, components)
-        return {"texts": serially(call) if serially else call()}
+        return serially(call) if serially else call(), []
 
     return propose
 
@@ -236,8 +236,12 @@ class StrategyProposer:
         with self._lock:
             call = functools.partial(self.strategy.reflect, dict(candidate), records, components)
             proposal, self.strategy = self._serially(call) if self._serially else call()
-        exchange = {name: getattr(proposal, name, {}) for name in ("prompts", "raw_lm_outputs")}
-        return {"texts": proposal.new_texts, **exchange}
+        exchanges = [
+            {"component": component, key: text}
+            for key, field in (("prompt", "prompts"), ("reply", "raw_lm_outputs"))
+            for component, text in (getattr(proposal, field, None) or {}).items()
+        ]
+        return proposal.new_texts, exchanges
 
 
 # Runs the paper's search under a user's strategy objects, which expect whole minibatches.

@@ -179,17 +179,21 @@ class Original(NamedTuple):
 class Originals:
     """Keeps the objects of a candidate's last run on each row with each score, in this process.
 
-    Those of validation are never forgotten, so they are kept only `for_result`.
+    Those of validation are never forgotten, so they are kept only `for_result`. With
+    `shares_rows`, a run on a training row may stand for its validation.
     """
 
     def __init__(self, *, for_result: bool = False) -> None:
         self._for_result, self._lock = for_result, threading.Lock()
+        self.shares_rows = False
         self._kept: dict[Split, dict[_Key, Original]] = {"train": {}, "val": {}}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
     def keep(self, artifact: Artifact, split: Split, traces: Sequence[Trace], batch: Any) -> None:
+        if split == "train" and self.shares_rows:
+            self.keep(artifact, "val", traces, batch)
         if split == "val" and not self._for_result:
             return
         given = getattr(batch, "outputs", None)
@@ -224,37 +228,16 @@ class Program:
     train: Sequence[Any]
     val: Sequence[Any]
     serially: OneAtATime | None = None
+    whole_batches: bool = False
     strict: bool = False
     logs_outputs: bool = True
     score_range: tuple[float, float] | None = None
     originals: Originals = attrs.Factory(Originals)
 
     def evaluate(
-        self,
-        artifact: Artifact,
-        split: Split,
-        index: int,
-        traced: bool,
-        components: Sequence[str] | None = None,
-    ) -> Trace:
-        evaluate = self.adapter.evaluate
-        return self._call(self._run, evaluate, artifact, split, [index], traced, components)[0]
-
-    def evaluate_batch(
-        self,
-        artifact: Artifact,
-        split: Split,
-        indices: Sequence[int],
-        traced: bool,
-        components: Sequence[str] | None = None,
+        self, components: Sequence[str] | None, artifact: Artifact, split: Split, rows: list[int]
     ) -> list[Trace]:
-        def batched(rows: list[Any], candidate: Artifact, capture_traces: bool) -> Any:
-            own = self.adapter.batch_evaluate
-            return own([(candidate, rows)], **accepted(own, capture_traces=capture_traces))[0]
-
-        has_own = getattr(self.adapter, "batch_evaluate", None) is not None
-        evaluate = batched if has_own else self.adapter.evaluate
-        return self._call(self._run, evaluate, artifact, split, indices, traced, components)
+        return self._call(self._run, components, artifact, split, rows)
 
     def propose(self, artifact: Artifact, records: Json, components: list[str]) -> Any:
         return self._call(self.adapter.propose_new_texts, dict(artifact), records, components)
@@ -265,25 +248,22 @@ class Program:
         )
 
     def _run(
-        self,
-        evaluate: Callable[..., Any],
-        artifact: Artifact,
-        split: Split,
-        indices: Sequence[int],
-        traced: bool,
-        components: Sequence[str] | None,
+        self, components: Sequence[str] | None, artifact: Artifact, split: Split, indices: list[int]
     ) -> list[Trace]:
         """Evaluate rows. Trajectories are opaque, so they become records in this same call."""
-        rows = [getattr(self, split)[index] for index in indices]
+        rows, traced = [getattr(self, split)[index] for index in indices], components is not None
 
         def run() -> Any:
-            return evaluate(list(rows), dict(artifact), capture_traces=traced)
+            if self.whole_batches and (own := getattr(self.adapter, "batch_evaluate", None)):
+                pairs = [(dict(artifact), list(rows))]
+                return own(pairs, **accepted(own, capture_traces=traced))[0]
+            return self.adapter.evaluate(list(rows), dict(artifact), capture_traces=traced)
 
         batch = stopping_on_error(run)() if self.strict else retried(run)
         traces = self._traces(batch, split, indices)
         self.originals.keep(artifact, split, traces, batch)
         if traced and batch.trajectories:
-            for name in artifact if components is None else components:
+            for name in components or ():
                 self._add_records(traces[0], artifact, batch, name)
         return traces
 
@@ -434,6 +414,7 @@ def _adapter_task(program: Program) -> AdapterTask:
         val=[_fingerprint(row) for row in program.val],
         proposes=getattr(adapter, "propose_new_texts", None) is not None,
         program=program,
+        whole_batches=program.whole_batches,
         score_range=program.score_range,
     )
 
@@ -488,13 +469,9 @@ class UserData:
         if ANY_COMPONENT not in trace["records"]:
             return Original(trace.get("output"))
         [record] = trace["records"][ANY_COMPONENT]
-        output = default_output(record["Reply"])
+        output = {"full_assistant_response": record["Reply"]}
         row = self.rows(split).items[trace["row"]]
         return Original(output, [{"data": row, **output, "feedback": record["Feedback"]}])
-
-
-def default_output(reply: str) -> dict[str, Any]:
-    return {"full_assistant_response": reply}
 
 
 # Keeps an adapter's own state in the run folder, as a Python literal. Nothing is pickled.

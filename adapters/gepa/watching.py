@@ -14,13 +14,13 @@ from flashevolve import events as ev
 from flashevolve.adapters.gepa.anything_task import EvaluatorAdapter
 from flashevolve.adapters.gepa.arguments import has_no_effect
 from flashevolve.adapters.gepa.callbacks import (
-    CallbackDispatcher,
-    EditDispatcher,
-    PaperDispatcher,
+    EditTranslator,
+    Outputs,
+    PaperTranslator,
+    Translator,
     begins_iteration,
     notify,
 )
-from flashevolve.adapters.gepa.notifications import EditTranslator, PaperTranslator, best_outputs
 from flashevolve.adapters.gepa.plan import Plan
 from flashevolve.adapters.gepa.result import GEPAResult, PoolView
 from flashevolve.adapters.gepa.stoppers import GEPAState, Stopper, metric_call_cap, stoppers_of
@@ -68,7 +68,7 @@ def watched(plan: Plan, *, wandb_step_metric: str | None = None) -> GEPAResult:
         has_no_effect("frontier_type='hybrid'", "no objective_scores were returned")
     outputs = None
     if given.track_best_outputs:
-        outputs = best_outputs(plan.workflow.task, plan.user_data, view, watch.hosted.events)
+        outputs = _best_outputs(plan, view, watch.hosted)
     return _result(plan, run, view, outputs)
 
 
@@ -89,7 +89,7 @@ class _Watcher:
     def __init__(self, plan: Plan) -> None:
         given = plan.given
         self._plan = plan
-        self._dispatcher: CallbackDispatcher | None = None
+        self._translator: Translator | None = None
         self.stoppers: list[Stopper] = stoppers_of(given.stop_callbacks)
         self.callbacks = _callbacks(given.callbacks)
         self.show: Callable[[int], None] | None = None
@@ -108,15 +108,16 @@ class _Watcher:
         self._before_upgrade: Pool | None = None  # while the events are another release's
 
     def state(self) -> Any:
-        assert self._dispatcher is not None
-        return self._dispatcher.state()
+        assert self._translator is not None
+        return self._translator.state()
 
     def run(self) -> Result:
         plan = self._plan
         in_step = self.stoppers or plan.workflow.max_live == 1
         self._caller = CallingThread(holding=self._needs_events and bool(in_step))
         current_caller.set(self._caller)
-        job = attrs.evolve(plan.job, hold=self._hold)
+        details = bool(self.callbacks) or plan.given.track_best_outputs
+        job = attrs.evolve(plan.job, hold=self._hold, keeps_details=details)
         try:
             return run_followed(job, self._follow if self._needs_events else self._wait)
         except RunFailed as failure:
@@ -170,8 +171,8 @@ class _Watcher:
             caller.leave()
             if self._adapter_state:
                 self._adapter_state.save()
-        if self._dispatcher and self._dispatcher.live:
-            self._dispatcher.finish()
+        if self._translator and self._translator.live:
+            self._translator.finish()
 
     def _start(self) -> None:
         given, user_data = self._plan.given, self._plan.user_data
@@ -183,7 +184,7 @@ class _Watcher:
                 k: getattr(given, k) for k in ("perfect_score", "seed", "track_best_outputs")
             },
         }
-        notify(self.callbacks, "optimization_start", lambda: start)
+        notify(self.callbacks, "optimization_start", **start)
 
     def _receive(self, event: ev.Event) -> None:
         if isinstance(event, ev.Call):
@@ -199,9 +200,9 @@ class _Watcher:
             return
         self._pending.append((event, self._spent))
         if isinstance(event, ev.Committed) and event.item == SEED_ITEM:
-            self._make_dispatcher(Pool((event.member,)))
+            self._make_translator(Pool((event.member,)))
         elif isinstance(event, ev.Began) and not event.members[0].provisional:  # a fork
-            self._make_dispatcher(Pool(event.members, named_best=event.named_best))
+            self._make_translator(Pool(event.members, named_best=event.named_best))
         if self._caught_up:
             self._dispatch(live=True)
 
@@ -218,27 +219,17 @@ class _Watcher:
         elif isinstance(event, ev.Resumed) and self._upgraded:
             self._before_upgrade = None
             if pool.confirmed:
-                self._make_dispatcher(pool.scored())
+                self._make_translator(pool.scored())
         return self._before_upgrade is not None
 
-    def _make_dispatcher(self, scored: Pool) -> None:
-        workflow, user_data = self._plan.workflow, self._plan.user_data
+    def _make_translator(self, scored: Pool) -> None:
         self._spent_by_seed = self._spent
-        shared: dict[str, Any] = {
-            "plan": self._plan,
-            "caller": self._caller,
-            "callbacks": self.callbacks,
-            "stoppers": [*self.stoppers, lambda _: self._must_stop()],
-            "stop": self.hosted.pause,
-        }
-        if isinstance(workflow, EditSearch):
-            lessons = EditTranslator(workflow, user_data, scored)
-            self._dispatcher = EditDispatcher(translator=lessons, **shared)
+        stoppers = [*self.stoppers, lambda _: self._must_stop()]
+        shared = self._plan, scored, self._caller, self.callbacks, stoppers, self.hosted.pause
+        if isinstance(self._plan.workflow, EditSearch):
+            self._translator = EditTranslator(self._plan.workflow, *shared)
         else:
-            policy = self._plan.given.val_evaluation_policy
-            own = None if isinstance(policy, str) else policy
-            paper = PaperTranslator(workflow.task, user_data, scored, own)
-            self._dispatcher = PaperDispatcher(translator=paper, **shared)
+            self._translator = PaperTranslator(*shared)
 
     def _catch_up(self) -> None:
         """Dispatch the events so far. Only now is it known which resume is this one."""
@@ -246,24 +237,24 @@ class _Watcher:
         self._dispatch(live=True)
         if self.show:
             self.show(self._spent)
-        if (dispatcher := self._dispatcher) is None:
+        if (translator := self._translator) is None:
             return
-        in_step = isinstance(dispatcher, PaperDispatcher) and self._plan.workflow.max_live == 1
-        if not dispatcher.stopped and not in_step and self._must_stop():
-            dispatcher.stopped = True
+        in_step = isinstance(translator, PaperTranslator) and self._plan.workflow.max_live == 1
+        if not translator.stopped and not in_step and self._must_stop():
+            translator.stopped = True
             self.hosted.pause()
-        dispatcher.admit()
+        translator.admit()
 
     def _dispatch(self, *, live: bool) -> None:
         """Dispatch the pending events, once the seed has the scores that gepa's state needs."""
-        if (dispatcher := self._dispatcher) is None:
+        if (translator := self._translator) is None:
             return
         pending, self._pending = self._pending, []
         for event, spent in pending:
             self._caller.spent = max(spent, self._spent_by_seed)
-            if live and not dispatcher.live and event.record >= self._resumed_at:
-                dispatcher.go_live()
-            dispatcher.see(event)
+            if live and not translator.live and event.record >= self._resumed_at:
+                translator.go_live()
+            translator.see(event)
 
     def _must_stop(self) -> bool:
         run_dir, cap = self._plan.job.run_dir, self._plan.given.max_reflection_cost
@@ -306,6 +297,13 @@ def _reflection_cost_of(plan: Plan) -> Callable[[], float] | None:
             "that counts real spending."
         )
     return lambda: 0.0
+
+
+def _best_outputs(plan: Plan, view: PoolView, hosted: HostedRun) -> Any:
+    outputs = Outputs(plan.user_data)
+    for event in hosted.events():
+        outputs.see(event)
+    return outputs.best(view)
 
 
 def _result(plan: Plan, run: Result, view: PoolView, outputs: Any) -> GEPAResult:

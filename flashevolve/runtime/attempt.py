@@ -17,7 +17,7 @@ from flashevolve.items import Amend, Commit, Drop, Item, Outcome, Work
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import SEED_ITEM, Live
 from flashevolve.pool import Pool
-from flashevolve.values import copied
+from flashevolve.values import Json, copied
 
 
 class Attempt(Effects):
@@ -29,6 +29,7 @@ class Attempt(Effects):
         self.item_id, self.run_key = live.item.id, ledger
         self.name = f"{ledger.workflow.random_seed}/{live.item.id}/{live.item.step}"
         self.abandoned = 0
+        self.details: list[Json] = []
         self._bad_replies: list[ev.BadReply] = []
         self._unreadable: dict[str, str] = {}  # the details, by the call's key
         self.error: Exception | None = None
@@ -72,7 +73,9 @@ class Attempt(Effects):
 
     def _finished(self, outcome: Outcome) -> ev.Finished:
         item = self.live.item
-        finished = functools.partial(ev.Finished, item.id, item.stage, **self._tallies())
+        finished = functools.partial(
+            ev.Finished, item.id, item.stage, details=tuple(self.details), **self._tallies()
+        )
         if isinstance(outcome, Commit):
             self.check(outcome)
             if problem := self.unreadable_model():

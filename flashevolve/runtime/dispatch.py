@@ -207,6 +207,7 @@ class LiveRun(Protocol):
     reply_lengths: Mapping[str, int]  # by role, as an earlier run measured them
     earlier_reply: Callable[[Json], ev.ModelCalled | None] | None
     replies: ReplyMonitor
+    keeps_details: bool
 
     def submit(self, cause: ev.Event) -> None: ...
     def stop(self, reason: str, detail: str, cause: BaseException) -> None: ...
@@ -226,6 +227,10 @@ class LiveAttempt(Attempt):
         super().report(bad, call, unreadable=unreadable)
         role = call.request["model"] if isinstance(call, ev.ModelCalled) else None
         self._session.replies.warn(bad.cause, role, bad.detail)
+
+    def add_detail(self, detail: Json) -> None:
+        if self._session.keeps_details:
+            self.details.append(plain(detail))
 
     def recall(self, kind: type[C], key: str, request: Json) -> C | None:
         recorded = self.live.tape.get(key)

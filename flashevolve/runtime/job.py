@@ -81,6 +81,7 @@ class Job:
     notes: Json = attrs.field(default=None, kw_only=True, converter=plain, repr=False)
     _inherited: Inheritance | None = attrs.field(default=None, kw_only=True, repr=False)
     _hold: Hold | None = attrs.field(default=None, kw_only=True, repr=False)
+    _keeps_details: bool = attrs.field(default=False, kw_only=True, repr=False)
     _held_out: tuple[object, ...] = attrs.field(default=(), kw_only=True, repr=False, eq=False)
     _reply_lengths: Mapping[str, int] = attrs.field(factory=dict, kw_only=True, repr=False)
     _scoring_version: str = attrs.field(default="", kw_only=True, repr=False)

@@ -55,6 +55,7 @@ class Session:
     ) -> None:
         self.ledger, self.connections, self.calls = ledger, connections, CallsInFlight()
         self.caps, self.earlier_reply = Caps(ledger, self.submit), job._earlier_reply
+        self.keeps_details = job._keeps_details
         self.reply_lengths = job._reply_lengths
         self._will_close = False
         self.lost_folder = False

@@ -48,10 +48,11 @@ async def ask(
     *,
     compact: bool,
     images: Sequence[str] = (),
+    component: str = "",
 ) -> tuple[Reply, int | None]:
     """Send the reflection model one prompt. Return the reply, and any limit for later prompts.
 
-    A compact prompt has no images.
+    A compact prompt has no images. A watcher is told of the exchange, under its `component`.
     """
     first = limit or (_COMPACT_LIMIT if compact else FIRST_LIMIT)
     served = await ask_within(
@@ -64,6 +65,9 @@ async def ask(
         max_tokens=_COMPACT_TOKENS if compact else None,
         temperature=_COMPACT_TEMPERATURE if compact else None,
     )
+    content = served.messages[-1]["content"]
+    prompt = content if isinstance(content, str) else served.messages
+    ctx.add_detail(component=component, prompt=prompt, reply=served.reply.text)
     return served.reply, limit if served.limit == first else served.limit
 
 

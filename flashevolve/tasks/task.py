@@ -281,24 +281,9 @@ class Program(Protocol):
     def adapter(self) -> Any: ...
 
     def evaluate(
-        self,
-        artifact: Artifact,
-        split: Split,
-        index: int,
-        traced: bool,
-        components: Sequence[str] | None = None,
-    ) -> Trace:
-        """Run a candidate on one row."""
-
-    def evaluate_batch(
-        self,
-        artifact: Artifact,
-        split: Split,
-        indices: Sequence[int],
-        traced: bool,
-        components: Sequence[str] | None = None,
+        self, components: Sequence[str] | None, artifact: Artifact, split: Split, rows: list[int]
     ) -> list[Trace]:
-        """Run a candidate on several rows in one call. The first trace has all the records."""
+        """Run a candidate on rows in one call. The first trace has the components' records."""
 
     def propose(self, artifact: Artifact, records: Json, components: list[str]) -> Any:
         """Return the adapter's own new texts, by component."""
@@ -332,9 +317,20 @@ class AdapterTask:
         traced: bool,
         components: Sequence[str] | None = None,
     ) -> Trace:
-        evaluate = functools.partial(self.program.evaluate, components=components)
-        trace: Trace = await ctx.call(evaluate, artifact, split, index, traced, metric_call=True)
-        return trace
+        names = list(artifact) if components is None else components
+        return (await self.run_batch(ctx, artifact, split, [index], names if traced else None))[0]
+
+    async def run_batch(
+        self,
+        ctx: Context,
+        artifact: Artifact,
+        split: Split,
+        rows: Sequence[int],
+        records_for: Sequence[str] | None,
+    ) -> list[Trace]:
+        evaluate = functools.partial(self.program.evaluate, records_for)
+        traces: list[Trace] = await ctx.call(evaluate, artifact, split, rows, metric_call=len(rows))
+        return traces
 
 
 Scorer: TypeAlias = Callable[[Context, int], Awaitable[float | None]]
@@ -362,7 +358,7 @@ async def runs(
     """Run a candidate on rows, and yield each row's position and trace as it finishes.
 
     The runs are traced if `records_for` is a list of components. Rows with no verdict are left
-    out, and a validation fails if they are most of its rows.
+    out, and a validation fails if they are most of its rows. A watcher is told of the rest.
     """
     traced = records_for is not None
 
@@ -370,15 +366,24 @@ async def runs(
         return await task.run(branch, artifact, split, row, traced=traced, components=records_for)
 
     if rows and isinstance(task, AdapterTask) and task.whole_batches:
-        evaluate = functools.partial(task.program.evaluate_batch, components=records_for)
-        yield _Finished(
-            await ctx.call(evaluate, artifact, split, rows, traced, metric_call=len(rows))
-        )
+        traces = await task.run_batch(ctx, artifact, split, rows, records_for)
+        yield _Finished(traces)
     else:
+        validated = len(rows) if split == "val" and len(rows) == len(task.val) else 0
         async with ctx.fan_out(run, rows) as results:
-            yield _Scored(
-                results, len(rows) if split == "val" and len(rows) == len(task.val) else 0
-            )
+            yield _Scored(results, validated, traces := [])
+    ctx.add_detail(artifact=artifact, split=split, runs=list(map(_outcome, traces)))
+
+
+def _outcome(trace: Trace) -> Json:
+    """Return a run's score, reply and feedback, without what only a reflection is shown."""
+    records = [
+        {key: value for key, value in record.items() if key != "Input"}
+        for record in trace["records"].get(ANY_COMPONENT, ())
+        if isinstance(record, dict)
+    ]
+    kept = {key: value for key, value in trace.items() if key != "images"}
+    return kept | {"records": {ANY_COMPONENT: records} if records else {}}
 
 
 async def all_runs(
@@ -411,6 +416,7 @@ class _Scored:
 
     _results: AsyncIterator[tuple[int, Trace | Unscored]]
     _validated: int
+    _seen: list[Trace]
     _unscored: int = 0
 
     def __aiter__(self) -> _Scored:
@@ -419,6 +425,7 @@ class _Scored:
     async def __anext__(self) -> tuple[int, Trace]:
         async for index, trace in self._results:
             if trace["score"] is not None:
+                self._seen.append(trace)
                 return index, trace
             self._unscored += 1
         if self._validated:

@@ -182,7 +182,9 @@ async def propose(config: Config, ctx: Context, item: Item) -> Outcome:
 
         template = (config.templates or {}).get(name)
         compact = config.compact and template is None
-        reply, limit = await ask(branch, prompt, data["limit"], compact=compact, images=images)
+        reply, limit = await ask(
+            branch, prompt, data["limit"], compact=compact, images=images, component=name
+        )
         text = read_instruction(reply, compact=compact, parent=parent[name])
         return parent[name] if text == parent[name].strip() else text, limit
 
@@ -196,7 +198,9 @@ async def propose(config: Config, ctx: Context, item: Item) -> Outcome:
 async def _from_user(config: Config, ctx: Context, parent: Json, records: Json) -> dict[str, str]:
     task, arguments = config.task, (parent, records, list(records))
     if config.proposer is not None:
-        texts = (await ctx.call(in_process(config.proposer), *arguments))["texts"]
+        texts, exchanges = await ctx.call(in_process(config.proposer), *arguments)
+        for exchange in exchanges:
+            ctx.add_detail(**exchange)
     else:
         assert isinstance(task, AdapterTask)
         texts = await ctx.call(task.program.propose, *arguments)

@@ -261,3 +261,12 @@ def test_a_tracker_gets_the_named_best_and_a_table_of_its_lessons(monkeypatch):
     kept = [list(lesson.values()) for lesson in result.lessons]
     assert tables["component", "text", "gain", "error"] == kept
     assert tables["iteration", "component", "prompt", "raw_lm_output", "proposed_text"]
+
+
+@pytest.mark.parametrize("task", [{}, ADAPTED], ids=["prompt", "adapter"])
+def test_best_outputs_come_from_a_trial_when_its_rows_also_validate(task, tmp_path):
+    call = CALL | task | {"valset": None, "run_dir": tmp_path}
+    for result in (optimize(**call), optimize(**call)):  # the second reads them from the log
+        outputs = result.best_outputs_valset
+        assert any(index for pairs in outputs.values() for index, _ in pairs)
+        assert all(output is not None for pairs in outputs.values() for _, output in pairs)
