@@ -218,6 +218,15 @@ class Pool:
         )
         return Pool(tuple(members), named_best=self.named_best)
 
+    def ancestry(self, member: Member) -> set[int]:
+        """Return the serials of a member and of all its ancestors."""
+        serials, unvisited = set(), [member.serial]
+        while unvisited:
+            if (serial := unvisited.pop()) not in serials:
+                serials.add(serial)
+                unvisited += self[serial].parents
+        return serials
+
     def put(self, member: Member) -> Pool:
         """Add a member, or confirm one, which leaves the version alone."""
         old = self._by_serial.get(member.serial)

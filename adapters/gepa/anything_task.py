@@ -1,4 +1,8 @@
-"""Turns the evaluator and the text of `optimize_anything` into an adapter and its prompts."""
+"""Turns the evaluator and the text of `optimize_anything` into an adapter and its prompts.
+
+What an evaluator logs or prints is collected for the reflection model. A text that is not prose
+goes to the paper's search, which rewrites it whole.
+"""
 
 from __future__ import annotations
 
@@ -32,9 +36,6 @@ from flashevolve.runtime.job import Job
 from flashevolve.search.prompts import as_text
 from flashevolve.tasks.replies import read_instruction
 from flashevolve.workflow import AdmissionContext, Stage, Workflow
-
-# Collects what each call of an evaluator logs or prints, for the reflection model.
-
 
 _written = contextvars.ContextVar[dict[str, str] | None]("evaluator output", default=None)
 _lock = threading.Lock()
@@ -91,9 +92,6 @@ class _Diverted:
             return self._stream.write(text)
         written[self._name] += text
         return len(text)
-
-
-# Wraps an evaluator function as a gepa adapter, for `optimize_anything`.
 
 
 _OWN = "_specific_info"
@@ -187,9 +185,6 @@ def _record(score: Any, info: Mapping[str, Any], component: str) -> dict[str, An
     return {"Score": score, **shared, **(info.get(component + _OWN) or {})}
 
 
-# Asks the model to improve a text that need not be an instruction, or to write the first.
-
-
 TEXT_KEY = "current_candidate"
 
 _IMPROVE = """\
@@ -259,9 +254,6 @@ class _Writing(Workflow):
         return Commit({0: 0.0}, read_instruction(reply))
 
 
-# Tells a prompt, which the lesson search edits line by line, from code or settings.
-
-
 _CODE_SIGNS = re.compile(r"\w\(|[=;{}<>\[\]|&$\\]")
 _PLACEHOLDERS = re.compile(r"\{\{? ?\w+ ?\}\}?|</?\w+>|<!--.*?-->|`[^`]*`")
 _SENTENCE_END = re.compile(r"[^\W\d][\"')]?[.!?](?:\s|$)|[。！？]")
@@ -271,7 +263,7 @@ _MOST_SIGNS, _LONGEST_SENTENCE = 0.02, 400
 def is_prose(text: str) -> bool:
     """Say whether a text is mostly sentences, leaving aside its fenced examples.
 
-    In doubt it says no, since the paper's search can rewrite any text whole.
+    If unsure it says no, since the paper's search can rewrite any text whole.
     """
     tokens = MarkdownIt().parse(text)
     outside = "\n".join(each.content for each in tokens if each.type != "fence" and each.content)

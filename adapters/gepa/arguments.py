@@ -22,8 +22,6 @@ from flashevolve.policy import ControlPolicy, StalenessPolicy
 from flashevolve.pool import Artifact
 from flashevolve.usercode.executor import Executor
 
-# Defines the arguments of `optimize`: the gepa package's in its order, and then ours.
-
 
 @attrs.frozen(repr=False)
 class Arguments:
@@ -136,9 +134,6 @@ def accepted(function: Callable[..., Any], **offered: Any) -> dict[str, Any]:
 
 def has_no_effect(argument: str, why: str) -> None:
     warnings.warn(f"{argument} has no effect: {why}", stacklevel=2)
-
-
-# Builds the job's models by role, from gepa's ways of naming them.
 
 
 def models_for(given: Arguments) -> dict[str, Model]:

@@ -19,7 +19,7 @@ import attrs
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import describe_error
 from flashevolve.adapters.gepa.paper.stages import records_by_component
-from flashevolve.adapters.gepa.plan import Plan
+from flashevolve.adapters.gepa.plan import PlannedCall
 from flashevolve.adapters.gepa.result import PoolView, by_id
 from flashevolve.adapters.gepa.stoppers import (
     GEPAState,
@@ -88,7 +88,7 @@ class Translator(abc.ABC):
 
     def __init__(
         self,
-        plan: Plan,
+        plan: PlannedCall,
         scored: Pool,
         caller: CallingThread,
         callbacks: Sequence[Any],
@@ -383,7 +383,8 @@ class EditTranslator(Translator):
         return scored.index(dict(artifact)) if artifact in scored else None
 
     def _parent(self, item: Item) -> Artifact:
-        return self._search.candidates[item.data["candidate"]].artifact
+        index: int = item.data["candidate"]
+        return self._search.candidates[index].artifact
 
     def _subject(self, item: Item) -> tuple[Artifact, Sequence[int]] | None:
         """Return the candidate that an item runs on training rows, and those rows."""

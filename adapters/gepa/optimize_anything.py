@@ -1,24 +1,20 @@
-"""Evolves any text against an evaluator function, as `gepa.optimize_anything` does."""
+"""Evolves any text against an evaluator function, as `gepa.optimize_anything` does.
+
+Its configuration is flattened into the arguments of `optimize`, and its evaluator becomes an
+adapter. Afterwards the seed and the best candidate are scored on any test set.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import sys
-import types
-from collections.abc import Callable, Iterator, Mapping
+import dataclasses
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from flashevolve.adapters.gepa.anything_config import (
-    EngineConfig,
-    GEPAConfig,
-    MergeConfig,
-    OptimizeAnythingConfig,
-    ReflectionConfig,
-    TrackingConfig,
-    settings_of,
-)
+from flashevolve._util.diagnostics import announce_unused
 from flashevolve.adapters.gepa.anything_task import (
     TEXT_KEY,
     EvaluatorAdapter,
@@ -32,9 +28,9 @@ from flashevolve.adapters.gepa.anything_task import (
     set_log_context,
     template,
 )
+from flashevolve.adapters.gepa.api import run_serving, watched
 from flashevolve.adapters.gepa.arguments import Arguments, arguments, has_no_effect
-from flashevolve.adapters.gepa.held_out import held_out_scores, reserving
-from flashevolve.adapters.gepa.plan import choose_search, plan
+from flashevolve.adapters.gepa.plan import PlannedCall, choose_search, plan
 from flashevolve.adapters.gepa.result import GEPAResult
 from flashevolve.adapters.gepa.stoppers import (
     MaxCandidateProposalsStopper,
@@ -42,10 +38,12 @@ from flashevolve.adapters.gepa.stoppers import (
     stoppers_of,
 )
 from flashevolve.adapters.gepa.types import Image
-from flashevolve.adapters.gepa.user_adapter import Rows
-from flashevolve.adapters.gepa.watching import warn_if_only_the_seed, watched
+from flashevolve.adapters.gepa.user_adapter import Rows, on_rows
 from flashevolve.errors import ConfigError
 from flashevolve.pool import as_artifact
+from flashevolve.scoring.evaluation import Evaluation
+from flashevolve.scoring.held_out import run_scorings
+from flashevolve.tasks.task import AdapterTask
 
 __all__ = [
     "EngineConfig", "GEPAConfig", "Image", "MergeConfig", "OptimizationState",
@@ -54,6 +52,167 @@ __all__ = [
 ]  # fmt: skip
 
 SideInfo = dict[str, Any]
+
+
+@dataclasses.dataclass(kw_only=True)
+class EngineConfig:
+    run_dir: Any = None
+    seed: int = 0
+    display_progress_bar: bool = False
+    raise_on_exception: bool | None = None
+    use_cloudpickle: bool = False
+    track_best_outputs: bool = True
+    max_metric_calls: int | None = None
+    max_candidate_proposals: int | None = None
+    max_reflection_cost: float | None = None
+    val_evaluation_policy: Any = None
+    candidate_selection_strategy: Any = None
+    frontier_type: str = "hybrid"
+    acceptance_criterion: Any = None
+    parallel: bool = True
+    max_workers: int | None = None
+    cache_evaluation: bool | None = None
+    cache_evaluation_storage: str = "auto"
+    best_example_evals_k: int = 30
+    capture_stdio: bool = False
+    sampling_strategy: Any = None
+    selection_strategy: Any = None
+    stop_at_score: float | None = None
+    write_agent_state: bool = False
+
+
+@dataclasses.dataclass(kw_only=True)
+class ReflectionConfig:
+    skip_perfect_score: bool = False
+    perfect_score: float | None = None
+    reflection_strategy: Any = None
+    batch_sampler: Any = None
+    reflection_minibatch_size: int | None = None
+    module_selector: Any = "round_robin"
+    reflection_lm: Any = "openai/gpt-6.2-sol"
+    reflection_lm_kwargs: Mapping[str, Any] | None = None
+    reflection_prompt_template: str | Mapping[str, str] | None = None
+    custom_candidate_proposer: Any = None
+
+
+@dataclasses.dataclass(kw_only=True)
+class TrackingConfig:
+    logger: Any = None
+    use_wandb: bool = False
+    wandb_api_key: str | None = dataclasses.field(default=None, repr=False)
+    wandb_init_kwargs: Mapping[str, Any] | None = None
+    wandb_attach_existing: bool = False
+    wandb_step_metric: str | None = None
+    use_mlflow: bool = False
+    mlflow_tracking_uri: str | None = None
+    mlflow_experiment_name: str | None = None
+    mlflow_attach_existing: bool = False
+    key_prefix: str = ""
+
+
+@dataclasses.dataclass
+class MergeConfig:
+    max_merge_invocations: int = 5
+    merge_val_overlap_floor: int = 5
+
+
+@dataclasses.dataclass
+class GEPAConfig:
+    """Groups the settings. Each section may also be a dict, or the gepa package's own class."""
+
+    engine: Any = dataclasses.field(default_factory=EngineConfig)
+    reflection: Any = dataclasses.field(default_factory=ReflectionConfig)
+    tracking: Any = dataclasses.field(default_factory=TrackingConfig)
+    merge: Any = None
+    refiner: Any = None
+    stop_callbacks: Any = None
+    callbacks: Any = None
+
+
+@dataclasses.dataclass
+class OptimizeAnythingConfig:
+    """Holds gepa's newer, flat configuration. `engine_config` has a `GEPAConfig`'s sections."""
+
+    engine: Any = "gepa"
+    name: str | None = None
+    max_evals: int | None = 100
+    max_token_cost: float | None = None
+    max_concurrency: int = 8
+    output_dir: Any = None
+    run_dir: Any = None
+    stop_at_score: float | None = None
+    sandbox: bool = True
+    engine_config: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+_SECTIONS = {
+    "engine": EngineConfig,
+    "reflection": ReflectionConfig,
+    "tracking": TrackingConfig,
+    "merge": MergeConfig,
+}
+
+
+def _settings_of(config: Any) -> dict[str, Any]:
+    """Return every section's settings in one dict, with our defaults for those left out."""
+    if hasattr(config, "engine_config"):
+        return _flat_settings(_filled("config", OptimizeAnythingConfig, config))
+    config = _filled("config", GEPAConfig, config)
+    if config.refiner is not None:
+        raise ConfigError(
+            "config.refiner cannot apply: its evaluations are not known in advance, so they could "
+            "not be reserved from the budget. Remove it, or refine inside your evaluator."
+        )
+    settings: dict[str, Any] = {"use_merge": config.merge is not None}
+    for name, kind in _SECTIONS.items():
+        settings |= vars(_filled(f"config.{name}", kind, getattr(config, name)))
+    if settings.pop("cache_evaluation_storage") != "auto":
+        has_no_effect("cache_evaluation_storage", "the run's log is the cache")
+    return {**settings, "stop_callbacks": config.stop_callbacks, "callbacks": config.callbacks}
+
+
+def _flat_settings(config: OptimizeAnythingConfig) -> dict[str, Any]:
+    if config.engine != "gepa":
+        raise ConfigError(
+            f"config.engine must be 'gepa', got {config.engine!r}. Run gepa's other engines with "
+            "gepa itself. For Meta-Harness, there is flashevolve.adapters.meta_harness."
+        )
+    if config.name is not None:
+        has_no_effect("config.name", "a run is known by its run_dir")
+    if not config.sandbox:
+        has_no_effect("config.sandbox", "this engine starts no agent")
+    settings = _settings_of(config.engine_config)
+    run_dir = config.run_dir or settings["run_dir"]
+    if run_dir and config.output_dir:
+        has_no_effect("config.output_dir", "everything is written to run_dir")
+    flat = {
+        "run_dir": run_dir or config.output_dir,
+        "max_workers": settings["max_workers"] or config.max_concurrency,
+        "max_metric_calls": config.max_evals,
+        "max_reflection_cost": config.max_token_cost,
+        "stop_at_score": config.stop_at_score,
+    }
+    if (
+        None not in (config.max_evals, own := settings["max_metric_calls"])
+        and own != config.max_evals
+    ):
+        has_no_effect("max_metric_calls in engine_config", "config.max_evals is the budget")
+    return settings | {name: value for name, value in flat.items() if value is not None}
+
+
+def _filled(name: str, kind: type[Any], given: Any) -> Any:
+    """Convert a section. In gepa's own class, a field at its default counts as left out."""
+    if isinstance(given, kind):
+        return given
+    if dataclasses.is_dataclass(given) and not isinstance(given, type):
+        usual = vars(type(given)())
+        given = {key: value for key, value in vars(given).items() if value != usual.get(key)}
+    if not isinstance(given, Mapping | None):
+        raise ConfigError(f"{name} must be a {kind.__name__} or a dict, got {given!r}")
+    if unknown := sorted(set(given or ()) - {field.name for field in dataclasses.fields(kind)}):
+        raise ConfigError(f"{name} has no setting {unknown[0]}")
+    return kind(**given or {})
+
 
 _LIMITS = ("max_metric_calls", "max_minutes", "max_tokens", "max_cost", "stop_callbacks")
 _IN_TURN = "call optimize_anything once for each run, and compare the results' best_score"
@@ -95,7 +254,7 @@ def optimize_anything(
     if config is None and not any(map(more.get, (*_LIMITS, "max_reflection_cost"))):
         more["max_metric_calls"] = OptimizeAnythingConfig.max_evals
     test_rows = [] if test_set is None else Rows("test_set", test_set).items
-    settings, named = settings_of(config), not isinstance(seed_candidate, str | None)
+    settings, named = _settings_of(config), not isinstance(seed_candidate, str | None)
     captures, step_metric = settings.pop("capture_stdio"), settings.pop("wandb_step_metric")
     if captures and (batch_evaluator or more.get("executor")):
         has_no_effect("capture_stdio", "it needs an evaluator that runs in this process")
@@ -126,16 +285,15 @@ def optimize_anything(
             max_cost=given.max_cost and given.max_cost - spent.cost,
         )
         planned = plan(_for_its_search(given, *aims, seedless=True))
-    planned = reserving(planned, test_rows) if test_rows else planned
+    planned = _reserving(planned, test_rows) if test_rows else planned
     with capturing_stdio() if captures else contextlib.nullcontext():
         result = watched(planned, wandb_step_metric=step_metric)
-        warn_if_only_the_seed(result)
         metadata = {
             "engine": "gepa",
             "wall_time": result.run.seconds,
             "total_cost": result.run.cost,
         }
-        metadata |= held_out_scores(planned, test_rows, result) if test_rows else {}
+        metadata |= _held_out_scores(planned, test_rows, result) if test_rows else {}
     return attrs.evolve(result, _str_candidate_key=adapter.text_key, metadata=metadata)
 
 
@@ -196,10 +354,36 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-class _Callable(types.ModuleType):
-    """Makes this module callable, since people also import it expecting the function."""
+def _reserving(plan: PlannedCall, rows: Sequence[Any]) -> PlannedCall:
+    """Return the plan with a part of its caps on tokens and cost kept for a test set."""
+    notes = {"algorithm": "gepa", "test": _task(plan, rows).val}
+    return attrs.evolve(plan, job=attrs.evolve(plan.job, notes=notes))
 
-    __call__ = staticmethod(optimize_anything)
+
+def _held_out_scores(plan: PlannedCall, rows: Sequence[Any], result: GEPAResult) -> dict[str, Any]:
+    """Return the means and the scores by row, under the keys of gepa's `metadata`."""
+    task, places = _task(plan, rows), dict.fromkeys([0, result.best_idx])
+    workflows = [Evaluation(seed=result.candidates[place], task=task) for place in places]
+    scorings = run_scorings(
+        plan.job, result.run, workflows, lambda jobs: list(map(run_serving, jobs))
+    )
+    seed, best = (scorings[place].pool.best.scores for place in (0, -1))
+    if len(shared := sorted(seed.keys() & best.keys())) < len(rows):
+        announce_unused(
+            f"the budget paid for a random {len(shared):,} of the {len(rows):,} test rows"
+        )
+    names: dict[str, int] = {}
+    for index in shared:
+        row = rows[index]
+        own = row.get("id") if isinstance(row, Mapping) else getattr(row, "id", None)
+        names[f"test_{index}" if own is None or str(own) in names else str(own)] = index
+    metadata: dict[str, Any] = {}
+    for side, scores in (("baseline_test", seed), ("test", best)):
+        by_name = metadata[f"{side}_scores"] = {name: scores[row] for name, row in names.items()}
+        metadata[f"{side}_score"] = statistics.fmean(by_name.values()) if by_name else None
+    return metadata
 
 
-sys.modules[__name__].__class__ = _Callable
+def _task(plan: PlannedCall, rows: Sequence[Any]) -> AdapterTask:
+    assert isinstance(plan.workflow.task, AdapterTask)
+    return on_rows(plan.workflow.task, rows)

@@ -1,4 +1,8 @@
-"""Builds the job that some arguments ask for, with what the log will not hold of them."""
+"""Chooses the search that the arguments of `optimize` ask for, and builds its job.
+
+The default search runs unless an argument belongs to the paper's. There, an argument switches off
+any default that would undo it, and two arguments that conflict are refused.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,11 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from flashevolve._util import registry
 from flashevolve.adapters.gepa.arguments import Arguments, choice, has_no_effect, models_for
 from flashevolve.adapters.gepa.paper.config import PUBLISHED, asynchronous
 from flashevolve.adapters.gepa.paper.selection import SELECTIONS
+from flashevolve.adapters.gepa.paper.stages import PLACEHOLDERS
 from flashevolve.adapters.gepa.paper.workflow import Gepa
-from flashevolve.adapters.gepa.prompts import PLACEHOLDERS
 from flashevolve.adapters.gepa.result import FRONTIERS
 from flashevolve.adapters.gepa.stoppers import (
     counts_iterations,
@@ -30,12 +33,14 @@ from flashevolve.adapters.gepa.strategies import (
     custom_proposer,
 )
 from flashevolve.adapters.gepa.user_adapter import (
+    AdapterCaller,
     OneAtATime,
     Originals,
     Rows,
     UserData,
+    adapter_task,
     keep_for_caller,
-    make_task,
+    prompt_task_of,
 )
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
@@ -48,7 +53,6 @@ from flashevolve.metrics.base import Scaled, check_range
 from flashevolve.metrics.goal import require_plain_mean
 from flashevolve.models.model import Model, is_small
 from flashevolve.policies import Adaptive, EarlyStop, Full, Reflective, Reordering, Speculation
-from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import as_artifact
 from flashevolve.runtime.job import Job
 from flashevolve.search.constants import MOST_FAILURES
@@ -138,9 +142,6 @@ def edit_search(given: Arguments, task: Task, models: Mapping[str, Model]) -> Ed
     return attrs.evolve(
         search, **search.settings_for(staleness_policy(given.staleness, Reflective()))
     )
-
-
-# Builds the paper's workflow. An argument overrules any default that would undo it.
 
 
 # Each strategy's argument, the names that it may be instead, and the method of a user's own.
@@ -267,11 +268,7 @@ def _proposer(given: Arguments, task: Task, serially: OneAtATime | None) -> Any:
 def _mode(given: Arguments, published: Gepa) -> dict[str, Any]:
     if given.staleness == "sync":
         return {"gepa_draws": True}
-    policy: StalenessPolicy | None
-    if isinstance(given.staleness, str):
-        policy = registry.staleness_policy(given.staleness)
-    else:
-        policy = given.staleness
+    policy = None if given.staleness is None else staleness_policy(given.staleness, Full())
     proposers = given.proposers
     counted = counts_iterations(stoppers_of(given.stop_callbacks))
     if proposers is None and (
@@ -364,14 +361,16 @@ def _warn_of_idle(given: Arguments) -> None:
 
 
 @attrs.frozen
-class Plan:
+class PlannedCall:
+    """Holds a job, with the arguments and the rows that it was made from."""
+
     given: Arguments
     job: Job
     workflow: Gepa | EditSearch
     user_data: UserData
 
 
-def plan(given: Arguments, *, for_result: bool = True) -> Plan:
+def plan(given: Arguments, *, for_result: bool = True) -> PlannedCall:
     _check(given)
     train = Rows("trainset", given.trainset)
     val = train if given.valset is None else Rows("valset", given.valset)
@@ -380,6 +379,7 @@ def plan(given: Arguments, *, for_result: bool = True) -> Plan:
     is_paper = choose_search(given) == "paper"
     whole_batches = is_paper and not given.thread_safe
     task, models = _task(given, user_data, serially, whole_batches=whole_batches), models_for(given)
+    originals.shares_rows = task.train == task.val
     workflow: Gepa | EditSearch
     if is_paper:
         workflow = paper_search(given, task, models, user_data, serially)
@@ -417,7 +417,7 @@ def plan(given: Arguments, *, for_result: bool = True) -> Plan:
             "gepa's checkpoint in run_dir",
             "it is a pickle, and is never loaded. To build on it, pass its best as seed_candidate",
         )
-    return Plan(given, job, workflow, user_data)
+    return PlannedCall(given, job, workflow, user_data)
 
 
 def _check(given: Arguments) -> None:
@@ -446,16 +446,16 @@ def _one_at_a_time(model: Model) -> Model:
 def _task(
     given: Arguments, user_data: UserData, serially: OneAtATime, *, whole_batches: bool
 ) -> Task:
-    evaluator: Any = given.evaluator
     score_range = _score_range(given)
-    if score_range and given.adapter is None:
-        evaluator = Scaled(evaluator, *score_range)
-    task = make_task(
-        user_data.train.items,
-        user_data.val.items,
-        given.adapter,
-        evaluator,
-        seed=as_artifact(given.seed_candidate),
+    if given.adapter is None:
+        evaluator: Any = given.evaluator
+        metric = Scaled(evaluator, *score_range) if score_range else evaluator
+        task = prompt_task_of(user_data, metric, as_artifact(given.seed_candidate))
+        return with_strict_metric(task, keep_for_caller) if given.raise_on_exception else task
+    caller = AdapterCaller(
+        adapter=given.adapter,
+        train=user_data.train.items,
+        val=user_data.val.items,
         serially=None if given.thread_safe else serially,
         whole_batches=whole_batches,
         strict=bool(given.raise_on_exception),
@@ -463,10 +463,7 @@ def _task(
         originals=user_data.originals,
         score_range=score_range,
     )
-    user_data.originals.shares_rows = task.train == task.val
-    if given.raise_on_exception and not isinstance(task, AdapterTask):
-        return with_strict_metric(task, keep_for_caller)
-    return task
+    return adapter_task(caller)
 
 
 def _score_range(given: Arguments) -> tuple[float, float] | None:

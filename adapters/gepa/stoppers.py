@@ -1,4 +1,4 @@
-"""Defines gepa's stoppers: functions from the state to whether the run should stop."""
+"""Defines gepa's stoppers, which say from its state whether the run should stop, and that state."""
 
 from __future__ import annotations
 
@@ -13,9 +13,6 @@ import attrs
 
 from flashevolve.adapters.gepa.result import PoolView
 from flashevolve.errors import ConfigError
-
-# Defines gepa's stoppers: functions from the state to whether the run should stop.
-
 
 Stopper: TypeAlias = Callable[[Any], bool]
 

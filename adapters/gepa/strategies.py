@@ -19,11 +19,9 @@ import attrs
 
 from flashevolve import events as ev
 from flashevolve.adapters.gepa.arguments import Arguments
-from flashevolve.adapters.gepa.paper import stages as mutation
-from flashevolve.adapters.gepa.paper import stages as validation
-from flashevolve.adapters.gepa.paper import workflow
+from flashevolve.adapters.gepa.paper import stages, workflow
 from flashevolve.adapters.gepa.paper.selection import START, Draws
-from flashevolve.adapters.gepa.paper.state import State, view_of
+from flashevolve.adapters.gepa.paper.state import PaperState, view_of
 from flashevolve.adapters.gepa.paper.workflow import Gepa
 from flashevolve.adapters.gepa.result import PoolView
 from flashevolve.adapters.gepa.stoppers import GEPAState
@@ -45,10 +43,8 @@ from flashevolve.usercode.executor import in_process
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Stage
 
-# Asks a user's strategy objects, one at a time. Each method is a recorded call of a stage.
 
-
-class Snapshot(NamedTuple):
+class AskedAt(NamedTuple):
     """Holds what a stage knows of the run when it asks."""
 
     pool: Pool
@@ -73,13 +69,15 @@ class Strategies:
     _pointers: list[int] = attrs.field(factory=list, init=False)
     _view: PoolView | None = attrs.field(default=None, init=False)
 
-    def ask(self, question: str, snapshot: Snapshot, *args: Any) -> Json:
+    def ask(self, question: Callable[..., Json], snapshot: AskedAt, *args: Any) -> Json:
+        """Call one of the methods below with gepa's state, in the thread for the user's code."""
+
         def answer() -> Json:
-            return getattr(self, f"_{question}")(self._state(snapshot), *args)
+            return question(self._state(snapshot), *args)
 
         return self.serially(stopping_on_error(answer) if self.strict else answer)
 
-    def _state(self, snapshot: Snapshot) -> GEPAState:
+    def _state(self, snapshot: AskedAt) -> GEPAState:
         if self._view is None or self._view.num_full_ds_evals != len(snapshot.pool.confirmed):
             self._view = self.user_data.view(snapshot.pool)
         # A module selector keeps its place in this list, and a child starts from its parents'.
@@ -95,7 +93,7 @@ class Strategies:
             named_predictor_id_to_update_next_for_program_candidate=self._pointers,
         )
 
-    def _tasks(self, state: GEPAState, draws: Draws) -> Json:
+    def tasks(self, state: GEPAState, draws: Draws) -> Json:
         """Choose each task's parent and rows, and say where that left our own draws."""
         selector, sampler = self.selector or draws, self.sampler or draws
         train = self.user_data.train
@@ -108,7 +106,7 @@ class Strategies:
         found = [[_serial(state, parent), train.positions(ids)] for parent, ids in chosen]
         return {"tasks": [task for task in found if task[1]], "mark": draws.mark}
 
-    def _components(self, state: GEPAState, parent: int, traces: Sequence[Trace]) -> list[str]:
+    def components(self, state: GEPAState, parent: int, traces: Sequence[Trace]) -> list[str]:
         index = state.index[parent]
         candidate = dict(state.program_candidates[index])
         seen = self.user_data.evaluation(candidate, "train", traces)
@@ -117,7 +115,7 @@ class Strategies:
             _refuse("module_selector", names, f"a list of components from {list(candidate)}")
         return list(names)
 
-    def _verdicts(self, state: GEPAState, screened: Sequence[Json]) -> Json:
+    def verdicts(self, state: GEPAState, screened: Sequence[Json]) -> Json:
         """Return the positions of the proposals chosen, in order, and why the others were not."""
         proposals = [self._proposal(state, each) for each in screened]
         judge = _JudgingOnce(self.criterion or _BySum(self.accept_ties))
@@ -145,7 +143,7 @@ class Strategies:
             eval_after=after,
         )
 
-    def _validation_rows(self, state: GEPAState, is_seed: bool) -> list[int]:
+    def validation_rows(self, state: GEPAState, is_seed: bool) -> list[int]:
         val, policy = self.user_data.val, self.validation
         if not is_seed:
             ids = policy.get_eval_batch(val.loader, state)
@@ -244,11 +242,8 @@ class StrategyProposer:
         return proposal.new_texts, exchanges
 
 
-# Runs the paper's search under a user's strategy objects, which expect whole minibatches.
-
-
 @attrs.frozen
-class SteeredState(State):
+class SteeredState(PaperState):
     """Adds the proposals that are `held` for a selection strategy, and those it has `chosen`."""
 
     held: tuple[Json, ...] = ()
@@ -314,8 +309,8 @@ class Steered(Gepa):
     async def choose(self, ctx: Context, item: Item) -> Outcome:
         state, pool = ctx.state(), ctx.pool()
         draws = Draws(self, view_of(self, pool), item.data["iteration"], item.data["mark"])
-        snapshot = Snapshot(pool, item.data["iteration"])
-        ask = in_process(self.strategies.ask, "tasks", snapshot, draws)
+        snapshot = AskedAt(pool, item.data["iteration"])
+        ask = in_process(self.strategies.ask, self.strategies.tasks, snapshot, draws)
         answer, rolling, work = await ctx.call(ask), item.data["rolling"], []
         for parent, rows in answer["tasks"]:
             live = tuple(Item(0, "rollout", parents=(each,)) for each in rolling)
@@ -336,22 +331,24 @@ class Steered(Gepa):
         )
         if later:
             return Work(stage="rollout", data={**data, "rows": later, "traces": done})
-        if not mutation.is_worth_reflecting(self, done):
+        if not stages.is_worth_reflecting(self, done):
             return Drop("every score is perfect")
         done.sort(key=lambda trace: data["batch"].index(trace["row"]))
         if selects:
-            data["components"] = await self._ask(ctx, "components", item.parents[0], done)
+            data["components"] = await self._ask(
+                ctx, self.strategies.components, item.parents[0], done
+            )
         return Work(data={**data, "traces": done})
 
     async def propose(self, ctx: Context, item: Item) -> Outcome:
-        work = await mutation.propose(self, ctx, item)
+        work = await stages.propose(self, ctx, item)
         if not isinstance(work, Work):
             return work
         return attrs.evolve(work, data={**work.data, "before": item.data["traces"], "after": []})
 
     async def screen(self, ctx: Context, item: Item) -> Outcome:
         if "ancestor" in item.data:
-            return await mutation.screen(self, ctx, item)
+            return await stages.screen(self, ctx, item)
         assert item.artifact is not None
         if objection := self.objection(item.artifact):
             return Drop(f"refused, as {objection}")
@@ -366,7 +363,7 @@ class Steered(Gepa):
         screened = {**data, "child": item.artifact, "parents": item.parents, "item": item.id}
         if "selection" in self.steered:
             return Drop("held for the selection strategy", screened)
-        refused = (await self._ask(ctx, "verdicts", [screened]))["refused"]
+        refused = (await self._ask(ctx, self.strategies.verdicts, [screened]))["refused"]
         total, bar = _total(data["after"]), _total(data["before"])
         reason = f"scored {total:g} on {len(data['after'])} training rows, and its parent {bar:g}"
         if refused:
@@ -375,7 +372,7 @@ class Steered(Gepa):
 
     async def select(self, ctx: Context, item: Item) -> Outcome:
         held = item.data["held"]
-        verdicts = await self._ask(ctx, "verdicts", held)
+        verdicts = await self._ask(ctx, self.strategies.verdicts, held)
         chosen = [held[place] for place in verdicts["chosen"]]
         refused = [[held[place]["item"], why] for place, why in verdicts["refused"]]
         reason = f"the selection strategy chose {len(chosen)} of {len(held)} proposals"
@@ -383,23 +380,23 @@ class Steered(Gepa):
 
     async def validate(self, ctx: Context, item: Item) -> Outcome:
         if not (self.shared_rows or "validation" in self.steered):
-            return await validation.validate(self, ctx, item)
+            return await stages.validate(self, ctx, item)
         assert item.artifact is not None
         rows: Sequence[int] = range(len(self.task.val))
         if "validation" in self.steered:
-            rows = await self._ask(ctx, "validation_rows", item.id == SEED_ITEM)
+            rows = await self._ask(ctx, self.strategies.validation_rows, item.id == SEED_ITEM)
         screened = (item.data or {}).get("after", ()) if self.shared_rows else ()
         known = {trace["row"]: trace for trace in screened if trace["row"] in rows}
         missing = [row for row in rows if row not in known]
         fresh = await all_runs(ctx, self.task, item.artifact, "val", missing)
-        return validation.commit(self, [*known.values(), *fresh])
+        return stages.commit(self, [*known.values(), *fresh])
 
     def _portion(self, rows: list[int]) -> tuple[list[int], list[int]]:
         return rows[: self.minibatch], rows[self.minibatch :]
 
-    async def _ask(self, ctx: Context, question: str, *args: Json) -> Json:
+    async def _ask(self, ctx: Context, question: Callable[..., Json], *args: Json) -> Json:
         state = ctx.state()
-        snapshot = Snapshot(ctx.pool(), state.iteration - 1)
+        snapshot = AskedAt(ctx.pool(), state.iteration - 1)
         return await ctx.call(in_process(self.strategies.ask, question, snapshot, *args))
 
 

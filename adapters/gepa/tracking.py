@@ -11,13 +11,10 @@ from typing import Any, Protocol
 from flashevolve._util.diagnostics import keep_secret
 from flashevolve._util.text import visible
 from flashevolve.adapters.gepa.arguments import Arguments, has_no_effect
-from flashevolve.adapters.gepa.plan import Plan
+from flashevolve.adapters.gepa.plan import PlannedCall
 from flashevolve.adapters.gepa.result import GEPAResult
 from flashevolve.adapters.gepa.stoppers import GEPAState
 from flashevolve.errors import ConfigError
-
-# Shows the progress bar, and writes the lines for a user's logger.
-
 
 Event = dict[str, Any]
 
@@ -78,9 +75,6 @@ class Logging:
 
     def on_error(self, event: Event) -> None:
         self._log(event, f"failed: {event['exception']}")
-
-
-# Puts Weights & Biases and MLflow behind one interface. Keys arrive with their prefix.
 
 
 class Service(Protocol):
@@ -178,9 +172,6 @@ class _Mlflow:
         self._client.log_text(self._id, html, f"{name}.html")
 
 
-# Tracks an experiment, as a callback. The keys are gepa's, so that dashboards carry over.
-
-
 OPTIONS = {
     "use_wandb": ("wandb_api_key", "wandb_init_kwargs", "wandb_attach_existing"),
     "use_mlflow": ("mlflow_tracking_uri", "mlflow_experiment_name", "mlflow_attach_existing"),
@@ -192,7 +183,10 @@ _SETTINGS = (
 
 
 def trackers(
-    stack: contextlib.ExitStack, plan: Plan, state: Callable[[], GEPAState], step_metric: str | None
+    stack: contextlib.ExitStack,
+    plan: PlannedCall,
+    state: Callable[[], GEPAState],
+    step_metric: str | None,
 ) -> list[_Tracker]:
     given, services = plan.given, []
     for switch, options in OPTIONS.items():
@@ -210,7 +204,7 @@ def trackers(
 
 
 class _Tracker:
-    def __init__(self, service: Service, plan: Plan, state: Callable[[], GEPAState]) -> None:
+    def __init__(self, service: Service, plan: PlannedCall, state: Callable[[], GEPAState]) -> None:
         self._service, self._given, self._state = service, plan.given, state
         self._prefix = plan.given.tracking_key_prefix
         self._step = 0

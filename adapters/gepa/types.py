@@ -11,9 +11,6 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from flashevolve.errors import ConfigError
 
-# Defines the values that gepa shares with users' code, so that it need not be installed.
-
-
 Row = TypeVar("Row", contravariant=True)
 Trajectory = TypeVar("Trajectory")
 Output = TypeVar("Output")
@@ -76,9 +73,6 @@ class CandidateProposal:
     eval_after: SubsampleEvaluation
     tag: str = "reflective_mutation"
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-
-# Lets an evaluator or adapter show the reflection model an image.
 
 
 @dataclasses.dataclass

@@ -1,8 +1,10 @@
 """Calls a user's gepa adapter on their rows, and keeps what the log does not hold of either.
 
-The gepa package runs all of a user's code in that thread. Here it runs the callbacks and stoppers,
-and any code that must not overlap with them. Nothing in this module changes what a stage returns,
-only when, so a replay needs no such thread.
+The log has plain data, and knows a row by its position. The user's row ids, and the objects that
+an adapter returns, stay in this process for callbacks and for the result.
+
+Code that is not thread-safe is handed to the thread that waits in `optimize`. That changes when a
+stage runs, and never what it returns, so a replay needs no such thread.
 """
 
 from __future__ import annotations
@@ -46,9 +48,6 @@ from flashevolve.tasks.task import (
 )
 from flashevolve.usercode.handle import CallCancelled, current_channel
 from flashevolve.values import FrozenMap, Json, plain
-
-# Hands work to the thread that waits in `optimize`.
-
 
 T = TypeVar("T")
 
@@ -108,7 +107,7 @@ class CallingThread:
             if not answer.done():  # Ctrl-C
                 answer.set_exception(CallCancelled())
 
-    def leave(self) -> None:
+    def close(self) -> None:
         with self._lock:
             self._gone = True
         while self._queued:
@@ -132,9 +131,6 @@ class OneAtATime:
             return caller.ask(function)
         with self._lock:
             return function()
-
-
-# Retries or stops the run when a user's code raises. An exception is never scored.
 
 
 _WAITS = (0.02, 0.05, 0.1, 0.3, 1.0)
@@ -161,9 +157,6 @@ def stopping_on_error(function: Callable[..., T]) -> Callable[..., T]:
 def keep_for_caller(error: Exception) -> None:
     if caller := current_caller.get():
         caller.raised = caller.raised or error
-
-
-# Keeps an adapter's outputs and trajectories as it gave them. The log has plain copies.
 
 
 _RECENT = 2048  # training runs; far more than are ever between a rollout and its verdict
@@ -214,11 +207,8 @@ class Originals:
         return self._kept[split].get((FrozenMap(artifact), trace["row"], trace["score"]))
 
 
-# Calls a gepa adapter, and turns what it gives into plain data.
-
-
 @attrs.frozen(kw_only=True)
-class Program:
+class AdapterCaller:
     """Runs the user's adapter on its rows, which need not be plain data.
 
     With `serially`, no two calls overlap. A `strict` one stops the run at its first exception.
@@ -328,9 +318,6 @@ def readable(value: Any, images: list[str]) -> Json:
     return without_addresses(str(value)) if has_text else seen
 
 
-# Reads a user's rows and their ids. The search knows a row by its position.
-
-
 class Rows:
     """Reads a list or one of gepa's loaders once. It is a loader itself."""
 
@@ -377,24 +364,15 @@ class Rows:
             )
 
 
-# Turns the gepa package's ways of giving a task into a `Task`, refusing what cannot work.
-
-
-def make_task(
-    trainset: Any, valset: Any, adapter: Any, evaluator: Any, *, seed: Any = "", **options: Any
-) -> PromptTask | AdapterTask:
-    """Build the task. `seed` has the variables to fill, and `options` are for a `Program`."""
-    train = Rows("trainset", trainset).items
-    val = train if valset is None else Rows("valset", valset).items
-    if adapter is not None:
-        return _adapter_task(Program(adapter=adapter, train=train, val=val, **options))
+def prompt_task_of(user_data: UserData, evaluator: Any, seed: Artifact) -> PromptTask:
+    """Return a task that gives a user's evaluator the rows as they were passed."""
     if not (evaluator is None or is_ours(evaluator) or callable(evaluator)):
         raise ConfigError(f"evaluator must be a function of (row, reply), got {evaluator!r}")
-    task = prompt_task(train, val, evaluator, seed=seed)
+    rows = {"train": user_data.train.items, "val": user_data.val.items}
+    task = prompt_task(rows["train"], rows["val"], evaluator, seed=seed)
     if task.evaluator is None:
         return task
-    originals = {"train": train, "val": val}
-    return attrs.evolve(task, originals=_unless_plain(originals, plain(originals)))
+    return attrs.evolve(task, originals=_unless_plain(rows, plain(rows)))
 
 
 def _unless_plain(originals: Any, copies: Any) -> Any:
@@ -404,7 +382,7 @@ def _unless_plain(originals: Any, copies: Any) -> Any:
         return originals
 
 
-def _adapter_task(program: Program) -> AdapterTask:
+def adapter_task(program: AdapterCaller) -> AdapterTask:
     adapter = program.adapter
     for method in ("evaluate", "make_reflective_dataset"):
         if not callable(getattr(adapter, method, None)):
@@ -421,7 +399,7 @@ def _adapter_task(program: Program) -> AdapterTask:
 
 def on_rows(task: AdapterTask, rows: Sequence[Any]) -> AdapterTask:
     """Return a task that scores other rows just as this one scores its validation rows."""
-    program = cast(Program, task.program)
+    program = cast(AdapterCaller, task.program)
     program = attrs.evolve(program, train=[], val=list(rows), originals=Originals())
     return attrs.evolve(task, train=[], val=list(map(_fingerprint, rows)), program=program)
 
@@ -432,9 +410,6 @@ def _fingerprint(row: Any) -> str:
     if seen == f"<{type(row).__name__}>":
         seen = plain(vars(row)) if hasattr(row, "__dict__") else without_addresses(repr(row))
     return hashlib.blake2b(json.dumps(seen, sort_keys=True).encode(), digest_size=8).hexdigest()
-
-
-# Holds what the log does not: the user's rows with their ids, and an adapter's objects.
 
 
 @attrs.frozen
@@ -472,9 +447,6 @@ class UserData:
         output = {"full_assistant_response": record["Reply"]}
         row = self.rows(split).items[trace["row"]]
         return Original(output, [{"data": row, **output, "feedback": record["Feedback"]}])
-
-
-# Keeps an adapter's own state in the run folder, as a Python literal. Nothing is pickled.
 
 
 _NAME = "adapter-state.txt"

@@ -169,9 +169,9 @@ def reflection(
         + (", which passed before the last edits" if x in evidence.broken else "")
         for number, x in enumerate(evidence.failed, 1)
     ]
-    failed = _examples(evidence.failed, titles, min(room, EXAMPLE_CHARACTERS), refrain)
+    failed = examples(evidence.failed, titles, min(room, EXAMPLE_CHARACTERS), refrain)
     titles = [f"Success {number}" for number in range(1, len(evidence.passed) + 1)]
-    passed = _examples(evidence.passed, titles, EXAMPLE_CHARACTERS // 5, refrain)
+    passed = examples(evidence.passed, titles, EXAMPLE_CHARACTERS // 5, refrain)
     sections = [*opening, failed, passed if len(failed) + len(passed) <= room else ""]
     return _REFLECT.format(**parts, evidence="\n".join(filter(None, sections))).rstrip()
 
@@ -237,7 +237,8 @@ def _refrain(records: Sequence[Json]) -> str:
     return f" {end}" if len(ends) == 1 < len(records) and len(end := ends.pop()) > _GLIMPSE else ""
 
 
-def _examples(records: Sequence[Json], titles: Sequence[str], room: int, refrain: str) -> str:
+def examples(records: Sequence[Json], titles: Sequence[str], room: int, refrain: str = "") -> str:
+    """Write out records under their titles, within about `room` characters."""
     cases = [_fields(record, refrain) for record in records]
     labels = sum(len(key) + 3 for case in cases for key in case) + sum(len(x) + 5 for x in titles)
     fitted = iter(

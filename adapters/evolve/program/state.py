@@ -193,22 +193,13 @@ def merge_partner(pool: Pool, child: Member) -> tuple[Member, Member] | None:
     parent = pool[child.parents[0]]
     if child.mean <= parent.mean or not same_family(child, parent):
         return None
-    ours = _ancestry(pool, child)
+    ours = pool.ancestry(child)
     others = (x for x in ranked(pool) if same_family(x, child) and x.serial not in ours)
     if (partner := next(others, None)) is None:
         return None
-    fork = pool[max(ours & _ancestry(pool, partner))]
+    fork = pool[max(ours & pool.ancestry(partner))]
     improved = fork.serial != child.serial and min(partner.mean, child.mean) > fork.mean
     return (partner, fork) if improved else None
-
-
-def _ancestry(pool: Pool, member: Member) -> set[int]:
-    """Return the serials of a member and all its ancestors."""
-    serials = {member.serial}
-    for each in reversed(pool.members):
-        if each.serial in serials:
-            serials.update(each.parents)
-    return serials
 
 
 _REMEMBERED = 200

@@ -28,11 +28,11 @@ _SET_BY_MODE = (
 
 
 @attrs.frozen(kw_only=True)
-class Config(Workflow):
+class PaperConfig(Workflow):
     """Holds the search's settings. With these defaults and `max_live=1` it is GEPA as published.
 
     `pareto_share` of the parents are drawn from the Pareto front, and the rest are the head.
-    Up to the share `revisit` of a minibatch is rows that were missed when they were last run.
+    Up to the share `revisit` of a minibatch is rows that failed when they were last run.
     `gepa_draws`, like another `selection` or `frontier`, draws both as the gepa package does.
     `paced` sizes the work in flight to the caps on tokens and cost too.
     Every reflection is told the `hint`, and no candidate has more than `max_prompt_tokens`.
@@ -115,13 +115,13 @@ class Config(Workflow):
 
 
 PUBLISHED: dict[str, Any] = {
-    name: 1 if name == "max_live" else attrs.fields_dict(Config)[name].default
+    name: 1 if name == "max_live" else attrs.fields_dict(PaperConfig)[name].default
     for name in _SET_BY_MODE
 }
 
 
 def asynchronous(
-    config: Config, staleness: StalenessPolicy | None, proposers: int | None = None
+    config: PaperConfig, staleness: StalenessPolicy | None, proposers: int | None = None
 ) -> dict[str, Any]:
     """Return an asynchronous run's settings, as measured in docs/explanation/performance.md."""
     task = config.task

@@ -1,9 +1,11 @@
-"""Selects parents and minibatches as GEPA does, so that equal seeds agree with the gepa package.
+"""Selects parents, minibatches and merges as GEPA does.
 
-Results depend on serials, rows and scores alone, never on the order they are given in.
+A row's front is the members with its top score. A parent is drawn from those that no others cover,
+in proportion to the fronts that it is in. A merge joins two of them that improved different
+components, with no model call. Results depend on serials, rows and scores, never on their order.
 
-It takes every choice from one generator. So the order of a set of small integers matters here,
-where elsewhere it would be sorted; that order is the same in every process.
+`Draws` takes every choice from one generator, so that equal seeds agree with the gepa package.
+There the order of a set of small integers matters, and that is the same in every process.
 """
 
 from __future__ import annotations
@@ -14,17 +16,15 @@ import math
 import operator
 import random
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import attrs
 
-from flashevolve.adapters.gepa.paper.config import Config
+from flashevolve.adapters.gepa.paper.config import PaperConfig
 from flashevolve.adapters.gepa.result import PoolView
+from flashevolve.pool import Member
 from flashevolve.values import plain
-
-# Selects parents as GEPA does, favouring the members that are best at some validation row.
-
 
 _DIGITS = bytes.maketrans(b"\0\1", b"01")
 
@@ -125,9 +125,6 @@ def _contending(members: Mapping[int, tuple[float, int]]) -> dict[int, tuple[flo
     return kept
 
 
-# Draws parents and minibatches as the gepa package does, so that equal seeds agree.
-
-
 START = (0, -1, 0)
 SELECTIONS = ("pareto", "current_best", "epsilon_greedy", "top_k_pareto")
 _EPSILON, _TOP_K = 0.1, 5
@@ -156,7 +153,9 @@ class Draws:
     Its last two methods make it gepa's selector and sampler, for a user's sampling strategy.
     """
 
-    def __init__(self, config: Config, view: PoolView, iteration: int, mark: Sequence[int]) -> None:
+    def __init__(
+        self, config: PaperConfig, view: PoolView, iteration: int, mark: Sequence[int]
+    ) -> None:
         self._config, self._view = config, view
         used, self._epoch, self._shuffled_at = mark
         self._seed = plain(config.random_seed) or 0
@@ -230,3 +229,114 @@ class _Holder(NamedTuple):
 def _shuffled(seed: int, used: int, rows: int) -> tuple[int, ...]:
     _Stream(seed, used).shuffle(order := list(range(rows)))
     return tuple(order)
+
+
+MAX_DRAWS = 100
+TEST_ROWS = 5
+ROWS_OF_A_KIND = 2
+
+
+@attrs.frozen
+class Merge:
+    """Holds the child of `left` and `right`, made from what each changed since `ancestor`."""
+
+    left: int
+    right: int
+    ancestor: int
+    artifact: dict[str, str] = attrs.field(hash=False)
+
+
+def find_merge(
+    members: Iterable[Member],
+    survivors: Collection[int],
+    tried: Collection[Merge],
+    rng: random.Random,
+    *,
+    overlap_floor: int = 5,
+    keep_order: bool = False,
+) -> Merge | None:
+    """Draw pairs of survivors until one yields an untried merge, or give up after `MAX_DRAWS`.
+
+    `left` is the lower serial. A lineage ends at a parent that is missing from `members`. The
+    child may equal one of its parents, as it does in GEPA.
+    """
+    pool = {member.serial: member for member in members}
+    serials = list(survivors) if keep_order else sorted(pool.keys() & set(survivors))
+    if len(serials) < 2:
+        return None
+    for _ in range(MAX_DRAWS):
+        left, right = (pool[serial] for serial in sorted(rng.sample(serials, 2)))
+        earlier = [m for m in tried if {m.left, m.right} == {left.serial, right.serial}]
+        ancestors = _usable_ancestors(left, right, pool, {merge.ancestor for merge in earlier})
+        if not ancestors or len(left.scores.keys() & right.scores.keys()) < overlap_floor:
+            continue
+        ancestor = _draw_by_mean(ancestors, rng)
+        artifact = _combine(left, right, ancestor, rng)
+        if all(artifact != merge.artifact for merge in earlier):
+            return Merge(left.serial, right.serial, ancestor.serial, artifact)
+    return None
+
+
+def merge_rows(left: Scored, right: Scored, rng: random.Random) -> list[int]:
+    """Pick the validation rows on which to test the child of `left` and `right`.
+
+    Up to two each that `left` wins, that `right` wins and that they tie, then any. The rows are
+    distinct and scored for both, so there are fewer than five if the two share fewer.
+    """
+    shared = sorted(left.scores.keys() & right.scores.keys())
+    kinds = (
+        [row for row in shared if left.scores[row] > right.scores[row]],
+        [row for row in shared if left.scores[row] < right.scores[row]],
+        [row for row in shared if left.scores[row] == right.scores[row]],
+    )
+    rows: list[int] = []
+    for kind in kinds:
+        rows += rng.sample(kind, min(len(kind), ROWS_OF_A_KIND, TEST_ROWS - len(rows)))
+    rest = [row for row in shared if row not in rows]
+    return rows + rng.sample(rest, min(len(rest), TEST_ROWS - len(rows)))
+
+
+def _usable_ancestors(
+    left: Member, right: Member, pool: Mapping[int, Member], used: set[int]
+) -> list[Member]:
+    above_left, above_right = _ancestors(left, pool), _ancestors(right, pool)
+    if left.serial in above_right or right.serial in above_left:
+        return []
+    ceiling = min(left.mean, right.mean)
+    common = (pool[serial] for serial in sorted((above_left & above_right) - used))
+    return [one for one in common if one.mean <= ceiling and _one_sided_change(left, right, one)]
+
+
+def _ancestors(member: Member, pool: Mapping[int, Member]) -> set[int]:
+    found: set[int] = set()
+    waiting = list(member.parents)
+    while waiting:
+        serial = waiting.pop()
+        if serial in pool and serial not in found:
+            found.add(serial)
+            waiting += pool[serial].parents
+    return found
+
+
+def _one_sided_change(left: Member, right: Member, ancestor: Member) -> bool:
+    return any(
+        (left.artifact[name] == text) != (right.artifact[name] == text)
+        for name, text in ancestor.artifact.items()
+    )
+
+
+def _draw_by_mean(ancestors: list[Member], rng: random.Random) -> Member:
+    # A metric may be zero or negative throughout, and such means are no weights.
+    weights = [max(ancestor.mean, 0.0) for ancestor in ancestors]
+    return rng.choices(ancestors, weights if any(weights) else None)[0]
+
+
+def _combine(left: Member, right: Member, ancestor: Member, rng: random.Random) -> dict[str, str]:
+    def text_for(name: str) -> str:
+        changed = [side for side in (left, right) if side.artifact[name] != ancestor.artifact[name]]
+        if len(changed) == 2 and left.mean == right.mean:
+            return rng.choice(changed).artifact[name]
+        return max(changed, key=lambda side: side.mean, default=ancestor).artifact[name]
+
+    texts = {name: text_for(name) for name in sorted(ancestor.artifact)}
+    return {name: texts[name] for name in ancestor.artifact}

@@ -9,14 +9,12 @@ from typing import NotRequired, TypedDict
 import attrs
 
 from flashevolve import events as ev
-from flashevolve.adapters.gepa.paper import merge, selection
-from flashevolve.adapters.gepa.paper.config import Config
+from flashevolve.adapters.gepa.paper import selection
+from flashevolve.adapters.gepa.paper.config import PaperConfig
 from flashevolve.adapters.gepa.result import PoolView
 from flashevolve.items import Commit, Item, Work
 from flashevolve.pool import Artifact, Pool
 from flashevolve.tasks.task import Trace
-
-# Defines the data that an item carries into each stage. Logs hold these keys, so they stay.
 
 
 class LineRecord(TypedDict):
@@ -71,14 +69,11 @@ class ToValidate(TypedDict):
 
 
 class ToTrim(ToValidate):
-    """Carries the parent's score on each row that the child fixed, and how many it missed."""
+    """Carries the parent's score on each row that the child fixed, and how many it failed."""
 
     parent: Artifact
     fixed: list[tuple[int, float]]
-    misses: int
-
-
-# Remembers which rows each added line fixed, so that the line can be sifted later.
+    failures: int
 
 
 _REMEMBERED, _WITNESSES = 1024, 5  # lines, and rows for each
@@ -86,7 +81,7 @@ _REWORDED = 0.5  # the share of their words that two wordings of a line have in 
 
 
 @attrs.frozen
-class Evidence:
+class LineEvidence:
     """Holds a record for each line. A stage adds to them through the key `lines` of its data."""
 
     lines: Mapping[str, LineRecord] = attrs.Factory(dict)
@@ -116,7 +111,7 @@ def key_of(passage: Iterable[str]) -> str:
     return " ".join(" ".join(passage).split())
 
 
-def reduce_evidence(evidence: Evidence, event: ev.Event, pool: Pool) -> Evidence | None:
+def reduce_evidence(evidence: LineEvidence, event: ev.Event, pool: Pool) -> LineEvidence | None:
     """Return the evidence after an event, or None if it is unchanged."""
     match event:
         case ev.Queued(item=Item(step=0, data={"sift": affordable})):
@@ -131,7 +126,7 @@ def reduce_evidence(evidence: Evidence, event: ev.Event, pool: Pool) -> Evidence
 def _merged(
     known: Mapping[str, LineRecord], news: Mapping[str, LineRecord]
 ) -> dict[str, LineRecord]:
-    """Add new records. Earlier rows come first, since a row fixed later is likelier luck."""
+    """Add new records. Earlier rows come first, since a row fixed later is likelier chance."""
     lines = dict(known)
     for key, record in news.items():
         earlier = lines.pop(key, record)
@@ -148,11 +143,8 @@ def _is_new_best(commit: Commit | None, pool: Pool) -> bool:
     return pool.best.provisional or mean > pool.best.mean
 
 
-# Folds the run's events into the state of the paper's search.
-
-
 @attrs.frozen
-class State:
+class PaperState:
     """Holds what the search has learnt and drawn so far.
 
     `pointers` are each member's next component, and `traces` its finished rollouts by row.
@@ -161,34 +153,34 @@ class State:
 
     admitted: int = 0
     dealt: int = 0
-    missed: tuple[int, ...] = ()
+    failed: tuple[int, ...] = ()
     pointers: Mapping[int, int] = attrs.Factory(dict)
     survivors: Mapping[int, int] = attrs.Factory(dict)
     traces: Mapping[int, Mapping[int, Trace]] = attrs.Factory(dict)
     prompt_limit: int | None = None
-    merges_tried: tuple[merge.Merge, ...] = ()
+    merges_tried: tuple[selection.Merge, ...] = ()
     merges_accepted: int = 0
     merge_credits: int = 0
     merge_is_due: bool = False
     front: selection.Front = attrs.Factory(selection.Front)
     mark: Sequence[int] | None = None
     view: PoolView | None = None
-    evidence: Evidence = attrs.Factory(Evidence)
+    evidence: LineEvidence = attrs.Factory(LineEvidence)
 
     @property
     def iteration(self) -> int:
         return self.admitted + len(self.merges_tried)
 
 
-def initial_state(config: Config, pool: Pool) -> State:
+def initial_state(config: PaperConfig, pool: Pool) -> PaperState:
     front = selection.Front.of(pool.confirmed)
-    state = State(front=front, survivors=front.survivors())
+    state = PaperState(front=front, survivors=front.survivors())
     if config.gepa_draws or config.selection != "pareto" or config.frontier != "instance":
         return attrs.evolve(state, mark=selection.START, view=view_of(config, pool))
     return state
 
 
-def reduce(config: Config, state: State, event: ev.Event, pool: Pool) -> State:
+def reduce(config: PaperConfig, state: PaperState, event: ev.Event, pool: Pool) -> PaperState:
     if config.sifts and (news := reduce_evidence(state.evidence, event, pool)):
         state = attrs.evolve(state, evidence=news)
     match event:
@@ -203,8 +195,8 @@ def reduce(config: Config, state: State, event: ev.Event, pool: Pool) -> State:
     return state
 
 
-def _admitted(state: State, item: Item) -> State:
-    if state.mark is not None:  # a log from before there were marks goes on without
+def _admitted(state: PaperState, item: Item) -> PaperState:
+    if state.mark is not None:
         state = attrs.evolve(state, mark=item.data.get("mark"))
     if "ancestor" not in item.data:
         rows = {*item.data["rows"], *(trace["row"] for trace in item.data["traces"])}
@@ -212,30 +204,32 @@ def _admitted(state: State, item: Item) -> State:
             state,
             admitted=state.admitted + 1,
             dealt=state.dealt + item.data["dealt"],
-            missed=tuple(row for row in state.missed if row not in rows),
+            failed=tuple(row for row in state.failed if row not in rows),
             merge_is_due=False,
         )
     left, right = item.parents
-    tried = merge.Merge(left, right, item.data["ancestor"], dict(item.artifact or {}))
+    tried = selection.Merge(left, right, item.data["ancestor"], dict(item.artifact or {}))
     return attrs.evolve(state, merges_tried=(*state.merges_tried, tried), merge_is_due=False)
 
 
-def _rolled_out(config: Config, state: State, item: Item) -> State:
+def _rolled_out(config: PaperConfig, state: PaperState, item: Item) -> PaperState:
     (parent,) = item.parents
     traces: list[Trace] = item.data["traces"]
     if "late" not in item.data:
         pointers = {**state.pointers, parent: state.pointers.get(parent, 0) + 1}
         state = attrs.evolve(state, pointers=pointers)
     if config.revisit:
-        missed = (trace["row"] for trace in traces if trace["score"] < config.perfect_score)
-        state = attrs.evolve(state, missed=tuple(dict.fromkeys((*state.missed, *missed))))
+        failed = (trace["row"] for trace in traces if trace["score"] < config.perfect_score)
+        state = attrs.evolve(state, failed=tuple(dict.fromkeys((*state.failed, *failed))))
     if config.reuse_rollouts:
         known = {**state.traces.get(parent, {}), **{trace["row"]: trace for trace in traces}}
         state = attrs.evolve(state, traces={**state.traces, parent: known})
     return state
 
 
-def _committed(config: Config, state: State, event: ev.Committed, pool: Pool) -> State:
+def _committed(
+    config: PaperConfig, state: PaperState, event: ev.Committed, pool: Pool
+) -> PaperState:
     member, front = event.member, state.front.joined_by(event.member)
     survivors = front.survivors()
     inherited = max((state.pointers.get(parent, 0) for parent in member.parents), default=0)
@@ -255,5 +249,5 @@ def _committed(config: Config, state: State, event: ev.Committed, pool: Pool) ->
     return state
 
 
-def view_of(config: Config, pool: Pool) -> PoolView:
+def view_of(config: PaperConfig, pool: Pool) -> PoolView:
     return PoolView(pool, range(len(config.task.val)), config.frontier)

@@ -1,4 +1,4 @@
-"""Puts the paper's settings, state and stages together as a workflow."""
+"""Chooses the next item of the paper's search, and joins its stages and state into a workflow."""
 
 from __future__ import annotations
 
@@ -9,22 +9,19 @@ from functools import partial
 
 import attrs
 
-from flashevolve.adapters.gepa.paper import merge, selection
-from flashevolve.adapters.gepa.paper.config import PUBLISHED as PUBLISHED
-from flashevolve.adapters.gepa.paper.config import Config
+from flashevolve.adapters.gepa.paper import selection
+from flashevolve.adapters.gepa.paper.config import PaperConfig
+from flashevolve.adapters.gepa.paper.edits import repair, sift, trim
 from flashevolve.adapters.gepa.paper.selection import Draws
 from flashevolve.adapters.gepa.paper.stages import (
     propose,
-    repair,
     rollout,
     screen,
-    sift,
-    trim,
     validate,
 )
 from flashevolve.adapters.gepa.paper.state import (
-    Evidence,
-    State,
+    LineEvidence,
+    PaperState,
     ToRollout,
     ToScreenMerge,
     initial_state,
@@ -35,14 +32,14 @@ from flashevolve.items import Work
 from flashevolve.pool import Pool
 from flashevolve.workflow import AdmissionContext, Stage
 
-# Chooses the next item of the paper's search: a mutation of some parent, or a merge.
-
-
 _GENERATIONS = 4  # that the remaining budget should be spread over
 
 
 def next_work(
-    config: Config, state: State, context: AdmissionContext, defer: Callable[[], Work] | None = None
+    config: PaperConfig,
+    state: PaperState,
+    context: AdmissionContext,
+    defer: Callable[[], Work] | None = None,
 ) -> Work | None:
     """Return the next item. `defer` makes one that leaves its parent and rows to a later stage."""
     if len(context.live) >= _width(config, state, context):
@@ -61,8 +58,8 @@ def next_work(
 
 
 def mutation(
-    config: Config,
-    state: State,
+    config: PaperConfig,
+    state: PaperState,
     context: AdmissionContext,
     parent: int,
     rows: list[int],
@@ -87,7 +84,7 @@ def mutation(
     return Work(parents=[parent], data=data)
 
 
-def _width(config: Config, state: State, context: AdmissionContext) -> int:
+def _width(config: PaperConfig, state: PaperState, context: AdmissionContext) -> int:
     """Return how many items may be live: most at first, when the seed has most to learn."""
     width = config.max_live if state.admitted < config.max_live - 1 else config.proposers + 1
     if (calls := _calls_left(config, context)) is None:
@@ -96,31 +93,31 @@ def _width(config: Config, state: State, context: AdmissionContext) -> int:
     return min(width, max(2, calls // (_GENERATIONS * 2 * config.minibatch)))
 
 
-def _affords_trimming(config: Config, context: AdmissionContext, besides: int = 0) -> bool:
+def _affords_trimming(config: PaperConfig, context: AdmissionContext, besides: int = 0) -> bool:
     """Say whether a validation and `besides` calls are left, if every live item is trimmed."""
     each = config.minibatch + config.trim_cost
     need = besides + len(config.task.val) + config.minibatch + each * (len(context.live) + 1)
     return (calls := _calls_left(config, context)) is None or calls >= need
 
 
-def _calls_left(config: Config, context: AdmissionContext) -> int | None:
+def _calls_left(config: PaperConfig, context: AdmissionContext) -> int | None:
     return context.calls_likely if config.paced else context.calls_left
 
 
-def _parent(config: Config, state: State, context: AdmissionContext) -> int:
+def _parent(config: PaperConfig, state: PaperState, context: AdmissionContext) -> int:
     if state.survivors and context.random.random() < config.pareto_share:
         return selection.draw(state.survivors, context.random)
     return context.pool.head.serial
 
 
 def _merge(
-    config: Config, state: State, context: AdmissionContext, draws: Draws | None = None
+    config: PaperConfig, state: PaperState, context: AdmissionContext, draws: Draws | None = None
 ) -> Work | None:
     too_few = draws and len(context.pool.confirmed) < 3  # and gepa draws nothing
     if too_few or not (state.merge_is_due and state.merge_credits > 0):
         return None
     pool, rng = context.pool, draws.rng if draws else context.random
-    found = merge.find_merge(
+    found = selection.find_merge(
         pool.confirmed,
         draws.survivors() if draws else state.survivors,
         state.merges_tried,
@@ -131,16 +128,16 @@ def _merge(
     if found is None or any(found.artifact == member.artifact for member in pool.members):
         return None
     sides = pool[found.left], pool[found.right]
-    rows = merge.merge_rows(*sides, rng)
+    rows = selection.merge_rows(*sides, rng)
     bar = max(sum(side.scores[row] for row in rows) for side in sides)
     data = ToScreenMerge(ancestor=found.ancestor, rows=rows, bar=bar)
     parents = found.left, found.right
     return Work(stage="screen", artifact=found.artifact, parents=parents, data=data)
 
 
-def _minibatch(config: Config, state: State) -> tuple[list[int], int]:
+def _minibatch(config: PaperConfig, state: PaperState) -> tuple[list[int], int]:
     """Return the next rows, and how many of them are new in this epoch."""
-    again = state.missed[: int(config.revisit * config.minibatch)]
+    again = state.failed[: int(config.revisit * config.minibatch)]
     places = range(state.dealt, state.dealt + config.minibatch - len(again))
     fresh = [
         row_at(len(config.task.train), config.minibatch, at, config.random_seed) for at in places
@@ -161,18 +158,15 @@ def _epoch(rows: int, size: int, epoch: int, seed: int) -> tuple[int, ...]:
     return (*order, *((epoch * padding + extra) % rows for extra in range(padding)))
 
 
-# Puts the paper's settings, state and stages together as a workflow.
-
-
 @attrs.frozen(kw_only=True)
-class Gepa(Config):
+class Gepa(PaperConfig):
     """Runs GEPA with the asynchronous mechanisms of the FlashEvolve paper."""
 
     scored_by = ("task",)
-    state_classes = (State, selection.Front, merge.Merge, Evidence)
+    state_classes = (PaperState, selection.Front, selection.Merge, LineEvidence)
 
     def stages(self) -> Sequence[Stage]:
-        screened = max(self.batch_cost, merge.TEST_ROWS if self.max_merges else 0)
+        screened = max(self.batch_cost, selection.TEST_ROWS if self.max_merges else 0)
         rows, wide, narrow = len(self.task.val), self.max_live, self.validators
         optional = partial(Stage, optional=True)
         trimming = optional(partial(trim, self), name="trim", workers=wide, cost=self.trim_cost)
@@ -192,11 +186,11 @@ class Gepa(Config):
     def repair_stage(self) -> Stage:
         return Stage(partial(repair, self), name="repair", workers=4 * self.validators)
 
-    def initial_state(self, pool: Pool) -> State:
+    def initial_state(self, pool: Pool) -> PaperState:
         return initial_state(self, pool)
 
-    def reduce(self, state: State, event: Event, pool: Pool) -> State:
+    def reduce(self, state: PaperState, event: Event, pool: Pool) -> PaperState:
         return reduce(self, state, event, pool)
 
-    def admit(self, state: State, context: AdmissionContext) -> Work | None:
+    def admit(self, state: PaperState, context: AdmissionContext) -> Work | None:
         return next_work(self, state, context)

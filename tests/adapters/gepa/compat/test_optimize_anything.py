@@ -49,7 +49,7 @@ def test_text_goes_in_and_text_comes_out_and_the_model_sees_what_the_evaluator_s
 
 def test_named_texts_a_dataset_and_gepas_own_config():
     theirs = pytest.importorskip("gepa.optimize_anything")
-    result = oa(
+    result = oa.optimize_anything(
         {"code": "x = 0"},
         evaluator=lambda candidate, example: example * closeness(candidate["code"]),
         dataset=[1, 2],
@@ -112,7 +112,7 @@ def test_prose_with_a_dataset_gets_the_lesson_search_and_the_objective_as_its_hi
 
     settings = config(reflect=lambda p: prompts.append(p) or reflector(p), max_metric_calls=120)
     given = {"evaluator": evaluator, "dataset": range(16), "config": settings}
-    result = oa("Answer the question.", objective="Know the rules", **given)
+    result = oa.optimize_anything("Answer the question.", objective="Know the rules", **given)
     assert (result.search, result.best_score > 0) == ("lessons", True)
     assert result.lessons[0]["text"] in result.best_candidate
     assert all("Know the rules" in prompt for prompt in prompts)
@@ -140,7 +140,7 @@ def test_the_flat_config_a_test_set_and_the_lean_accessors():
     flat = oa.OptimizeAnythingConfig(
         max_evals=24, stop_at_score=0, engine_config={"reflection": {"reflection_lm": guesser}}
     )
-    result = oa(
+    result = oa.optimize_anything(
         "x = 1",
         evaluator=lambda text, example: example["weight"] * closeness(text),
         dataset=[{"weight": 1}],
@@ -165,7 +165,10 @@ def test_an_image_and_another_threads_log_reach_the_model(tmp_path):
         return closeness(text), {"Plot": oa.Image(path=picture)}
 
     settings = config(reflect=lambda p: asked.append(p) or "```\nx = 3\n```", max_metric_calls=4)
-    assert oa("x = 0", evaluator=evaluator, config=settings).best_candidate == "x = 3"
+    assert (
+        oa.optimize_anything("x = 0", evaluator=evaluator, config=settings).best_candidate
+        == "x = 3"
+    )
     text, image = asked[0][0]["content"]
     assert "from afar" in text["text"]
     assert image["image_url"]["url"] == "data:image/gif;base64,R0lGODlh"
@@ -188,7 +191,7 @@ def test_a_stopper_ends_the_run_at_the_reflections_own_cost():
     stopper = gepa.MaxReflectionCostStopper(2, reflect)
     assert isinstance(stopper, gepa.StopperProtocol)
     limits = {"stop_callbacks": stopper, "max_metric_calls": 100, "staleness": "sync"}
-    result = oa("x = 0", evaluator=closeness, reflection_lm=reflect, **limits)
+    result = oa.optimize_anything("x = 0", evaluator=closeness, reflection_lm=reflect, **limits)
     assert (reflect.total_cost, result.run.stop_reason) == (2, "paused")
     assert result.eval_server_calls == result.run.metric_calls
 

@@ -16,8 +16,7 @@ from lessons import (
 )
 
 from flashevolve import events as ev
-from flashevolve.adapters.gepa.paper.edits import Edit, patch
-from flashevolve.adapters.gepa.paper.stages import parts_of
+from flashevolve.adapters.gepa.paper.edits import Revision, parts_of, patch
 from flashevolve.policies import Reflective, Speculation
 
 
@@ -108,7 +107,7 @@ def test_a_rewrite_is_not_taken_apart():
 
 def test_a_patch_keeps_layout_and_adds_nothing_twice():
     text = "Rules:\n\n  - one\n  - two"
-    changes = Edit(text, "Rules:\n\n  - one\n  - three").changes
+    changes = Revision(text, "Rules:\n\n  - one\n  - three").changes
     newer = f"Hello.\n{text}\nBye."
     assert patch(newer, changes * 2) == "Hello.\nRules:\n\n  - one\n  - three\nBye."
 
@@ -116,7 +115,7 @@ def test_a_patch_keeps_layout_and_adds_nothing_twice():
 def test_a_structured_addition_moves_whole():
     first = 'Like this:\n```json\n{\n  "sum": 2\n}\n```'
     second = first.replace("sum", "total")
-    edit = Edit(first, f"{first}\n{second}")
+    edit = Revision(first, f"{first}\n{second}")
     assert patch(f"Hello.\n{first}", edit.changes) == f"Hello.\n{first}\n{second}"
 
 

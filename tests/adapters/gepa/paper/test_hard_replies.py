@@ -8,7 +8,7 @@ from lessons import simulated as run_with
 
 from flashevolve import Reply
 from flashevolve import events as ev
-from flashevolve.adapters.gepa.prompts import FIT
+from flashevolve._util.text import fit
 from flashevolve.errors import RequestRefused
 
 
@@ -77,7 +77,7 @@ def test_an_instruction_that_cannot_fit_fails_with_the_servers_reason():
 
 
 def test_fitting_spares_the_short_texts():
-    short, long = FIT(["brief", "a" * 500 + "z" * 500], 205)
+    short, long = fit(["brief", "a" * 500 + "z" * 500], 205, shortest=80)
     assert short == "brief"
     assert len(long) <= 200
     assert long.startswith("aaa") and long.endswith("zzz") and "characters cut" in long

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pytest
 
-from flashevolve.adapters.gepa.paper.merge import Merge, find_merge, merge_rows
+from flashevolve.adapters.gepa.paper.selection import Merge, find_merge, merge_rows
 from flashevolve.pool import Member
 
 

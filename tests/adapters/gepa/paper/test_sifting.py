@@ -9,7 +9,7 @@ from lessons import CALL, SEED, TOPICS, fenced, is_repair, of_type, rows
 
 from flashevolve import events as ev
 from flashevolve.adapters.gepa import prepare
-from flashevolve.adapters.gepa.paper.state import Evidence
+from flashevolve.adapters.gepa.paper.state import LineEvidence
 from flashevolve.testing import simulate
 
 USERS_LINE = "Be polite."
@@ -101,7 +101,7 @@ def test_it_can_be_switched_off():
 
 def test_a_reworded_line_keeps_its_witnesses():
     record = {"witnesses": [3], "tries": 0}
-    evidence = Evidence({"Round money to two decimal places.": record})
+    evidence = LineEvidence({"Round money to two decimal places.": record})
     assert evidence.about(["- Always round money to two decimal places."]) == record
     assert evidence.about(["Name the currency."]) is None
 
