@@ -33,8 +33,8 @@ from flashevolve.items import Commit, Item
 from flashevolve.pool import Artifact, fingerprint
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
-from flashevolve.search.prompts import as_text
 from flashevolve.tasks.replies import read_instruction
+from flashevolve.values import text_or_json
 from flashevolve.workflow import AdmissionContext, Stage, Workflow
 
 _written = contextvars.ContextVar[dict[str, str] | None]("evaluator output", default=None)
@@ -226,7 +226,7 @@ def first_candidate(
     if began := recorded_start(job.run_dir):
         return began.members[0].artifact, Usage()
     shown = "".join(
-        f"- {as_text(readable(row, []))}\n" for row in rows[:_EXAMPLES] if row is not None
+        f"- {text_or_json(readable(row, []))}\n" for row in rows[:_EXAMPLES] if row is not None
     )
     examples = shown and f"It will be tried on inputs such as these:\n{shown}\n"
     prompt = _BEGIN.format(aims=aims_of(objective, background), examples=examples)

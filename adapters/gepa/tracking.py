@@ -77,7 +77,7 @@ class Logging:
         self._log(event, f"failed: {event['exception']}")
 
 
-class Service(Protocol):
+class TrackingService(Protocol):
     def settings(self, values: Mapping[str, Any]) -> None: ...
     def metrics(self, values: Mapping[str, float], step: int) -> None: ...
     def summary(self, values: Mapping[str, Any]) -> None: ...
@@ -95,7 +95,7 @@ def _imported(name: str) -> Any:
 
 
 @contextlib.contextmanager
-def wandb_service(given: Arguments, step_metric: str | None) -> Iterator[Service]:
+def wandb_service(given: Arguments, step_metric: str | None) -> Iterator[TrackingService]:
     wandb = _imported("wandb")
     if given.wandb_api_key:
         keep_secret([given.wandb_api_key])
@@ -134,7 +134,7 @@ class _Wandb:
 
 
 @contextlib.contextmanager
-def mlflow_service(given: Arguments) -> Iterator[Service]:
+def mlflow_service(given: Arguments) -> Iterator[TrackingService]:
     mlflow = _imported("mlflow")
     if given.mlflow_tracking_uri:
         mlflow.set_tracking_uri(given.mlflow_tracking_uri)
@@ -204,7 +204,9 @@ def trackers(
 
 
 class _Tracker:
-    def __init__(self, service: Service, plan: PlannedCall, state: Callable[[], GEPAState]) -> None:
+    def __init__(
+        self, service: TrackingService, plan: PlannedCall, state: Callable[[], GEPAState]
+    ) -> None:
         self._service, self._given, self._state = service, plan.given, state
         self._prefix = plan.given.tracking_key_prefix
         self._step = 0

@@ -16,7 +16,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from flashevolve._util.processes import Finished, describe_exit, run_command
+from flashevolve._util.processes import CommandResult, describe_exit, run_command
 from flashevolve.adapters.sandbox import supervisor
 from flashevolve.adapters.sandbox.bubblewrap import (
     PYTHON,
@@ -55,7 +55,7 @@ def run_supervised(
     network: bool = False,
     memory_mb: int = 0,
     keep: int = _KEPT_OUTPUT,
-) -> Finished:
+) -> CommandResult:
     """Run a command in `folder` until it and all its children have ended.
 
     It runs in a sandbox that has `mounts` and the system's programs, or with None in no sandbox.
@@ -88,7 +88,7 @@ def run_supervised(
         cause = stderr.strip().rpartition("\n")[2] or f"it {describe_exit(status)}"
         raise NoSandbox(f"it could not start ({cause})")
     is_signal = status is not None and 128 < status < 160
-    return Finished(128 - status if status and is_signal else status, stdout, stderr)
+    return CommandResult(128 - status if status and is_signal else status, stdout, stderr)
 
 
 def run_script(
@@ -100,7 +100,7 @@ def run_script(
     readable: Sequence[Path] = (),
     env: Sequence[str] = (),
     isolated: bool = True,
-) -> Finished:
+) -> CommandResult:
     """Run a script with this Python, in an empty scratch folder that is also its TMPDIR.
 
     It can read `readable`, less the secrets, runs and hidden entries in them. It inherits the

@@ -107,7 +107,7 @@ class Tail:
         return re.sub(r"\A\S{0,200}", "", text) if self.total > self._size else text
 
 
-class Finished(NamedTuple):
+class CommandResult(NamedTuple):
     """Holds a command's exit status, which is None if we killed it, and its output's tails."""
 
     status: int | None
@@ -123,7 +123,7 @@ def run_command(
     cancelled: threading.Event | None = None,
     keep: int = CHUNK,
     **options: Any,
-) -> Finished:
+) -> CommandResult:
     """Run a command until it exits, `seconds` pass or `cancelled` is set, then kill its group.
 
     It blocks, and raises `OSError` if the command cannot start. It keeps `keep` bytes of each
@@ -153,7 +153,7 @@ def run_command(
             child.stop()
             for _ in range(16):  # a pipe holds 1 MB at most, and a process that left may write on
                 _read_ready(selector, 0)
-    return Finished(status, *map(str, tails))
+    return CommandResult(status, *map(str, tails))
 
 
 def _read_ready(selector: selectors.BaseSelector, seconds: float) -> None:

@@ -97,7 +97,7 @@ C = TypeVar("C", bound=ev.Call)
 _RECORDS_PER_CHECKPOINT = 500
 _NAMING_A_RELEASE = (ev.Began, ev.Upgraded)
 _ONLY_RESTORED = (ev.Call, ev.Delivered)
-_NOT_COMPARED = {"abandoned": None, "bad_replies": None}
+_NOT_COMPARED = {"abandoned": None, "bad_replies": None, "details": None}
 
 
 @attrs.frozen

@@ -6,7 +6,6 @@ What stays the same from one request to the next comes first, so that providers 
 from __future__ import annotations
 
 import collections
-import json
 import re
 from collections.abc import Sequence
 
@@ -23,7 +22,7 @@ from flashevolve.search.edits import Edit
 from flashevolve.search.state import SearchConfig
 from flashevolve.tasks.guards import KEPT_PASSAGE, count_tokens
 from flashevolve.tasks.task import Trace
-from flashevolve.values import Json
+from flashevolve.values import Json, text_or_json
 
 _GLIMPSE, _MOST_LISTED = 100, 12
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
@@ -204,15 +203,15 @@ def compact(current: str, records: Sequence[Json], limit: int, turn: int) -> str
     return template.format(feedback=feedback, example=example) + current
 
 
-def as_text(value: Json) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def input_of(record: Json) -> str:
     """Return the text of a record's input, or none if it does not name one."""
     if isinstance(record, dict):
         record = next((value for key, value in record.items() if "input" in key.lower()), "")
-    return " ".join(map(as_text, record.values())) if isinstance(record, dict) else as_text(record)
+    return (
+        " ".join(map(text_or_json, record.values()))
+        if isinstance(record, dict)
+        else text_or_json(record)
+    )
 
 
 def kind_of(trace: Trace) -> str:
@@ -223,12 +222,12 @@ def kind_of(trace: Trace) -> str:
 def _field(record: Json, name: str) -> str:
     if isinstance(record, dict):
         record = next((value for key, value in record.items() if name in key.lower()), record)
-    return as_text(record)
+    return text_or_json(record)
 
 
 def _fields(record: Json, refrain: str) -> dict[str, str]:
     named = record if isinstance(record, dict) else {"Trace": record}
-    return {key: as_text(value).removesuffix(refrain) for key, value in named.items()}
+    return {key: text_or_json(value).removesuffix(refrain) for key, value in named.items()}
 
 
 def _refrain(records: Sequence[Json]) -> str:

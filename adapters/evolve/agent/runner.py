@@ -17,7 +17,7 @@ from typing import Literal, NotRequired, TypedDict
 import attrs
 
 from flashevolve._util.diagnostics import announce_unused, redacted
-from flashevolve._util.processes import Finished, describe_exit
+from flashevolve._util.processes import CommandResult, describe_exit
 from flashevolve._util.text import clip, one_line
 from flashevolve.adapters.evolve.agent import environment
 from flashevolve.adapters.evolve.agent.endpoint import RolloutAccess, Transcript, open_access
@@ -131,7 +131,7 @@ class Runner:
         access: RolloutAccess,
         services: Sequence[str],
         row: Json,
-    ) -> Finished:
+    ) -> CommandResult:
         """Run the command in a copy, which it sees at `folder`."""
         root, command = self.project.root, self.command
         words = ("/bin/sh", "-c", command) if isinstance(command, str) else command

@@ -15,7 +15,7 @@ from typing import TypedDict
 import attrs
 
 from flashevolve._util.diagnostics import redacted
-from flashevolve._util.processes import Finished
+from flashevolve._util.processes import CommandResult
 from flashevolve._util.text import clip, fit
 from flashevolve.adapters.sandbox import NoSandbox
 from flashevolve.adapters.sandbox.scripts import describe_ending, run_script
@@ -98,7 +98,7 @@ class Evaluator:
             digest=digest,
         )
 
-    def _start(self, program: str, token: str) -> Finished:
+    def _start(self, program: str, token: str) -> CommandResult:
         request = {"evaluator": str(self.path), "program": program, "suffix": self.suffix}
         limits = {"seconds": self.seconds, "thresholds": self.thresholds, "token": token}
         steps = 2 + len((self.thresholds or ())[:2])  # loading, and each stage
@@ -112,7 +112,9 @@ class Evaluator:
             isolated=self.isolated,
         )
 
-    def _read(self, finished: Finished, token: str) -> tuple[dict[str, Json], dict[str, Json], str]:
+    def _read(
+        self, finished: CommandResult, token: str
+    ) -> tuple[dict[str, Json], dict[str, Json], str]:
         """Return the metrics and artifacts of the stages that ended, and why the next did not."""
         metrics: dict[str, Json] = {}
         artifacts: dict[str, Json] = {}
