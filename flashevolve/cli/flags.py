@@ -107,7 +107,7 @@ def add_budget(parser: ArgumentParser) -> None:
 _FORMATS = "CSV, TSV, JSON, JSONL, xlsx or Parquet, or hf:OWNER/NAME[:CONFIG][#SPLIT]"
 _METRICS = (
     "label, macro-f1, f1:CLASS, recall:CLASS, precision:CLASS, grade, "
-    "choice, number, exact, contains, list, set, json, calls, assertions, judge"
+    "choice, number, math, exact, contains, list, set, json, calls, assertions, judge"
 )
 
 
