@@ -32,10 +32,13 @@ from flashevolve.errors import StageFailed
 from flashevolve.items import Commit
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.metrics import scoring
+from flashevolve.metrics.goal import Goal
 from flashevolve.metrics.judge import Grade
+from flashevolve.metrics.scoring import detail_of
 from flashevolve.metrics.selection import score_range
 from flashevolve.rows.row import labelled_lines, shown_input, variable_values
 from flashevolve.rows.variables import variables_in
+from flashevolve.scoring.scorecard import member_data
 from flashevolve.tasks.guards import KEPT_PASSAGE
 from flashevolve.tasks.task import require_verdicts
 from flashevolve.values import Json, at_least
@@ -370,6 +373,10 @@ class HarnessTrial:
             data["adjustments"] = adjustments
         if self.held_out:
             data["rows"] = [{"reply": x, "feedback": y} for _, (x, y) in sorted(replies.items())]
+        else:
+            metric = self.task.metric
+            details = {n: detail_of(metric, rows[n], replies[n][0], scores[n]) for n in scores}
+            data |= member_data(Goal.of(metric), details)
         if scale := score_range(self.task.metric):
             data["score_range"] = scale
         if self.task.variables:
