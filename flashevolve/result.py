@@ -26,7 +26,7 @@ class Result:
     `unrecorded_cost` estimate the requests that were sent and then cancelled, timed out or lost in
     a crash. They count against a cap beside `tokens` and `cost`.
 
-    `scores_outdated` says that a command resumed the run after its scoring code had changed.
+    `scores_outdated` says that the run was resumed after its scoring code had changed.
     `release` is the version of FlashEvolve that last ran it.
     """
 

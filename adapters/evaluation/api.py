@@ -26,10 +26,10 @@ from flashevolve.rows.dataset import group_label, groups_of
 from flashevolve.rows.row import shown_input, together
 from flashevolve.runtime.host import Host
 from flashevolve.runtime.job import Job
+from flashevolve.runtime.startup import by_todays_code
 from flashevolve.scoring import statistics as noise
 from flashevolve.scoring.decision import change
 from flashevolve.scoring.evaluation import Evaluation, Outcome
-from flashevolve.scoring.rescoring import by_todays_code
 from flashevolve.scoring.scorecard import Breakdown, Floor, Scorecard
 from flashevolve.tasks.inputs import metric_name
 from flashevolve.tasks.task import PromptTask, prompt_task

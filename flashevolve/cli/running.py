@@ -32,7 +32,7 @@ from flashevolve.result import Result
 from flashevolve.runtime import startup
 from flashevolve.runtime.host import Host, HostedRun
 from flashevolve.runtime.job import Job
-from flashevolve.scoring import held_out, rescoring
+from flashevolve.scoring import held_out
 from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
@@ -167,7 +167,7 @@ def new_job(
     built = _as_begun_by_another_release(built, options)
     built = _priced(flags.with_executor(built, options) if "executor" in options else built)
     if not vars(options).get("dry_run"):
-        built = rescoring.by_todays_code(built)
+        built = startup.by_todays_code(built)
     if not isinstance(workflow, Evaluation):
         _refuse_other_metric(built)
     return built
@@ -178,7 +178,7 @@ def resume(options: argparse.Namespace) -> Answer:
     began = next(History(options.folder).events(), None)
     if isinstance(began, Began) and (command := command_of(began.notes)):
         options.error_status = command.error_status
-    return drive(rescoring.by_todays_code(_priced(_recorded(options))))
+    return drive(startup.by_todays_code(_priced(_recorded(options))))
 
 
 def fork(options: argparse.Namespace) -> Answer:
@@ -206,14 +206,7 @@ def fork(options: argparse.Namespace) -> Answer:
     elif not options.rescore and is_unscored(pool.newest):
         last = pool.confirmed[-1].serial
         note(f"The amendments since member {last} have no scores, so the fork leaves them behind.")
-    forked, state = rescoring.by_todays_code(_priced(forked)), state_of(History(options.folder))
-    has_changed = state.scores_outdated or state.scoring_version not in (
-        "",
-        forked._scoring_version,
-    )
-    if has_changed and not options.rescore:
-        raise ConfigError("the scoring code has changed since the pool was scored. Add --rescore.")
-    return drive(forked)
+    return drive(_priced(forked))
 
 
 def _as_begun_by_another_release(job: Job, options: argparse.Namespace) -> Job:

@@ -140,6 +140,8 @@ def _scores(summary: RunSummary) -> Iterator[Line]:
         scores = f"{best} over {rows}, each scored before it was learned from; {seed} at first"
     else:
         scores = f"{best}, seed {seed}"
+    if result.scores_outdated:
+        scores += ", in part or whole by the earlier scoring code"
     yield "Online" if form.online else "Validation", scores
 
 

@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from flashevolve import events as ev
-from flashevolve._util.diagnostics import describe_error, without_secrets
+from flashevolve._util.diagnostics import announce_unused, describe_error, without_secrets
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError, FlashEvolveError, RunFailed
 from flashevolve.history.history import History, state_of
@@ -26,6 +26,7 @@ from flashevolve.runtime import startup
 from flashevolve.runtime.dispatch import connections_for
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.session import Session
+from flashevolve.runtime.versions import version_of
 from flashevolve.usercode.executor import RunCode, off_the_loop
 from flashevolve.workflow import is_built_in
 
@@ -160,6 +161,7 @@ def _load(job: Job, storage: Storage) -> tuple[Ledger, Recorder]:
             if not storage.path.exists():
                 startup.beginning(job)  # a job that is refused leaves no folder behind
             storage.lock()
+            job = attrs.evolve(job, scoring_version=version_of(job))
         first = next(Cursor(storage).records(), [None])[0]
         if isinstance(first, ev.Began):
             # Before the reducer meets the events of what may be a different run.
@@ -195,6 +197,11 @@ def _resume(job: Job, ledger: Ledger, recorder: Recorder) -> None:
         if is_built_in(ledger.workflow) and state.pool.confirmed and ledger.workflow.scored_by:
             startup.warn_of_old_scores(release)
     recorder.append(ledger.decide(resumed, state.time))
+    if ledger.state.scores_outdated and not is_upgrade:
+        announce_unused(
+            "the scoring code has changed, and the validation scores so far are the old code's. "
+            "To search by the new, fork the run with --rescore (in Python, rescore=True)."
+        )
 
 
 class Recorder(Writer):

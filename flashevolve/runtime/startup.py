@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -13,24 +17,22 @@ from flashevolve import bad_replies
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import logger
 from flashevolve.budget import Budget, Outside, Usage
-from flashevolve.errors import ConfigError, LogTooNew, ResumeMismatch
+from flashevolve.errors import ConfigError, LogError, LogTooNew, ResumeMismatch
 from flashevolve.events import RELEASE
-from flashevolve.history.history import History, billed, scorings_in, state_of
+from flashevolve.history.history import REPLACED, History, billed, scorings_in, state_of
+from flashevolve.history.index import INDEX_NAME
 from flashevolve.history.result_format import RunInfo
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.log import serialization
-from flashevolve.log.files import LOG_NAME, Folder
+from flashevolve.log.files import LOG_NAME, Folder, make_private
 from flashevolve.log.upgrade import CLASSES
 from flashevolve.models.model import ModelLike, connect, describe_model
 from flashevolve.models.prices import Forwarder, price_of
 from flashevolve.pool import Member, Pool, as_artifact
 from flashevolve.runtime.job import Inheritance, Job
+from flashevolve.runtime.versions import JUDGE, MAKE_A_MODEL, SHAPE_REPLIES, replier, version_of
 from flashevolve.values import Json, plain
 from flashevolve.workflow import Workflow, is_built_in
-
-_MAKE_A_MODEL = ("source", "temperature", "thinking", "extra")
-SHAPE_REPLIES = (*_MAKE_A_MODEL, "max_tokens")
-
 
 # Beginning and resuming
 
@@ -75,7 +77,7 @@ def resumption(job: Job, state: State) -> ev.Resumed:
         _refuse(job, _changed(state.models, models, scoring_roles(state, validation)))
         # The others' token limits may be raised. One that has never answered may be replaced,
         # since its name or its settings may have been the fault.
-        _refuse(job, _changed(state.models, models, answered & state.usable, _MAKE_A_MODEL))
+        _refuse(job, _changed(state.models, models, answered & state.usable, MAKE_A_MODEL))
     cap = job.budget.metric_calls
     if cap is not None and cap < state.committed_calls:
         raise ConfigError(
@@ -268,6 +270,76 @@ def _are_same_rows(old: Sequence[Json], new: Sequence[Json]) -> bool:
     return set(map(identity, old)) == set(map(identity, new))
 
 
+# Scoring recorded replies again
+
+
+def with_earlier_replies(job: Job, folders: Iterable[Path]) -> Job:
+    """Let a job reuse the replies that the runs in these folders had from its models."""
+    models = {role: replier(describe_model(model)) for role, model in job.models.items()}
+    replies = defaultdict[str, list[ev.ModelCalled]](list)
+    for folder in folders:
+        with contextlib.suppress(ConfigError, LogError):
+            then = state_of(history := History(folder)).models
+            # A judge given as a function may be just what has changed.
+            roles = {role for role in then if replier(then[role]) == models.get(role)}
+            roles -= set() if then.get(JUDGE, {}).get("source") else {JUDGE}
+            for call in filter(_is_paid_reply, history.events()):
+                if isinstance(call, ev.ModelCalled) and call.request["model"] in roles:
+                    replies[_request_key(call.request)].append(call)
+
+    def earlier_reply(request: Json) -> ev.ModelCalled | None:
+        found = replies.get(_request_key(request))
+        return found.pop(0) if found else None
+
+    return attrs.evolve(job, earlier_reply=earlier_reply) if replies else job
+
+
+def _is_paid_reply(event: ev.Event) -> bool:
+    if not isinstance(event, ev.ModelCalled) or event.reused or event.reply is None:
+        return False
+    return not event.key.endswith((bad_replies.PROBE, bad_replies.CUT))
+
+
+def _request_key(request: Json) -> str:
+    return hashlib.blake2b(json.dumps(request, sort_keys=True).encode()).hexdigest()
+
+
+def by_todays_code(job: Job) -> Job:
+    """Set aside the log of an `eval` whose scores may not hold, and use its replies again.
+
+    Any other difference from that log is left for the resume to refuse.
+    """
+    if (folder := job.run_dir) is None or RunInfo.of(job.notes).command != "eval":
+        return job
+    if _is_outdated(job, History(folder)):
+        beginning(job)  # a job that is refused leaves the folder as it was
+        make_private(aside := folder / REPLACED / str(len(scorings_in(folder)) + 1))
+        (folder / INDEX_NAME).unlink(missing_ok=True)
+        (folder / LOG_NAME).rename(aside / LOG_NAME)
+    return with_earlier_replies(job, scorings_in(folder))
+
+
+def _is_outdated(job: Job, history: History) -> bool:
+    try:
+        state = state_of(history)
+    except ConfigError:
+        return False  # a new run
+    then, now = state.began.workflow, serialization.describe(job.workflow)
+    if history.is_live() or RunInfo.of(state.began.notes).command != "eval":
+        return False
+
+    def asked(workflow: Json, models: Json) -> Json:
+        inputs = [row.get("input") for row in workflow["task"]["val"]]
+        repliers = {role: replier(each) for role, each in models.items() if role != JUDGE}
+        return workflow["seed"], workflow["baseline_prompt"], inputs, repliers
+
+    models = {role: describe_model(model) for role, model in job.models.items()}
+    is_same_question = asked(then, state.models) == asked(now, models)
+    # A user's metric may read files or variables, which no version covers.
+    may_differ = state.pool.confirmed and any(serialization.code_in(now))
+    return bool(is_same_question and (may_differ or state.scoring_version != version_of(job)))
+
+
 # Forks
 
 
@@ -312,6 +384,14 @@ def fork(
     if forked.run_dir is not None and (forked.run_dir / LOG_NAME).exists():
         raise ConfigError(f"{run_dir} already holds a run. Resume it, or fork to a new folder.")
     refuse_other_scoring(forked)
+    if not rescore and (state := state_of(history)).scoring_version:
+        # A workflow that does not say what its scores rest on may change any field.
+        version = version_of(forked if workflow.scored_by else job)
+        if state.scores_outdated or state.scoring_version != version:
+            raise ConfigError(
+                "the scoring code has changed since the pool was scored. Add --rescore (in "
+                "Python, rescore=True)."
+            )
     if not rescore and stood.release != RELEASE and is_built_in(workflow):
         warn_of_old_scores(stood.release)
     return forked

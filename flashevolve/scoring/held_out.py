@@ -39,9 +39,10 @@ from flashevolve.metrics import judge
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
 from flashevolve.rows import dataset
+from flashevolve.runtime import startup, versions
 from flashevolve.runtime.host import Host
 from flashevolve.runtime.job import Job
-from flashevolve.scoring import rescoring, statistics
+from flashevolve.scoring import statistics
 from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.scoring.scorecard import Breakdown, Scorecard
 from flashevolve.tasks.task import PromptTask, Split
@@ -247,7 +248,7 @@ def run_scorings(
         Job(workflow, job.models, max_threads=job.max_threads, executor=job.executor)
         for workflow in workflows
     ]
-    version = rescoring.digest([rescoring.version_of(jobs[0]), caps.caps_usage])
+    version = versions.digest([versions.version_of(jobs[0]), caps.caps_usage])
     if result.run_dir:
         latest = {"algorithm": RunInfo.of(job.notes).algorithm, "test": rows, "version": version}
         save(result.run_dir / HELD_OUT / _LATEST, json.dumps(latest).encode(), lambda _: True)
@@ -280,7 +281,7 @@ def _prepared(job: Job, run_dir: Path | None, rows: Json, version: str, is_cappe
         alike = [each for each in earlier if each.name.startswith(folder.name.partition("-")[0])]
         # Rows whose replies are recorded are likely to be free, so they need no measured price.
         first_batch = _first_batch_in(folder) or max([first_batch, *map(_rows_reached, alike)])
-        job = rescoring.with_earlier_replies(attrs.evolve(job, run_dir=folder), alike)
+        job = startup.with_earlier_replies(attrs.evolve(job, run_dir=folder), alike)
     if is_capped and isinstance(job.workflow, Evaluation):
         return attrs.evolve(job, workflow=attrs.evolve(job.workflow, first_batch=first_batch))
     return job
@@ -503,7 +504,7 @@ def _finalists(notes: Json, result: Result) -> list[Member]:
 
 def _folder(run_dir: Path, artifact: Artifact, rows: Json, version: str | None) -> Path:
     """Name a scoring's folder. The first release kept no version."""
-    name = rescoring.digest([artifact, plain(rows)])
+    name = versions.digest([artifact, plain(rows)])
     return run_dir / HELD_OUT / (f"{name}-{version}" if version else name)
 
 
@@ -553,7 +554,7 @@ def _fold_jobs(job: Job, run_dir: Path | None) -> Iterator[Job]:
         test = [held[n] for n in dataset.unseen(held, ())]
         if folder := run_dir and run_dir / FOLDS / str(number):
             make_private(folder.parent)
-        yield rescoring.by_todays_code(
+        yield startup.by_todays_code(
             Job(
                 _on_rows(job.workflow, others),
                 job.models,

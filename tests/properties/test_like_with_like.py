@@ -9,8 +9,11 @@ import pytest
 from commands import EVAL, SEARCHES, command, rules, searches, write_rows
 from sandboxing import needs_sandbox
 
+import flashevolve as fe
 from flashevolve import History, data
+from flashevolve.adapters import gepa
 from flashevolve.adapters.evaluation import evaluate
+from flashevolve.errors import ConfigError
 from flashevolve.scoring import statistics
 
 METRIC = """\
@@ -62,6 +65,20 @@ def test_validation_scores_of_earlier_code_decide_nothing(provider, set_marks, c
     assert "--rescore" in command(capsys, "fork run", 2)[1]
     answer, _ = command(capsys, "fork run --rescore --max-metric-calls 40")
     assert answer["decision"] == "ship"
+
+
+def test_python_notices_that_a_search_was_scored_by_other_code(provider):
+    def job(mark):
+        rows = [{"input": "Hi.", "answer": "Hello."}]
+        given = {"task_lm": "openai/task", "max_metric_calls": 1, "run_dir": "run"}
+        return gepa.prepare({"prompt": "Answer."}, rows, evaluator=lambda *_: (mark, ""), **given)
+
+    assert not any(fe.run(job(0.25)).scores_outdated for _ in range(2))
+    fe.fork("run", None, job=job(0.25))
+    with pytest.raises(ConfigError, match="rescore=True"):
+        fe.fork("run", None, job=job(0.5))
+    with pytest.warns(UserWarning, match="scoring code has changed"):
+        assert fe.run(job(0.5)).scores_outdated
 
 
 @needs_sandbox

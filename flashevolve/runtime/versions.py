@@ -1,4 +1,4 @@
-"""Notices that the code behind a score has changed, and scores the recorded replies again.
+"""Notices that the code behind a score has changed.
 
 A scoring's *version* is a hash of everything that turns a reply into a score: the metric and its
 settings, the judge, the user's functions, every file of theirs that those import, and an agent's
@@ -17,7 +17,6 @@ import hashlib
 import json
 import sys
 import types
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -25,20 +24,16 @@ from typing import Protocol, runtime_checkable
 
 import attrs
 
-from flashevolve import bad_replies
 from flashevolve import events as ev
-from flashevolve.errors import ConfigError, LogError
-from flashevolve.history.history import REPLACED, History, scorings_in, state_of
-from flashevolve.history.index import INDEX_NAME
-from flashevolve.history.result_format import RunInfo
 from flashevolve.log import serialization
-from flashevolve.log.files import LOG_NAME, make_private
-from flashevolve.metrics import judge
 from flashevolve.models.model import describe_model
 from flashevolve.runtime.job import Job
-from flashevolve.runtime.startup import SHAPE_REPLIES, beginning
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
+
+JUDGE = "judge"
+MAKE_A_MODEL = ("source", "temperature", "thinking", "extra")
+SHAPE_REPLIES = (*MAKE_A_MODEL, "max_tokens")
 
 _CONSTANTS = (str, bytes, int, float, type(None))
 _ROWS = ("train", "val", "originals")
@@ -57,13 +52,17 @@ class Fingerprinted(Protocol):
 def version_of(job: Job) -> str:
     """Return the version of the code by which a job scores rows."""
     parts: list[object] = [ev.RELEASE]
-    if model := job.models.get(judge.ROLE):
-        parts.append(_replier(describe_model(model)))
+    if model := job.models.get(JUDGE):
+        parts.append(replier(describe_model(model)))
         parts += _Walk().through(model.source)
     own = attrs.fields_dict(type(job.workflow)).keys() - _NO_PART_OF_SCORING
     for name in job.workflow.scored_by or sorted(own):
         parts += _Walk().through(getattr(job.workflow, name))
     return digest(parts)
+
+
+def replier(described: Json) -> list[Json]:
+    return [described.get(name) for name in SHAPE_REPLIES]
 
 
 def digest(value: object) -> str:
@@ -232,78 +231,3 @@ def _files_of(name: str, places: list[str]) -> Iterator[Path]:
             places = [str(Path(spec.origin).parent)] if spec.submodule_search_locations else []
         else:
             places = [str(Path(place, part)) for place in places]  # a package with no __init__
-
-
-def with_earlier_replies(job: Job, folders: Iterable[Path]) -> Job:
-    """Let a job reuse the replies that the runs in these folders had from its models."""
-    models = {role: _replier(describe_model(model)) for role, model in job.models.items()}
-    replies = defaultdict[str, list[ev.ModelCalled]](list)
-    for folder in folders:
-        with contextlib.suppress(ConfigError, LogError):
-            then = state_of(history := History(folder)).models
-            # A judge given as a function may be just what has changed.
-            roles = {role for role in then if _replier(then[role]) == models.get(role)}
-            roles -= set() if then.get(judge.ROLE, {}).get("source") else {judge.ROLE}
-            for call in filter(_is_paid_reply, history.events()):
-                if isinstance(call, ev.ModelCalled) and call.request["model"] in roles:
-                    replies[_request_key(call.request)].append(call)
-
-    def earlier_reply(request: Json) -> ev.ModelCalled | None:
-        found = replies.get(_request_key(request))
-        return found.pop(0) if found else None
-
-    return attrs.evolve(job, earlier_reply=earlier_reply) if replies else job
-
-
-def _is_paid_reply(event: ev.Event) -> bool:
-    if not isinstance(event, ev.ModelCalled) or event.reused or event.reply is None:
-        return False
-    return not event.key.endswith((bad_replies.PROBE, bad_replies.CUT))
-
-
-def _request_key(request: Json) -> str:
-    return hashlib.blake2b(json.dumps(request, sort_keys=True).encode()).hexdigest()
-
-
-def _replier(described: Json) -> list[Json]:
-    return [described.get(name) for name in SHAPE_REPLIES]
-
-
-def by_todays_code(job: Job) -> Job:
-    """Return the job with its version, so that its log shows when the scoring code has changed.
-
-    The log of an `eval` that other code scored, or that a user's metric has finished, is set aside,
-    and its replies are used again. Any other difference is left for the resume to refuse.
-    """
-    if (folder := job.run_dir) is None:
-        return job
-    job = attrs.evolve(job, scoring_version=version_of(job))
-    if RunInfo.of(job.notes).command != "eval":
-        return job
-    if _is_outdated(job, History(folder)):
-        beginning(job)  # a job that is refused leaves the folder as it was
-        make_private(aside := folder / REPLACED / str(len(scorings_in(folder)) + 1))
-        (folder / INDEX_NAME).unlink(missing_ok=True)
-        (folder / LOG_NAME).rename(aside / LOG_NAME)
-    return with_earlier_replies(job, scorings_in(folder))
-
-
-def _is_outdated(job: Job, history: History) -> bool:
-    try:
-        state = state_of(history)
-    except ConfigError:
-        return False  # a new run
-    then, now = state.began.workflow, serialization.describe(job.workflow)
-    if history.is_live() or RunInfo.of(state.began.notes).command != "eval":
-        return False
-
-    def asked(workflow: Json, models: Json) -> Json:
-        inputs = [row.get("input") for row in workflow["task"]["val"]]
-        repliers = {role: _replier(each) for role, each in models.items() if role != judge.ROLE}
-        return workflow["seed"], workflow["baseline_prompt"], inputs, repliers
-
-    models = {role: describe_model(model) for role, model in job.models.items()}
-    is_same_question = asked(then, state.models) == asked(now, models)
-    # A user's metric may read files or variables, which no version covers.
-    may_differ = state.pool.confirmed and any(serialization.code_in(now))
-    return bool(is_same_question and (may_differ or state.scoring_version != job._scoring_version))
