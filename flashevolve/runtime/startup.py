@@ -16,12 +16,13 @@ import attrs
 from flashevolve import bad_replies
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import logger
+from flashevolve._util.text import count_tokens, money
 from flashevolve.budget import Budget, Outside, Usage
 from flashevolve.errors import ConfigError, LogError, LogTooNew, ResumeMismatch
 from flashevolve.events import RELEASE
 from flashevolve.history.history import REPLACED, History, billed, scorings_in, state_of
 from flashevolve.history.index import INDEX_NAME
-from flashevolve.history.result_format import RunInfo
+from flashevolve.history.result_format import ResultFormat, RunInfo
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.log import serialization
 from flashevolve.log.files import LOG_NAME, Folder, make_private
@@ -46,6 +47,8 @@ def beginning(job: Job) -> ev.Began:
             "Raise the budget, or validate on fewer rows."
         )
     refuse_other_scoring(job)
+    if job.budget.caps_usage and inherited is None and job._earlier_reply is None:
+        _require_room(job)
     members = inherited.members if inherited else (Member(0, job.workflow.seed, provisional=True),)
     return ev.Began(
         serialization.describe(job.workflow),
@@ -59,6 +62,37 @@ def beginning(job: Job) -> ev.Began:
         _outside(job),
         job._scoring_version,
     )
+
+
+def _require_room(job: Job) -> None:
+    """Refuse a cap that cannot pay for an `eval`, or for validating a seed and one candidate."""
+    workflow: Any = job.workflow
+    is_whole = is_built_in(workflow) and not getattr(workflow, "first_batch", None)
+    if not (is_whole and "task" in job.models and hasattr(workflow, "task")):
+        return
+    # The prompts alone, at half their estimate, and at the price of a cached token.
+    rows = getattr(workflow.task, "val", ())[: workflow.stages()[-1].cost]
+    rows = [row for row in rows if isinstance(row, Mapping) and "input" in row]
+    tokens = sum(count_tokens(text) for row in rows for text in _sent(row) if isinstance(text, str))
+    if ResultFormat.in_notes(job.notes).noun == "prompt":
+        tokens += len(rows) * sum(map(count_tokens, workflow.seed.values()))
+    what = "validating the seed and one candidate"
+    if RunInfo.of(job.notes).command == "eval":
+        what, tokens = "scoring every row", tokens // 2
+    price = price_of(job.models["task"])
+    least = Usage(tokens, tokens * min(price.input, price.cached) / 1e6 if price else 0)
+    if not least.fits_in(job.budget.usage):
+        amount = f"{tokens:,} tokens" + (f" and ${money(least.cost)}" if least.cost else "")
+        raise ConfigError(
+            f"{what} takes at least {amount}, which is over the budget. Raise it, or use "
+            "fewer rows."
+        )
+
+
+def _sent(row: Json) -> list[Json]:
+    variables = row.get("variables") if row.get("template") is not True else None
+    turns = (turn.get("content") for turn in row.get("turns") or () if isinstance(turn, Mapping))
+    return [row["input"], *turns, *(variables.values() if isinstance(variables, Mapping) else ())]
 
 
 def resumption(job: Job, state: State) -> ev.Resumed:

@@ -10,6 +10,7 @@ from sandboxing import needs_sandbox
 
 import flashevolve as fe
 from flashevolve.adapters import gepa
+from flashevolve.adapters.evaluation import evaluate
 from flashevolve.adapters.gepa.optimize_anything import optimize_anything
 from flashevolve.errors import ConfigError
 
@@ -57,9 +58,19 @@ def test_the_seed_is_not_tested_against_itself(provider, capsys):
     assert len(provider.calls) == 8
 
 
-def test_a_cap_that_no_useful_run_fits_in_is_refused_before_any_call(provider, capsys):
-    _, err = command(capsys, f"{SEARCHES['default']} --max-tokens 50 --run-dir run", 2)
+@pytest.mark.parametrize("line", [SEARCHES["default"], SEARCHES["ace"], EVAL])
+def test_a_cap_that_no_useful_run_fits_in_is_refused_before_any_call(provider, capsys, line):
+    _, err = command(capsys, f"{line} --max-tokens 40 --run-dir run", 2)
     assert "at least" in err and not provider.calls and not Path("run").exists()
+
+
+def test_python_refuses_such_a_cap_too(provider):
+    rows = [{"input": f"A question on topic {n}.", "answer": "w"} for n in range(200)]
+    with pytest.raises(ConfigError, match="at least"):
+        gepa.optimize({"prompt": "Answer."}, rows, task_lm="openai/task", max_tokens=500)
+    with pytest.raises(ConfigError, match="at least"):
+        evaluate(rows, "Answer.", "openai/task", budget=fe.Budget(tokens=500))
+    assert not provider.calls
 
 
 def test_eval_stops_at_its_cap_and_scoring_again_shares_it(provider, capsys):
