@@ -22,13 +22,12 @@ from flashevolve.cli.command import Answer
 from flashevolve.cli.inputs import column_flags
 from flashevolve.cli.terminal import content_text, indented
 from flashevolve.errors import ConfigError, ModelUnavailable, RunFailed
-from flashevolve.history.result_format import ResultFormat, RunInfo
-from flashevolve.log.files import LOG_NAME
+from flashevolve.history.result_format import RunInfo
 from flashevolve.models.gate import NO_TOOLS
 from flashevolve.models.model import connect
 from flashevolve.models.prices import price_of
 from flashevolve.rows.cells import as_text
-from flashevolve.rows.row import Row, shown_input
+from flashevolve.rows.row import Row
 from flashevolve.rows.tools import tools_of
 from flashevolve.runtime import host
 from flashevolve.runtime.job import Job
@@ -69,28 +68,6 @@ def estimate(job: Job, rows: Sequence[Row]) -> Estimate:
     if job.budget.minutes:
         basis += " How many fit in the time depends on the model's speed."
     return Estimate(likely, low, high, basis)
-
-
-def require_room(job: Job, rows: Sequence[Row]) -> None:
-    """Refuse a new search whose cap cannot pay for validating the seed and one candidate."""
-    if not job.budget.caps_usage or (job.run_dir and (job.run_dir / LOG_NAME).exists()):
-        return
-    # Two validations' prompts alone, at half their estimate, and at the price of a cached token.
-    rows = rows[: Plan(job.workflow).validation.cost]
-    tokens = sum(count_tokens(shown_input(row)) for row in rows)
-    if ResultFormat.in_notes(job.notes).noun == "prompt":
-        tokens += len(rows) * sum(map(count_tokens, job.workflow.seed.values()))
-    price = price_of(job.models["task"])
-    least = Usage(tokens, tokens * min(price.input, price.cached) / 1e6 if price else 0)
-    if not least.fits_in(job.budget.usage):
-        amount = f"{tokens:,} tokens" + (f" and ${money(least.cost)}" if least.cost else "")
-        advice = ". Raise it, or validate on fewer rows."
-        if RunInfo.of(job.notes).folds:
-            advice = " that the folds leave. Raise it, or split the rows once, with --folds 0."
-        raise ConfigError(
-            f"validating the seed and one candidate takes at least {amount}, which is over the "
-            f"budget{advice}"
-        )
 
 
 def require_tools(job: Job, rows: Sequence[Row]) -> None:

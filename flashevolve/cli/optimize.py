@@ -213,7 +213,6 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
     folds = _folds(options, asked, dataset, earlier)
     job = new_job(options, workflow, brief.models, notes, folds=folds)
     dry_run.require_tools(job, dataset.used)
-    dry_run.require_room(job, dataset.val)
     return job, brief
 
 

@@ -83,10 +83,10 @@ def _require_room(job: Job) -> None:
     least = Usage(tokens, tokens * min(price.input, price.cached) / 1e6 if price else 0)
     if not least.fits_in(job.budget.usage):
         amount = f"{tokens:,} tokens" + (f" and ${money(least.cost)}" if least.cost else "")
-        raise ConfigError(
-            f"{what} takes at least {amount}, which is over the budget. Raise it, or use "
-            "fewer rows."
-        )
+        advice = ". Raise it, or use fewer rows."
+        if RunInfo.of(job.notes).folds:
+            advice = " that the folds leave. Raise it, or split the rows once, with --folds 0."
+        raise ConfigError(f"{what} takes at least {amount}, which is over the budget{advice}")
 
 
 def _sent(row: Json) -> list[Json]:

@@ -554,7 +554,7 @@ def _fold_jobs(job: Job, run_dir: Path | None) -> Iterator[Job]:
         test = [held[n] for n in dataset.unseen(held, ())]
         if folder := run_dir and run_dir / FOLDS / str(number):
             make_private(folder.parent)
-        yield startup.by_todays_code(
+        yield (
             Job(
                 _on_rows(job.workflow, others),
                 job.models,
