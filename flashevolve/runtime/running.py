@@ -158,10 +158,11 @@ def _load(job: Job, storage: Storage) -> tuple[Ledger, Recorder]:
     try:
         ledger = Ledger(job.workflow)
         if isinstance(storage, File):
+            # Before there is an empty log, which would pass for a file of an agent's project.
+            job = attrs.evolve(job, scoring_version=version_of(job))
             if not storage.path.exists():
                 startup.beginning(job)  # a job that is refused leaves no folder behind
             storage.lock()
-            job = attrs.evolve(job, scoring_version=version_of(job))
         first = next(Cursor(storage).records(), [None])[0]
         if isinstance(first, ev.Began):
             # Before the reducer meets the events of what may be a different run.

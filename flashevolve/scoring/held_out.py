@@ -554,16 +554,14 @@ def _fold_jobs(job: Job, run_dir: Path | None) -> Iterator[Job]:
         test = [held[n] for n in dataset.unseen(held, ())]
         if folder := run_dir and run_dir / FOLDS / str(number):
             make_private(folder.parent)
-        yield (
-            Job(
-                _on_rows(job.workflow, others),
-                job.models,
-                budget=budget,
-                run_dir=folder,
-                max_threads=job.max_threads,
-                executor=job.executor,
-                notes={**job.notes, "folds": [], "test": test},
-            )
+        yield Job(
+            _on_rows(job.workflow, others),
+            job.models,
+            budget=budget,
+            run_dir=folder,
+            max_threads=job.max_threads,
+            executor=job.executor,
+            notes={**job.notes, "folds": [], "test": test},
         )
 
 

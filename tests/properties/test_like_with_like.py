@@ -106,6 +106,7 @@ def test_a_mended_agent_is_run_again_on_both_sides(provider, capsys):
     assert command(capsys, f"{SEARCHES['agent']} --max-metric-calls 40 --run-dir run")[0][
         "held_out"
     ]
+    assert not command(capsys, "resume run --trust")[0]["scores_outdated"]
     Path("agent.py").write_text(
         "import json, sys\nprint(f'w{json.load(sys.stdin)[\"input\"][-2]}x')"
     )
