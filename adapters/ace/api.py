@@ -73,9 +73,6 @@ def format_of(workflow: object) -> ResultFormat:
     return ResultFormat(noun="playbook", online=getattr(workflow, "online", False))
 
 
-# Turns ACE's settings into a job, and runs it.
-
-
 @with_run_options
 def prepare(
     trainset: Any,
