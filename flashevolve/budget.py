@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 
 from flashevolve.errors import ConfigError
-from flashevolve.values import plain
+from flashevolve.values import must_be, plain
 
 PRICE_MARGIN = 1.25  # on measured prices, since the last candidate is often the longest
 BORROWED = 0.5  # of the reserve for held-out rows, which the last validation may use
@@ -28,15 +28,11 @@ def given(_: object, field: attrs.Attribute[Any], value: object) -> None:
         raise ConfigError(f"{field.name} cannot be None; leave it out for the default")
 
 
-def positive(_: object, field: attrs.Attribute[Any], value: object) -> None:
-    """Check that an attrs field is a number above 0, or None."""
-    if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
-        raise ConfigError(f"{field.name} must be a number above 0, got {value!r}")
-
-
-def whole(_: object, field: attrs.Attribute[Any], value: object) -> None:
-    if value is not None and not (isinstance(value, int) and value > 0):
-        raise ConfigError(f"{field.name} must be a whole number above 0, got {value!r}")
+positive = must_be(
+    "a number above 0",
+    lambda x: x is None or (isinstance(x, numbers.Real) and 0 < float(x) < math.inf),
+)
+whole = must_be("a whole number above 0", lambda x: x is None or (isinstance(x, int) and x > 0))
 
 
 @attrs.frozen

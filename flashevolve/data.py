@@ -4,7 +4,6 @@ from flashevolve.metrics.assertions import Assertions
 from flashevolve.metrics.base import Scaled
 from flashevolve.metrics.judge import Judge
 from flashevolve.metrics.selection import (
-    METRIC_NAMES,
     Metric,
     choose_metric,
     describe_scoring,
@@ -18,7 +17,6 @@ from flashevolve.rows.prompt_files import components_of
 from flashevolve.rows.row import Row
 
 __all__ = [
-    "METRIC_NAMES",
     "Assertions",
     "Choice",
     "Contains",

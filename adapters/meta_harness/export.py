@@ -14,7 +14,7 @@ from flashevolve.adapters.meta_harness.candidates import SOURCE, name_of
 from flashevolve.adapters.meta_harness.guest import interface, standalone
 from flashevolve.adapters.meta_harness.sandbox import TEMPERATURE
 from flashevolve.adapters.meta_harness.state import format_of
-from flashevolve.effects import model_request
+from flashevolve.context import model_request
 from flashevolve.models.model import http_request, rebuild_model
 from flashevolve.pool import Member
 from flashevolve.rows import variables

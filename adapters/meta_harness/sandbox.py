@@ -13,7 +13,7 @@ from flashevolve._util.markup import without_reasoning
 from flashevolve._util.text import clip
 from flashevolve.adapters.sandbox import Guest, GuestFailed, Process, ProcessLimits
 from flashevolve.budget import given, whole
-from flashevolve.effects import model_request
+from flashevolve.context import model_request
 from flashevolve.errors import RequestRefused
 from flashevolve.rows.variables import fill
 from flashevolve.tasks.guards import too_long

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, NoReturn, TextIO
 from flashevolve.cli.terminal import discard, note, printable
 from flashevolve.errors import ConfigError
 
+__all__ = ["Answer", "Command"]
+
 _UNKNOWN = (
     "decision", "reason", "best", "components", "seed_score", "best_score", "score_range", "length",
     "edits", "lessons", "files", "run_dir", "version", "held_out", "bad_replies",

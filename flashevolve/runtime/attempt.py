@@ -10,8 +10,7 @@ import attrs
 from flashevolve import bad_replies
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import describe_error
-from flashevolve.context import Context
-from flashevolve.effects import Effects
+from flashevolve.context import Context, Effects
 from flashevolve.errors import StageFailed
 from flashevolve.items import Amend, Commit, Drop, Item, Outcome, Work
 from flashevolve.ledger.ledger import Ledger

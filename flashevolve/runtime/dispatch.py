@@ -25,7 +25,7 @@ from flashevolve import bad_replies
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import announce, describe_error, is_thread_refusal, logger
 from flashevolve.backend import Backend, Reply, Request
-from flashevolve.effects import model_request, succeeded
+from flashevolve.context import model_request, succeeded
 from flashevolve.errors import ConfigError, RefusalCause, RequestRefused, StageFailed
 from flashevolve.items import Item
 from flashevolve.ledger.ledger import Ledger

@@ -19,7 +19,7 @@ from flashevolve.log.files import Folder
 from flashevolve.models.model import Model, ModelLike, as_model, rebuild_model
 from flashevolve.pool import Member
 from flashevolve.usercode.executor import Executor, as_executor
-from flashevolve.values import Json, plain
+from flashevolve.values import Json, must_be, plain
 from flashevolve.workflow import Workflow
 
 Hold: TypeAlias = Callable[[Item], Awaitable[None]]
@@ -41,16 +41,8 @@ def _as_path(folder: Folder | None) -> Path | None:
     return None if folder is None else Path(folder).expanduser()
 
 
-def _check_budget(_: object, __: object, budget: Budget) -> None:
-    if not isinstance(budget, Budget):
-        raise ConfigError(
-            f"budget must be a Budget, as in Budget(metric_calls=500), got {budget!r}"
-        )
-
-
-def _check_workflow(_: object, __: object, workflow: Workflow) -> None:
-    if not isinstance(workflow, Workflow):
-        raise ConfigError(f"a job needs an instance of a Workflow subclass, got {workflow!r}")
+_budget = must_be("a Budget, as in Budget(metric_calls=500)", lambda x: isinstance(x, Budget))
+_workflow = must_be("an instance of a Workflow subclass", lambda x: isinstance(x, Workflow))
 
 
 @attrs.frozen
@@ -72,9 +64,9 @@ class Job:
     does not keep that choice. `notes` is any plain data to keep with the run.
     """
 
-    workflow: Workflow = attrs.field(validator=_check_workflow)
+    workflow: Workflow = attrs.field(validator=_workflow)
     models: Mapping[str, Model] = attrs.field(factory=dict, converter=_as_models)
-    budget: Budget = attrs.field(factory=Budget, kw_only=True, validator=_check_budget)
+    budget: Budget = attrs.field(factory=Budget, kw_only=True, validator=_budget)
     run_dir: Path | None = attrs.field(default=None, kw_only=True, converter=_as_path)
     max_threads: int = attrs.field(default=64, kw_only=True, validator=[given, whole])
     executor: Executor | None = attrs.field(default=None, kw_only=True, converter=as_executor)

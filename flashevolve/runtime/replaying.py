@@ -23,6 +23,7 @@ import attrs
 import trio
 
 from flashevolve import events as ev
+from flashevolve._util.diagnostics import first_error
 from flashevolve.errors import ConfigError, ReplayDiverged
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import Live, begun, fold, fold_all
@@ -317,9 +318,7 @@ class _Rerun(Attempt):
         try:
             outcome = await self.run()
         except* _OffTheTape as stops:  # a stage may have a nursery of its own
-            stop: BaseException = stops
-            while isinstance(stop, BaseExceptionGroup):
-                stop = stop.exceptions[0]
+            stop = first_error(stops)
             assert isinstance(stop, _OffTheTape)
             outcome = stop.effect
         if self._found:

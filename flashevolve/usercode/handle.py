@@ -22,7 +22,7 @@ import sniffio
 import trio
 
 from flashevolve.backend import Message, Reply
-from flashevolve.effects import model_request
+from flashevolve.context import model_request
 from flashevolve.errors import StageFailed
 from flashevolve.values import Json
 

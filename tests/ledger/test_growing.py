@@ -8,7 +8,7 @@ import trio
 from plain_pareto import plain_survivors
 from toy import job_of, only
 
-from flashevolve import Commit, Drop, Member, Pool, Stage, Work, effects
+from flashevolve import Commit, Drop, Member, Pool, Stage, Work, context
 from flashevolve import events as ev
 from flashevolve.adapters.gepa.paper import selection
 from flashevolve.testing import simulate
@@ -69,8 +69,8 @@ def test_a_wide_fan_out_starts_and_ends_over_several_turns_of_the_loop():
 
 
 def test_nested_fan_outs_finish_when_the_outer_ones_hold_every_place(monkeypatch):
-    monkeypatch.setattr(effects, "_GROUP_SIZE", 2)
-    monkeypatch.setattr(effects, "_MAX_GROUPS", 1)
+    monkeypatch.setattr(context, "_GROUP_SIZE", 2)
+    monkeypatch.setattr(context, "_MAX_GROUPS", 1)
 
     async def tree(ctx, depth):
         if depth:

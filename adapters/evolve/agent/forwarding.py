@@ -23,7 +23,7 @@ from flashevolve.adapters.models.http.chat import ChatBackend, decode
 from flashevolve.adapters.models.http.connections import Connections, Pace, pace_for
 from flashevolve.adapters.models.http.openai import OpenAIBackend
 from flashevolve.backend import Backend, Reply, Request
-from flashevolve.effects import model_request
+from flashevolve.context import model_request
 from flashevolve.errors import (
     ConfigError,
     ModelError,

@@ -9,7 +9,7 @@ import trio
 from remote_work import job, results
 
 from flashevolve import ModelHandle
-from flashevolve.effects import model_request
+from flashevolve.context import model_request
 from flashevolve.errors import RunFailed
 from flashevolve.log.files import Memory
 from flashevolve.runtime.running import start_on
