@@ -195,8 +195,6 @@ def fork(options: argparse.Namespace) -> Answer:
     )
     if options.rescore:
         changes["seed"] = form.winner(pool).artifact
-        if RunInfo.of(recorded.notes).folds:  # that seed was written from every fold
-            recorded = attrs.evolve(recorded, notes={**recorded.notes, "folds": []})
     run_dir = options.run_dir or _new_folder()
     forked = startup.fork(
         options.folder, run_dir, at=options.at, rescore=options.rescore, job=recorded, **changes

@@ -231,15 +231,6 @@ def _warn(cause: str, detail: str) -> None:
         bad_replies.warn("malformed", ROLE, detail)
 
 
-def verdict_of(judge: Judge, row: Json, text: str, reply: Reply | None) -> Grade | None:
-    """Return the verdict that a judge's recorded reply holds, or that needed no reply, if any."""
-    grading = _Grading(judge, row, text, "", lambda *_: None)
-    if reply is None:
-        return grading.without_asking()
-    grading.read(reply)
-    return grading.found
-
-
 @attrs.define
 class _Grading:
     """The requests for one verdict, and what came of them. Its caller sends them."""

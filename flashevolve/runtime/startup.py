@@ -407,6 +407,9 @@ def fork(
         workflow = _with_changes(job.workflow, {"seed": pool.best.artifact, **changes})
     else:
         workflow = _with_changes(job.workflow, changes)
+    if workflow.seed != job.workflow.seed and RunInfo.of(job.notes).folds:
+        # The new seed may have been written from every fold, so none can judge it.
+        job = attrs.evolve(job, notes={**job.notes, "folds": []})
     forked = attrs.evolve(
         job,
         workflow=workflow,

@@ -226,6 +226,10 @@ def _has_named_scores(detail: Detail) -> bool:
     return "label" in detail or "objectives" in detail
 
 
+def goal_of(task: Task) -> Goal:
+    return Goal.of(task.metric if isinstance(task, PromptTask) else None)
+
+
 def details_in(task: Task, split: Split, traces: Iterable[Trace]) -> dict[int, Detail]:
     """Return what some runs add to the named scores of a task's metric."""
     if not isinstance(task, PromptTask):

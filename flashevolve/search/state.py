@@ -24,12 +24,12 @@ from flashevolve.metrics.goal import Details, Goal
 from flashevolve.policies import Reflective
 from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Member, Pool, Scores
-from flashevolve.scoring.scorecard import Scorecard
+from flashevolve.scoring.scorecard import Scorecard, goal_of
 from flashevolve.search.constants import CLEAR, MOST_FAILURES, NOISE
 from flashevolve.search.edits import Edit, apply
 from flashevolve.search.evidence import Comparison, changes, choose_winner, is_beaten
 from flashevolve.tasks.guards import broken_template, too_long
-from flashevolve.tasks.task import PromptTask, Split, Task, Trace
+from flashevolve.tasks.task import Split, Task, Trace
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
 
@@ -78,7 +78,7 @@ class SearchConfig(Workflow):
 
     @functools.cached_property
     def goal(self) -> Goal:
-        return Goal.of(self.task.metric if isinstance(self.task, PromptTask) else None)
+        return goal_of(self.task)
 
     def compared(self, candidate: Candidate, reference: Candidate) -> Comparison:
         """Compare two candidates by the goal, on the training rows that both have met."""

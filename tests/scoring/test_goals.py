@@ -140,11 +140,13 @@ def test_a_gate_sees_that_always_ok_finds_no_fraud():
     assert shown.lines()["Classes"][0].startswith("fraud: finds 0 of 10")
 
 
-def test_a_playbook_shows_its_classes_too():
+def test_other_searches_show_classes_too():
     rows = payments("p", 20)
     job = ace.prepare(rows, rows, task_lm=lambda _: "ok", metric=Label(LABELS), max_metric_calls=20)
     worst = Scorecard.of(simulate(job).result.pool.best).breakdown().classes[0]
     assert (worst["label"], worst["rows"], worst["recall"]) == ("fraud", 2, 0)
+    _, result = searched(Label(LABELS), "Stay calm about it.", search="paper")
+    assert Scorecard.of(result.pool.members[0]).breakdown().classes[0]["recall"] == 0.5
 
 
 def test_grades_get_credit_for_being_near():
@@ -340,6 +342,7 @@ def test_25_rows(run, server):
     assert "Probably better" in Path("page.html").read_text()
     again = run("optimize examples/few/tickets.csv --from runs/few --json")
     assert again["held_out"] is None
+    assert "folds" not in run("fork runs/few --rescore")
 
 
 def test_the_folds_share_one_cap(run, server):

@@ -26,6 +26,7 @@ from flashevolve.items import Commit, Drop, Item, Outcome, Work
 from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.pool import Artifact, Member, Pool
 from flashevolve.rows.row import fenced
+from flashevolve.scoring.scorecard import details_in, goal_of, member_data
 from flashevolve.search.prompts import compact as compact_reflection
 from flashevolve.search.prompts import examples
 from flashevolve.tasks.reflection import ask, images_in
@@ -274,5 +275,6 @@ def commit(config: PaperConfig, traces: Iterable[Trace]) -> Commit:
             "evaluator gave none. Return them in a new run, or leave frontier_type out.",
             fatal=True,
         )
-    data = {"objectives": objectives} if objectives else None
-    return Commit({trace["row"]: trace["score"] for trace in ordered}, data)
+    data = member_data(goal_of(config.task), details_in(config.task, "val", ordered))
+    data |= {"objectives": objectives} if objectives else {}
+    return Commit({trace["row"]: trace["score"] for trace in ordered}, data or None)
