@@ -141,7 +141,9 @@ def _metric_call(job: Job, rows: Sequence[Row]) -> tuple[int, float]:
     sent = seed + asked + _PROMPT_GROWTH
     tokens, cost = sent + reply, _cost(job, "task", (sent, reply))
     if "judge" in job.models:
-        judging = asked + reply + _RUBRIC, _REPLY
+        metric = getattr(getattr(job.workflow, "task", None), "metric", None)
+        rubrics = len(metric.panel()) if isinstance(metric, data.Judge) else 1
+        judging = rubrics * (asked + reply + _RUBRIC), rubrics * _REPLY
         return tokens + sum(judging), cost + _cost(job, "judge", judging)
     return tokens, cost
 
