@@ -25,7 +25,7 @@ import flashevolve as fe
 from flashevolve import events as ev
 from flashevolve.adapters import gepa
 from flashevolve.adapters.executors import Processes, Ray
-from flashevolve.usercode.executor import Executor
+from flashevolve.usercode import Executor
 
 
 @attrs.frozen

@@ -24,8 +24,8 @@ from flashevolve.adapters.evolve.program.evaluator import Evaluator, ProgramScor
 from flashevolve.adapters.evolve.program.state import FailedEdit, ProgramState
 from flashevolve.adapters.evolve.program.workflow import ProgramSearch, RebaseIfOvertaken
 from flashevolve.policies import Full
-from flashevolve.policy import StalenessPolicy
 from flashevolve.testing import simulate
+from flashevolve.workflow import StalenessPolicy
 
 PROPOSAL_SECONDS, EVALUATION_SECONDS = 40, 20
 

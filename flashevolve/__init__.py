@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from flashevolve.history.history import History
     from flashevolve.items import Amend, Commit, Drop, Item, Work
     from flashevolve.models.model import Model
-    from flashevolve.policy import Accept, Discard, Repair, StageLoad, Staleness
     from flashevolve.pool import Member, Pool
     from flashevolve.result import Result
     from flashevolve.runtime.collector import short_gc_pauses
@@ -28,9 +27,18 @@ if TYPE_CHECKING:
     from flashevolve.runtime.running import Run, start
     from flashevolve.runtime.startup import fork
     from flashevolve.scoring.held_out import HeldOut, cross_validate, hold_out, score_held_out
-    from flashevolve.usercode.executor import in_process
-    from flashevolve.usercode.handle import ModelHandle
-    from flashevolve.workflow import AdmissionContext, Opening, Stage, Workflow
+    from flashevolve.usercode import ModelHandle, in_process
+    from flashevolve.workflow import (
+        Accept,
+        AdmissionContext,
+        Discard,
+        Opening,
+        Repair,
+        Stage,
+        StageLoad,
+        Staleness,
+        Workflow,
+    )
 
 __all__ = [
     "Accept",
@@ -78,8 +86,8 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = (
-    "backend", "budget", "pool", "items", "policy", "workflow", "result", "history.history",
-    "models.model", "usercode.handle", "usercode.executor", "context", "runtime.job",
+    "backend", "budget", "pool", "items", "workflow", "result", "history.history",
+    "models.model", "usercode", "context", "runtime.job",
     "runtime.startup", "runtime.running", "runtime.host", "runtime.replaying",
     "runtime.collector", "scoring.held_out", "history.edits",
 )  # fmt: skip

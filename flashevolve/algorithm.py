@@ -18,13 +18,12 @@ from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat, RunInfo
 from flashevolve.metrics.selection import Metric
 from flashevolve.models.model import Model
-from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
 from flashevolve.rows.dataset import Dataset
 from flashevolve.rows.prompt_files import PromptFile
 from flashevolve.values import Json
-from flashevolve.workflow import Plan, Workflow
+from flashevolve.workflow import Plan, StalenessPolicy, Workflow
 
 _DEFAULT_VALIDATIONS, _LEAST_DEFAULT_CALLS = 12, 300
 

@@ -1,10 +1,13 @@
-"""Defines an algorithm as the runtime sees it: a workflow and its stages."""
+"""Defines an algorithm as the runtime sees it: a workflow, its stages and its policies.
+
+A policy is a frozen value with a pure method. It does no I/O and reads no clock.
+"""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import attrs
 
@@ -12,9 +15,81 @@ from flashevolve.context import Context
 from flashevolve.errors import ConfigError
 from flashevolve.events import Event
 from flashevolve.items import Item, Outcome, Work
-from flashevolve.policy import ControlPolicy, StalenessPolicy
-from flashevolve.pool import Artifact, Pool, as_artifact
+from flashevolve.pool import Artifact, Change, Pool, as_artifact
 from flashevolve.values import FrozenMap, Json, Validator, at_least, must_be
+
+# What the ledger tells a policy, and what a policy may answer
+
+
+@attrs.frozen
+class Staleness:
+    """An item whose turn for validation has come, and how many others are `waiting` for theirs."""
+
+    item: Item
+    pool: Pool
+    waiting: int = 0
+
+    @property
+    def gap(self) -> int:
+        return self.pool.version - self.item.version
+
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        """What has happened to the pool since the item read it, oldest first."""
+        return self.pool.changes[self.item.version :]
+
+    @property
+    def orphaned(self) -> bool:
+        """Whether a parent of the item has been retracted."""
+        return any(parent not in self.pool for parent in self.item.parents)
+
+
+@attrs.frozen
+class Accept:
+    reason: str = ""
+
+
+@attrs.frozen
+class Discard:
+    reason: str = ""
+
+
+@attrs.frozen
+class Repair:
+    """Send the item to the workflow's repair stage, in a group of at most `group` such items."""
+
+    reason: str = ""
+    group: int = attrs.field(default=1, validator=at_least(1))
+
+
+Verdict: TypeAlias = Accept | Discard | Repair
+
+
+class StalenessPolicy(Protocol):
+    def judge(self, facts: Staleness) -> Verdict: ...
+
+
+@attrs.frozen
+class StageLoad:
+    """A stage's load: the items `finished` since the last review, and those now `waiting`."""
+
+    name: str
+    workers: int
+    max_workers: int
+    waiting: int
+    finished: int
+
+
+class ControlPolicy(Protocol):
+    @property
+    def interval(self) -> float:
+        """Seconds between reviews."""
+
+    def resize(self, stages: Sequence[StageLoad]) -> Mapping[str, int]:
+        """Return the new worker counts, by stage."""
+
+
+# Workflows
 
 
 @attrs.frozen

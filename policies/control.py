@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from flashevolve.policy import StageLoad
+from flashevolve.workflow import StageLoad
 
 
 @attrs.frozen

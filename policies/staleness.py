@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import attrs
 
-from flashevolve.policy import Accept, Discard, Repair, Staleness
+from flashevolve.workflow import Accept, Discard, Repair, Staleness
 
 
 @attrs.frozen

@@ -22,7 +22,6 @@ from flashevolve.metrics.scoring import judge_models
 from flashevolve.metrics.selection import score_range
 from flashevolve.models.model import ModelLike, as_model, is_small
 from flashevolve.policies import Full, Reflective
-from flashevolve.policy import StalenessPolicy
 from flashevolve.result import Result
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
@@ -35,6 +34,7 @@ from flashevolve.tasks.preparing import (
     with_run_options,
 )
 from flashevolve.tasks.task import prompt_task
+from flashevolve.workflow import StalenessPolicy
 
 _WINDOW = 15
 _CHECKPOINTS, _MOST_UNCHECKED = 4, 100  # in an epoch; examples

@@ -41,7 +41,6 @@ from flashevolve.items import Amend, Commit, Drop, Item, Outcome, Work
 from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.metrics.goal import Goal
 from flashevolve.metrics.scoring import detail_of, warn_of_range
-from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
 from flashevolve.rows.row import images_of
 from flashevolve.scoring.scorecard import member_data
@@ -54,9 +53,9 @@ from flashevolve.tasks.task import (
     Unscored,
     require_verdicts,
 )
-from flashevolve.usercode.executor import in_process
+from flashevolve.usercode import in_process
 from flashevolve.values import Json
-from flashevolve.workflow import AdmissionContext, Stage
+from flashevolve.workflow import AdmissionContext, Stage, StalenessPolicy
 
 # What starts next: a step of learning, a checkpoint, or the scoring of a window
 

@@ -39,7 +39,7 @@ from flashevolve.backend import Message, Reply, Request
 from flashevolve.errors import ModelError, ModelUnavailable, RequestRefused, TransientError
 from flashevolve.models.failures import Failure, http_status
 from flashevolve.models.model import function_backend
-from flashevolve.usercode.executor import in_threads
+from flashevolve.usercode import in_threads
 
 # Whose fault an error is: the request's, the program's or a provider's
 

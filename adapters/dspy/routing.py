@@ -32,7 +32,7 @@ from flashevolve.adapters.dspy.backend import (
 from flashevolve.adapters.models.http.access import Redactor
 from flashevolve.errors import RequestRefused, StageFailed
 from flashevolve.models.model import Model
-from flashevolve.usercode.handle import ModelHandle
+from flashevolve.usercode import ModelHandle
 
 REFLECTION, OTHER = "reflection", "other"
 

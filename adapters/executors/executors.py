@@ -35,8 +35,7 @@ from flashevolve.errors import (
     RequestRefused,
     StageFailed,
 )
-from flashevolve.usercode.executor import Reserve, RunCode
-from flashevolve.usercode.handle import LocalChannel, current_channel
+from flashevolve.usercode import LocalChannel, Reserve, RunCode, current_channel
 from flashevolve.values import FrozenMap, Json
 
 _DRIVER = "flashevolve.adapters.executors.ray_driver"

@@ -19,8 +19,7 @@ from flashevolve.adapters.executors import wire
 from flashevolve.adapters.executors.payloads import PayloadCache
 from flashevolve.backend import Reply
 from flashevolve.errors import RequestRefused, StageFailed
-from flashevolve.usercode.executor import awaited, tamed
-from flashevolve.usercode.handle import CallCancelled, current_channel
+from flashevolve.usercode import CallCancelled, awaited, current_channel, tamed
 from flashevolve.values import Json, plain
 
 _numbers = itertools.count()  # across calls, so that a late reply finds no taker

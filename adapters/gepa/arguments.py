@@ -18,9 +18,9 @@ from flashevolve.metrics.judge import Judge
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.models.model import Model, ModelLike, as_model
 from flashevolve.policies import EarlyStop, Reordering, Speculation
-from flashevolve.policy import ControlPolicy, StalenessPolicy
 from flashevolve.pool import Artifact
-from flashevolve.usercode.executor import Executor
+from flashevolve.usercode import Executor
+from flashevolve.workflow import ControlPolicy, StalenessPolicy
 
 
 @attrs.frozen(repr=False)

@@ -39,7 +39,7 @@ from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.pool import Pool
 from flashevolve.tasks.task import Trace, all_runs
-from flashevolve.usercode.executor import in_process
+from flashevolve.usercode import in_process
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, Stage
 

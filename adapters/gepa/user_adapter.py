@@ -46,7 +46,7 @@ from flashevolve.tasks.task import (
     checked_score,
     prompt_task,
 )
-from flashevolve.usercode.handle import CallCancelled, current_channel
+from flashevolve.usercode import CallCancelled, current_channel
 from flashevolve.values import FrozenMap, Json, plain
 
 T = TypeVar("T")

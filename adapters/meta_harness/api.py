@@ -39,7 +39,6 @@ from flashevolve.metrics.selection import score_range
 from flashevolve.metrics.text import Label
 from flashevolve.models.model import ModelLike, as_model, describe_model, is_small
 from flashevolve.policies import Full
-from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Member
 from flashevolve.result import Result
 from flashevolve.rows.answers import distinct_labels
@@ -60,6 +59,7 @@ from flashevolve.tasks.preparing import (
 )
 from flashevolve.tasks.task import prompt_task
 from flashevolve.values import Json
+from flashevolve.workflow import StalenessPolicy
 
 # Checking the arguments
 

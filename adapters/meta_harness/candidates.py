@@ -29,7 +29,7 @@ from flashevolve.metrics.json_replies import objects_in
 from flashevolve.pool import Member
 from flashevolve.tasks.guards import CopyCheck, count_tokens
 from flashevolve.tasks.preparing import read_text
-from flashevolve.usercode.handle import CallCancelled
+from flashevolve.usercode import CallCancelled
 from flashevolve.values import Json
 
 SOURCE = "harness"

@@ -29,7 +29,7 @@ from flashevolve.items import Drop, Item, Outcome, Work
 from flashevolve.pool import Member
 from flashevolve.rows.answers import look_like_labels
 from flashevolve.tasks.reflection import FIRST_LIMIT, ask_within, size_of
-from flashevolve.usercode.executor import in_process
+from flashevolve.usercode import in_process
 from flashevolve.values import Json
 
 _LEAST_SHARE = 600

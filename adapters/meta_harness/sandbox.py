@@ -17,7 +17,7 @@ from flashevolve.context import model_request
 from flashevolve.errors import RequestRefused
 from flashevolve.rows.variables import fill
 from flashevolve.tasks.guards import too_long
-from flashevolve.usercode.handle import current_channel
+from flashevolve.usercode import current_channel
 from flashevolve.values import Json
 
 GUEST = Path(__file__).with_name("guest") / "child.py"

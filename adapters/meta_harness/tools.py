@@ -21,7 +21,7 @@ from flashevolve.context import Context
 from flashevolve.items import Work
 from flashevolve.metrics.json_replies import objects_in
 from flashevolve.pool import Member
-from flashevolve.usercode.executor import in_process
+from flashevolve.usercode import in_process
 from flashevolve.values import Json
 
 # Calls: JSON objects, each perhaps followed by a fence of Python

@@ -36,11 +36,10 @@ from flashevolve.events import Event
 from flashevolve.items import Drop, Item, Outcome, Work
 from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.metrics.scoring import warn_of_range
-from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
 from flashevolve.scoring import evaluation
 from flashevolve.values import Json
-from flashevolve.workflow import AdmissionContext, Stage, Workflow
+from flashevolve.workflow import AdmissionContext, Stage, StalenessPolicy, Workflow
 
 
 @attrs.frozen

@@ -41,7 +41,7 @@ from flashevolve.errors import (
 from flashevolve.models.failures import Failure, classify
 from flashevolve.models.model import Model, body_fields, merged, secrets_in
 from flashevolve.models.usage import field
-from flashevolve.usercode.executor import from_future, on_loop
+from flashevolve.usercode import from_future, on_loop
 
 # LiteLLM would otherwise download these tables from GitHub.
 _USE_BUNDLED = ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS")

@@ -30,7 +30,7 @@ from flashevolve._util.diagnostics import announce_unused
 from flashevolve._util.processes import Child, describe_exit
 from flashevolve.backend import Message, Reply, Request
 from flashevolve.errors import ConfigError, ModelError, ModelUnavailable, RequestRefused
-from flashevolve.usercode.executor import from_future
+from flashevolve.usercode import from_future
 
 LOADING = 0
 DEFAULT_MAX_TOKENS = 256

@@ -25,7 +25,7 @@ from flashevolve.adapters.sandbox.bubblewrap import (
     standard_library,
 )
 from flashevolve.budget import given, positive, whole
-from flashevolve.usercode.handle import CallCancelled, current_channel
+from flashevolve.usercode import CallCancelled, current_channel
 from flashevolve.values import Json
 
 MAX_MESSAGE = 8 << 20

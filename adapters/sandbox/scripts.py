@@ -30,7 +30,7 @@ from flashevolve.adapters.sandbox.private import is_secret, private_within
 from flashevolve.adapters.sandbox.process import call_closed
 from flashevolve.errors import ConfigError
 from flashevolve.tasks.preparing import one_or_more
-from flashevolve.usercode.handle import CallCancelled
+from flashevolve.usercode import CallCancelled
 
 _SCRATCH = "/sandbox"
 _SYSTEM = (

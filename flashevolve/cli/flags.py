@@ -16,7 +16,7 @@ from flashevolve.errors import ConfigError
 if TYPE_CHECKING:
     from flashevolve.models.model import Model
     from flashevolve.runtime.job import Job
-    from flashevolve.usercode.executor import Executor
+    from flashevolve.usercode import Executor
 
 # Checks on the values of flags, whether typed or read from a settings file.
 
@@ -168,7 +168,7 @@ def with_executor(job: Job, options: argparse.Namespace) -> Job:
 def _executor(options: argparse.Namespace) -> Executor | None:
     import inspect
 
-    from flashevolve.usercode.executor import executor_named
+    from flashevolve.usercode import executor_named
 
     name = options.executor or "threads"
     settings = given(

@@ -23,7 +23,6 @@ from flashevolve.log.loading import import_code
 from flashevolve.metrics.base import PureMetric
 from flashevolve.metrics.judge import rubric_text
 from flashevolve.models.model import Model, is_small
-from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact
 from flashevolve.rows import readers
 from flashevolve.rows.prompt_files import PromptFile, contents_of
@@ -31,6 +30,7 @@ from flashevolve.rows.row import turns_in
 from flashevolve.rows.templates import is_jinja
 from flashevolve.rows.tools import read_tools
 from flashevolve.values import Json
+from flashevolve.workflow import StalenessPolicy
 
 _TOKENS_AROUND_A_LABEL = 8
 _FILE_NAME = re.compile(r"\S+\.(md|txt|prompty?|j2|jinja2?|json|ya?ml)", re.IGNORECASE)

@@ -41,15 +41,20 @@ from flashevolve.budget import BORROWED, PRICE_MARGIN, exhausted
 from flashevolve.errors import ConfigError
 from flashevolve.items import Amend, Commit, Item, Work
 from flashevolve.ledger.state import SEED_ITEM, Live, State, begun, fold
-from flashevolve.policy import Accept, Discard, Repair, StageLoad, Staleness, Verdict
 from flashevolve.pool import Member
 from flashevolve.values import FrozenMap
 from flashevolve.workflow import (
+    Accept,
     AdmissionContext,
     BudgetSpent,
+    Discard,
     Plan,
+    Repair,
     Stage,
+    StageLoad,
+    Staleness,
     Stalled,
+    Verdict,
     Workflow,
     is_built_in,
 )

@@ -35,7 +35,7 @@ from flashevolve.rows.row import (
 )
 from flashevolve.rows.table import name_key
 from flashevolve.rows.variables import fill, variables_in
-from flashevolve.usercode.handle import ModelHandle
+from flashevolve.usercode import ModelHandle
 from flashevolve.values import Json
 
 Grade = tuple[float | None, str]

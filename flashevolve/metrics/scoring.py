@@ -22,7 +22,7 @@ from flashevolve.models.model import Model
 from flashevolve.rows.dataset import as_given
 from flashevolve.rows.table import listing
 from flashevolve.rows.tools import written
-from flashevolve.usercode.executor import awaited
+from flashevolve.usercode import awaited
 from flashevolve.values import Json
 
 

@@ -19,7 +19,7 @@ from flashevolve.backend import Backend, HttpRequest, Reply, Request, is_backend
 from flashevolve.budget import given, positive, whole
 from flashevolve.errors import ConfigError, ModelError, ModelUnavailable
 from flashevolve.models.failures import Failure, classify
-from flashevolve.usercode.executor import RunCode, in_threads
+from flashevolve.usercode import RunCode, in_threads
 from flashevolve.values import Json, must_be
 
 _NOT_EXTRA = ("model", "messages", "stream")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import heapq
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -23,7 +22,7 @@ from flashevolve.pool import Member
 from flashevolve.report.summary import RunSummary
 from flashevolve.result import Result
 from flashevolve.scoring import held_out
-from flashevolve.values import Json
+from flashevolve.values import Json, text_or_json
 
 Interval = tuple[float, float]
 
@@ -274,7 +273,7 @@ class RunRecord:
     def cell(self, number: int, column: str) -> str | None:
         """Return the text in one column of a validation row, if the log has it."""
         row = self.rows[number] if 0 <= number < len(self.rows) else None
-        return _as_text(row[column]) if isinstance(row, dict) and column in row else None
+        return text_or_json(row[column]) if isinstance(row, dict) and column in row else None
 
     @functools.cached_property
     def _replies(self) -> dict[tuple[int, str | None], set[str]]:
@@ -283,13 +282,9 @@ class RunRecord:
         for serial, calls in self.validations.items():
             for call in calls:
                 if isinstance(call, ev.ModelCalled) and call.reply and call.request["messages"]:
-                    asked = _as_text(call.request["messages"][-1].get("content"))
+                    asked = text_or_json(call.request["messages"][-1].get("content"))
                     replies[serial, asked].add(str(text_of(call.reply)))
         return replies
-
-
-def _as_text(value: Json) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def read(folder: Folder) -> RunRecord:

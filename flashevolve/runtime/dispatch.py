@@ -36,8 +36,7 @@ from flashevolve.models.prices import Forwarder, cost_of, price_for
 from flashevolve.runtime.attempt import Attempt
 from flashevolve.runtime.caps import Asked, Caps, Forecast, OverCap, Reservation
 from flashevolve.runtime.job import Job
-from flashevolve.usercode.executor import RunCode
-from flashevolve.usercode.handle import open_channel
+from flashevolve.usercode import RunCode, open_channel
 from flashevolve.values import Json, plain
 
 _users = trio.lowlevel.RunVar[collections.Counter[int] | None]("flashevolve backend users")

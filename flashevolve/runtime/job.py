@@ -18,7 +18,7 @@ from flashevolve.log import serialization
 from flashevolve.log.files import Folder
 from flashevolve.models.model import Model, ModelLike, as_model, rebuild_model
 from flashevolve.pool import Member
-from flashevolve.usercode.executor import Executor, as_executor
+from flashevolve.usercode import Executor, as_executor
 from flashevolve.values import Json, must_be, plain
 from flashevolve.workflow import Workflow
 

@@ -31,12 +31,19 @@ from flashevolve.log import serialization, upgrade
 from flashevolve.log.codec import as_json
 from flashevolve.log.files import Cursor, File, Folder
 from flashevolve.log.serialization import relocated
-from flashevolve.policy import Accept, Discard, Repair, StalenessPolicy, Verdict
 from flashevolve.runtime.attempt import Attempt
 from flashevolve.runtime.host import run_trio
-from flashevolve.usercode.handle import NESTED
+from flashevolve.usercode import NESTED
 from flashevolve.values import Json, first_difference, plain
-from flashevolve.workflow import Workflow, is_built_in
+from flashevolve.workflow import (
+    Accept,
+    Discard,
+    Repair,
+    StalenessPolicy,
+    Verdict,
+    Workflow,
+    is_built_in,
+)
 
 
 def recorded_workflow(described: Json, staleness: StalenessPolicy | None) -> Workflow:

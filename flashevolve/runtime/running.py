@@ -27,7 +27,7 @@ from flashevolve.runtime.dispatch import connections_for
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.session import Session
 from flashevolve.runtime.versions import version_of
-from flashevolve.usercode.executor import RunCode, off_the_loop
+from flashevolve.usercode import RunCode, off_the_loop
 from flashevolve.workflow import is_built_in
 
 

@@ -37,7 +37,7 @@ from flashevolve.runtime.dispatch import (
     unanswered_seed,
 )
 from flashevolve.runtime.job import Job
-from flashevolve.usercode.executor import Reserve, RunCode, Threads, in_process, off_the_loop
+from flashevolve.usercode import Reserve, RunCode, Threads, in_process, off_the_loop
 
 _SYNC_SECONDS = 1.0
 

@@ -22,7 +22,6 @@ from flashevolve.items import Item
 from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.metrics.goal import Details, Goal
 from flashevolve.policies import Reflective
-from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Member, Pool, Scores
 from flashevolve.scoring.scorecard import Scorecard, goal_of
 from flashevolve.search.constants import CLEAR, MOST_FAILURES, NOISE
@@ -31,7 +30,7 @@ from flashevolve.search.evidence import Comparison, changes, choose_winner, is_b
 from flashevolve.tasks.guards import broken_template, too_long
 from flashevolve.tasks.task import Split, Task, Trace
 from flashevolve.values import Json
-from flashevolve.workflow import Workflow
+from flashevolve.workflow import StalenessPolicy, Workflow
 
 _REFLECTIVE: StalenessPolicy | None = Reflective()
 _REMEMBERED = 12  # notes on failed edits, which each reflection is shown

@@ -22,7 +22,6 @@ from flashevolve.events import Event
 from flashevolve.history.edits import TrialRecord, edits_of
 from flashevolve.items import Amend, Commit, Drop, Item, Work
 from flashevolve.metrics.scoring import warn_of_range
-from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact, Pool
 from flashevolve.scoring.scorecard import details_in, member_data
 from flashevolve.search import state
@@ -41,7 +40,7 @@ from flashevolve.search.schedule import Schedule
 from flashevolve.search.state import Attempt, Candidate, Search, SearchConfig, Trial
 from flashevolve.tasks.task import Trace, all_runs, runs
 from flashevolve.values import Json
-from flashevolve.workflow import AdmissionContext, Stage
+from flashevolve.workflow import AdmissionContext, Stage, StalenessPolicy
 
 
 @attrs.frozen(kw_only=True)

@@ -19,13 +19,12 @@ from flashevolve.errors import ConfigError, FlashEvolveError, StageFailed
 from flashevolve.log.files import Folder
 from flashevolve.metrics.base import Scaled
 from flashevolve.models.model import ModelLike
-from flashevolve.policy import StalenessPolicy
 from flashevolve.rows import readers
 from flashevolve.runtime.job import Job
 from flashevolve.tasks.task import PromptTask
-from flashevolve.usercode.executor import Executor
+from flashevolve.usercode import Executor
 from flashevolve.values import Json
-from flashevolve.workflow import Workflow
+from flashevolve.workflow import StalenessPolicy, Workflow
 
 P = ParamSpec("P")
 Made = TypeVar("Made")

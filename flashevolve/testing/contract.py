@@ -25,10 +25,10 @@ from flashevolve.errors import ConfigError, ReplayDiverged
 from flashevolve.items import Item
 from flashevolve.log import serialization
 from flashevolve.log.loading import stop_if_loading
-from flashevolve.policy import Accept, Discard, Repair, Staleness, StalenessPolicy, Verdict
 from flashevolve.pool import Change, Member, Pool, Scores
 from flashevolve.runtime.job import Job
 from flashevolve.testing.simulation import simulate, toy_job
+from flashevolve.workflow import Accept, Discard, Repair, Staleness, StalenessPolicy, Verdict
 
 # Generated cases, which hold only what a run could
 

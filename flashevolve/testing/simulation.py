@@ -28,15 +28,13 @@ from flashevolve.log.codec import HEADER
 from flashevolve.log.files import LOG_NAME, Cursor, Folder, Memory, make_private, open_privately
 from flashevolve.log.loading import stop_if_loading
 from flashevolve.models.model import Model, function_backend
-from flashevolve.policy import StalenessPolicy
 from flashevolve.result import Result
 from flashevolve.runtime import replaying
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.running import start_on
-from flashevolve.usercode.executor import without_exit
-from flashevolve.usercode.handle import CallCancelled, LocalChannel, current_channel, settle
+from flashevolve.usercode import CallCancelled, LocalChannel, current_channel, settle, without_exit
 from flashevolve.values import Json
-from flashevolve.workflow import AdmissionContext, Stage, Workflow
+from flashevolve.workflow import AdmissionContext, Stage, StalenessPolicy, Workflow
 
 # Blocking user code, for which the virtual clock stands still
 

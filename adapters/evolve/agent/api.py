@@ -35,7 +35,6 @@ from flashevolve.metrics.goal import require_plain_mean
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.models.model import Model, ModelLike, as_model, is_small
 from flashevolve.policies import Reflective
-from flashevolve.policy import StalenessPolicy
 from flashevolve.result import Result
 from flashevolve.rows import dataset as splits
 from flashevolve.rows.cells import as_plain, as_structure, as_text, steps_of, value_at
@@ -59,6 +58,7 @@ from flashevolve.tasks.preparing import (
 )
 from flashevolve.tasks.task import PromptTask, prompt_task
 from flashevolve.values import Json, plain
+from flashevolve.workflow import StalenessPolicy
 
 NAME = "evolve-agent"
 FORMAT = ResultFormat(noun="version")

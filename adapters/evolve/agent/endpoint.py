@@ -39,7 +39,7 @@ from flashevolve.adapters.evolve.agent.forwarding import (
 )
 from flashevolve.backend import Reply
 from flashevolve.errors import RequestRefused
-from flashevolve.usercode.handle import ModelChannel
+from flashevolve.usercode import ModelChannel
 from flashevolve.values import Json, text_or_json
 
 MAX_BODY = 64 << 20

@@ -31,8 +31,7 @@ from flashevolve.errors import CallFailed, ConfigError, StageFailed
 from flashevolve.metrics.base import to_unit
 from flashevolve.pool import Artifact
 from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, Split, Trace, Unscored
-from flashevolve.usercode.executor import in_process
-from flashevolve.usercode.handle import current_channel
+from flashevolve.usercode import current_channel, in_process
 from flashevolve.values import Json, text_or_json
 
 MAX_OUTPUT = 1 << 18

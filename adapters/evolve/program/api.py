@@ -30,7 +30,6 @@ from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.models.model import ModelLike, as_model, is_small, secrets_in
-from flashevolve.policy import StalenessPolicy
 from flashevolve.result import Result
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
@@ -44,6 +43,7 @@ from flashevolve.tasks.preparing import (
     with_run_options,
 )
 from flashevolve.values import Json
+from flashevolve.workflow import StalenessPolicy
 
 File = str | os.PathLike[str]
 

@@ -47,12 +47,19 @@ from flashevolve.context import Context
 from flashevolve.errors import RequestRefused
 from flashevolve.events import Event
 from flashevolve.items import Commit, Drop, Item, Work
-from flashevolve.policy import Accept, Repair, Staleness, StalenessPolicy
 from flashevolve.pool import Member, Pool
 from flashevolve.rows.row import fenced
 from flashevolve.tasks.reflection import ask_within, size_of
-from flashevolve.usercode.executor import in_process
-from flashevolve.workflow import AdmissionContext, Stage, Stalled
+from flashevolve.usercode import in_process
+from flashevolve.workflow import (
+    Accept,
+    AdmissionContext,
+    Repair,
+    Stage,
+    Staleness,
+    StalenessPolicy,
+    Stalled,
+)
 
 
 async def fingerprint_of_new(config: ProgramConfig, ctx: Context, program: str) -> str:

@@ -10,13 +10,12 @@ import attrs
 from flashevolve.budget import whole
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.policies import EarlyStop, Full, Reflective, Reordering, Speculation
-from flashevolve.policy import StalenessPolicy
 from flashevolve.pool import Artifact
 from flashevolve.rows.row import turns_in
 from flashevolve.rows.templates import is_jinja
 from flashevolve.tasks.guards import KEPT_PASSAGE, broken_template, too_long
 from flashevolve.tasks.task import AdapterTask, Task
-from flashevolve.workflow import Workflow
+from flashevolve.workflow import StalenessPolicy, Workflow
 
 TRIM_PARTS, TRIM_ROWS = 4, 4  # the most that trimming tries
 _LEAST_PROPOSERS, _MAX_PROPOSERS = 4, 20

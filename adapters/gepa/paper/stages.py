@@ -32,7 +32,7 @@ from flashevolve.search.prompts import examples
 from flashevolve.tasks.reflection import ask, images_in
 from flashevolve.tasks.replies import read_instruction
 from flashevolve.tasks.task import AdapterTask, Trace, all_runs, records_of, runs
-from flashevolve.usercode.executor import in_process
+from flashevolve.usercode import in_process
 from flashevolve.values import Json
 
 _REFLECT = """\

@@ -16,8 +16,7 @@ from sandboxing import why_no_sandbox
 import flashevolve
 from flashevolve import Commit, ModelHandle
 from flashevolve.errors import RequestRefused, RunFailed, StageFailed
-from flashevolve.usercode.executor import in_process
-from flashevolve.usercode.handle import current_channel
+from flashevolve.usercode import current_channel, in_process
 
 TASK = ModelHandle("task")
 

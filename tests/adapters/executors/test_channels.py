@@ -15,8 +15,7 @@ from flashevolve.log.files import Memory
 from flashevolve.runtime.running import start_on
 from flashevolve.testing import simulate
 from flashevolve.testing.simulation import run_seeded
-from flashevolve.usercode.executor import awaited
-from flashevolve.usercode.handle import current_channel
+from flashevolve.usercode import awaited, current_channel
 
 TASK = ModelHandle("task")
 

@@ -25,7 +25,7 @@ from flashevolve.adapters.executors import Processes, payloads
 from flashevolve.cli import main
 from flashevolve.errors import ConfigError, RunFailed
 from flashevolve.testing import simulate
-from flashevolve.usercode.executor import in_process
+from flashevolve.usercode import in_process
 
 ONE = Processes(workers=1)
 

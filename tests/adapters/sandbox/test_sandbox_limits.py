@@ -20,7 +20,7 @@ from flashevolve.adapters.meta_harness import Limits
 from flashevolve.adapters.meta_harness.sandbox import GUEST, Sandbox, open_harness
 from flashevolve.adapters.sandbox import GuestFailed, NoSandbox, bubblewrap
 from flashevolve.adapters.sandbox.process import ENVIRONMENT, Guest
-from flashevolve.usercode.handle import CallCancelled, current_channel
+from flashevolve.usercode import CallCancelled, current_channel
 
 pytestmark = needs_sandbox
 

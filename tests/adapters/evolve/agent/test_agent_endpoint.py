@@ -16,7 +16,7 @@ from flashevolve.adapters.evolve.agent.forwarding import SERVICES
 from flashevolve.adapters.evolve.agent.project import Project
 from flashevolve.adapters.evolve.agent.runner import Runner
 from flashevolve.errors import RunFailed
-from flashevolve.usercode.handle import current_channel
+from flashevolve.usercode import current_channel
 
 CHAT, MESSAGES = "/openai/v1/chat/completions", "/anthropic/v1/messages"
 RESPONSES = "/openai/v1/responses"

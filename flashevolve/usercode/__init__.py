@@ -1,1 +1,0 @@
-"""Calls users' code, in threads or elsewhere, and carries its model requests back."""
