@@ -1,7 +1,5 @@
 """Describes the built-in commands and parses the command line, with no heavy import."""
 
-from __future__ import annotations
-
 import argparse
 import pkgutil
 from argparse import ArgumentParser

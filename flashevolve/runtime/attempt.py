@@ -1,7 +1,5 @@
 """Runs one stage on one item. A live run and a replay differ only in their kind of attempt."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

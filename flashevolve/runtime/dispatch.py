@@ -1,7 +1,5 @@
 """Makes the calls of a live run that are not on the tape, and records their outcomes."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools

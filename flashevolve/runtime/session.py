@@ -9,8 +9,6 @@ The ledger is no task. A worker calls `submit`, which decides, appends and sends
 down their channels with no checkpoint in between, so nothing can interleave with it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable

@@ -7,8 +7,6 @@ but a request that an earlier one has already put to the same model gets the rec
 mended metric needs no task model, and a mended agent pays only for the requests that now differ.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import dis

@@ -1,7 +1,5 @@
 """Decides between a run's winner and its seed, and gathers the evidence that is shown beside it."""
 
-from __future__ import annotations
-
 import math
 from typing import Literal
 

@@ -3,8 +3,6 @@
 Servers seldom say how much they would take, so the limit is halved until a request is served.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
