@@ -6,6 +6,8 @@ import genai_prices as library
 import pytest
 
 from flashevolve import Model, Reply
+from flashevolve.adapters.models.http.openai import read_completion
+from flashevolve.backend import Extras
 from flashevolve.models import prices
 from flashevolve.models.model import describe_model
 from flashevolve.models.usage import usage_in
@@ -108,3 +110,9 @@ def test_a_response_is_priced_in_full_or_not_at_all(name, body, cost):
 
 def test_the_list_is_as_new_as_the_library():
     assert prices.price_of(Model("deepseek/deepseek-chat")).input == pytest.approx(0.14)
+
+
+def test_a_providers_reply_counts_searches_and_ignores_a_servers_own_name_for_its_tier():
+    usage = {"prompt_tokens": 9, "server_tool_use": {"web_search_requests": 2}}
+    body = {"choices": [{"message": {"content": "Hi"}}], "service_tier": "on_demand"}
+    assert read_completion({**body, "usage": usage}).extras == Extras(web_searches=2)
