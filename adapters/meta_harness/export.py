@@ -90,8 +90,8 @@ def _compatible(model: Json, served: Json) -> Json:
 
 
 def _code_of(module: ModuleType) -> str:
-    """Return a module's code, less its imports of the others that the export holds."""
-    code = inspect.getsource(module).partition(_FUTURE)[2]
+    """Return a module's code, less its docstring and imports of others that the export holds."""
+    code = inspect.getsource(module).split('"""', 2)[2].replace(_FUTURE, "")
     return re.sub(r"(?m)^from flashevolve.*\n", "", code)
 
 
