@@ -37,11 +37,11 @@ import attrs
 
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import describe_error
-from flashevolve.budget import BORROWED, PRICE_MARGIN, exhausted
+from flashevolve.budget import BORROWED, PRICE_MARGIN, exhausted, held_out_reserve
 from flashevolve.errors import ConfigError
 from flashevolve.items import Amend, Commit, Item, Work
 from flashevolve.ledger.state import SEED_ITEM, Live, State, begun, fold
-from flashevolve.pool import Member
+from flashevolve.pool import Artifact, Member
 from flashevolve.values import FrozenMap
 from flashevolve.workflow import (
     Accept,
@@ -226,7 +226,7 @@ class Ledger:
         is_new = work.artifact is not None and work.artifact != item.artifact
         is_new = is_new and all(work.artifact != source.artifact for source in item.sources)
         proposal = is_new and not item.sources and not self._has_candidate(item)
-        if is_new and not self.state.is_novel(work.artifact):
+        if is_new and self._repeats(item, work.artifact):
             yield ev.Repeated(item.id, proposal)
             return
         rebased = work.parents is not None and live.read_version is not None
@@ -241,6 +241,13 @@ class Ledger:
             repaired=item.repaired,
         )
         yield ev.Queued(following, item.id if split else None, proposal)
+
+    def _repeats(self, item: Item, artifact: Artifact | None) -> bool:
+        # Candidates that await validation are lost with their repair, so it may revive an artifact.
+        if not item.sources or self.plan.judged is not self.plan.validation:
+            return not self.state.is_novel(artifact)
+        held = (live.item.artifact for live in self.state.live.values())
+        return bool(self.state.members_with(artifact)) or artifact in held
 
     def _has_candidate(self, item: Item) -> bool:
         """Say whether another artifact would revise the item's own, and so be no new proposal."""
@@ -548,7 +555,12 @@ class Ledger:
         needed = calls + (state.reserved if ahead is None else ahead)
         if item.stage != validation.name:
             needed += math.ceil(PRICE_MARGIN * validation.cost)
-        left = state.usage_left - state.kept_for_held_out * (1 if state.closing else 1 - BORROWED)
+        kept = held_out_reserve(state.budget.usage, state.outside, state.call_price)
+        lent = kept * BORROWED
+        if state.closing and (state.reserved or len(state.pool.confirmed) > 1):
+            # There is a candidate to test already, so the reserve lends one validation at most.
+            lent *= min(1, validation.cost / max(1, lent.times(state.call_price.recent)))
+        left = state.usage_left - kept + lent
         return calls <= 0 or needed <= left.times(state.call_price.recent)
 
     def _owed(self) -> int:

@@ -316,3 +316,18 @@ def test_a_budget_written_as_a_float_replays():
 def test_a_stage_takes_only_whole_numbers(wrong):
     with pytest.raises(ConfigError, match=next(iter(wrong))):
         Stage(child, **wrong)
+
+
+def test_a_repair_may_arrive_at_an_artifact_that_was_never_validated():
+    async def revise(ctx, item):
+        return Work(artifact={"prompt": "revised"})
+
+    async def restore(ctx, item):
+        return Work(artifact={"prompt": "child 1"}, parents=[0])
+
+    class Always:
+        def judge(self, facts):
+            return Repair("it is stale")
+
+    run = simulate(job_of(child, revise, repair=Stage(restore), staleness=Always()))
+    assert run.result.pool.newest.artifact == {"prompt": "child 1"}

@@ -33,6 +33,7 @@ from flashevolve.pool import Pool
 from flashevolve.workflow import AdmissionContext, Stage
 
 _GENERATIONS = 4  # that the remaining budget should be spread over
+_LEAST_REFLECTION = 500  # tokens
 
 
 def next_work(
@@ -89,8 +90,12 @@ def _width(config: PaperConfig, state: PaperState, context: AdmissionContext) ->
     width = config.max_live if state.admitted < config.max_live - 1 else config.proposers + 1
     if (calls := _calls_left(config, context)) is None:
         return width
+    each, tokens = 2.0 * config.minibatch, context.tokens_by_role
+    if calls != context.calls_left and "reflection" not in tokens and "task" in tokens:
+        # The likely calls allow for no reflection until one has been paid for.
+        each += _LEAST_REFLECTION * context.calls_spent / max(1, sum(tokens["task"]))
     # A small budget must not all go to children of one parent.
-    return min(width, max(2, calls // (_GENERATIONS * 2 * config.minibatch)))
+    return min(width, max(2, int(calls / (_GENERATIONS * each))))
 
 
 def _affords_trimming(config: PaperConfig, context: AdmissionContext, besides: int = 0) -> bool:
