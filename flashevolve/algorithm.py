@@ -137,6 +137,10 @@ class Algorithm:
         """Return the search that `optimize` runs."""
         raise ConfigError("this algorithm has a command of its own. See: flashevolve --help")
 
+    def loaded(self, workflow: Workflow) -> Workflow:
+        """Give a search that was read from its log whatever `workflow` adds that no log keeps."""
+        return workflow
+
     def scoring(self, workflow: Workflow, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
         """Return a workflow that scores this artifact, as its seed, on these rows, and ends."""
         raise ConfigError("this algorithm cannot score held-out rows")

@@ -259,7 +259,10 @@ def _recorded(options: argparse.Namespace) -> Job:
     replaced = _replaced_models(state_of(history).models, options)
     loaded = flags.with_executor(Job.load(history, models=replaced), options)
     _confirm_commands(loaded.workflow, options)
-    forwarded = algorithm_of(loaded.notes).forwarded_roles(loaded.models)
+    algorithm = algorithm_of(loaded.notes)
+    if RunInfo.of(loaded.notes).settings:  # a command began it
+        loaded = attrs.evolve(loaded, workflow=algorithm.loaded(loaded.workflow))
+    forwarded = algorithm.forwarded_roles(loaded.models)
     models = flags.with_settings(loaded.models, options, forwarded)
     return attrs.evolve(loaded, models=models, budget=_budget(loaded.budget, options, loaded.notes))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import attrs
 
 from flashevolve.algorithm import Algorithm, Brief, Effort
@@ -32,6 +34,10 @@ class SearchAlgorithm(Algorithm):
         return attrs.evolve(
             search, **search.settings_for(staleness_policy(brief.staleness, Reflective()))
         )
+
+    def loaded(self, workflow: Any) -> Workflow:
+        strict: Workflow = attrs.evolve(workflow, task=with_strict_metric(workflow.task))
+        return strict
 
     def effort(self, workflow: Workflow) -> Effort:
         assert isinstance(workflow, EditSearch)

@@ -17,6 +17,7 @@ from flashevolve._util.diagnostics import describe_error
 from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError, FlashEvolveError, StageFailed
 from flashevolve.log.files import Folder
+from flashevolve.log.serialization import Code
 from flashevolve.metrics.base import Scaled
 from flashevolve.models.model import ModelLike
 from flashevolve.rows import readers
@@ -139,6 +140,8 @@ def strictly(
     function: Callable[..., T], on_error: Callable[[Exception], None] | None = None
 ) -> Callable[..., T]:
     """Wrap a user's function so that its exceptions stop the run, and are never scored."""
+    if isinstance(function, Code):  # the wrapper takes the name that the log is to keep
+        function = function.load()
 
     @contextlib.contextmanager
     def stopping_the_run() -> Iterator[None]:

@@ -12,6 +12,7 @@ from flashevolve import History, Reply
 from flashevolve.adapters.evaluation import evaluate
 from flashevolve.data import Judge
 from flashevolve.errors import ConfigError
+from flashevolve.events import Failed
 
 JUDGED = "--rubric-file rubric.md --judge-model openai/judge --run-dir run"
 
@@ -105,3 +106,16 @@ def test_a_rubric_with_another_scale_must_declare_it(rubric, scale):
         return
     with pytest.raises(ConfigError, match=f"--score-range {scale},"):
         Judge(rubric)
+
+
+@pytest.mark.parametrize("search", ["default", "paper"])
+def test_a_metric_that_raises_stops_a_resumed_search_at_once(provider, capsys, search):
+    Path("metric.py").write_text("def score(row, reply):\n    return 0 / (reply == 'unsure')\n")
+    line = f"{SEARCHES[search]} --metric metric.py:score --run-dir run --max-metric-calls 8"
+    command(capsys, line)
+    _, err = command(capsys, "resume run --max-metric-calls 400", 1)
+    assert "ZeroDivisionError" in err and "item failed" not in err
+    assert not any(isinstance(each, Failed) and not each.kept for each in History("run").events())
+    Path("metric.py").write_text("def score(row, reply):\n    return reply == row['answer']\n")
+    command(capsys, "fork run --rescore --run-dir other --max-metric-calls 8")
+    command(capsys, "resume other --max-metric-calls 9")
