@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
+import random
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,16 +15,18 @@ import attrs
 
 from flashevolve import data
 from flashevolve._util import registry
-from flashevolve._util.text import count
+from flashevolve._util.text import count, money
 from flashevolve.algorithm import Algorithm, Brief, algorithm_named, default_algorithm, notes_for
+from flashevolve.budget import Usage
 from flashevolve.cli import dry_run, flags, inputs
 from flashevolve.cli.command import Answer
 from flashevolve.cli.flags import DEFAULT_MODEL
 from flashevolve.cli.inputs import Scoring
+from flashevolve.cli.progress import diagnostics_as_notes
 from flashevolve.cli.running import drive, new_job
 from flashevolve.cli.summary import require_search
 from flashevolve.cli.terminal import note
-from flashevolve.errors import ConfigError, ResumeMismatch
+from flashevolve.errors import ConfigError, ResumeMismatch, RunFailed
 from flashevolve.history.history import History, state_of
 from flashevolve.history.result_format import RunInfo
 from flashevolve.log.files import LOG_NAME
@@ -34,6 +38,7 @@ from flashevolve.rows.dataset import FEW_ROWS, groups_of, keys_of, unseen
 from flashevolve.rows.prompt_files import PromptFile
 from flashevolve.rows.row import prompt_of, turns_in
 from flashevolve.runtime.job import Job
+from flashevolve.runtime.startup import beginning
 from flashevolve.scoring import held_out
 from flashevolve.scoring.decision import decide
 from flashevolve.values import Json
@@ -134,6 +139,8 @@ _DEFAULT_PROMPT = "Answer the question."
 # The passes over its rows that each search of a cross-validation needs, and should have.
 _LEAST_PASSES, _USUAL_PASSES = 3, 4
 _LEAST_FOLDS, _MOST_FOLDS = 2, 5
+# The validations that a cap on tokens or cost needs to be worth, and should be, and their rows.
+_LEAST_VALIDATIONS, _VALIDATIONS, _LEAST_ROWS = 6, 8, 10
 
 
 def optimize(options: argparse.Namespace) -> Answer:
@@ -213,7 +220,47 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
     folds = _folds(options, asked, dataset, earlier)
     job = new_job(options, workflow, brief.models, notes, folds=folds)
     dry_run.require_tools(job, dataset.used)
+    if size := _validation_rows(job, brief, algorithm):
+        brief, notes = _validating_on(brief, size), {**notes, "validation_rows": size}
+        options.run_dir = job.run_dir
+        job = new_job(options, algorithm.workflow(brief), brief.models, notes)
     return job, brief
+
+
+def _validating_on(brief: Brief, size: int) -> Brief:
+    val = random.Random(brief.seed).sample(brief.dataset.val, min(size, len(brief.dataset.val)))
+    return attrs.evolve(brief, dataset=attrs.evolve(brief.dataset, val=val))
+
+
+def _validation_rows(job: Job, brief: Brief, algorithm: Algorithm) -> int | None:
+    """Return how many validation rows the caps on tokens and cost pay for, if that is not all."""
+    with contextlib.suppress(ConfigError):  # a run keeps the rows that it began with
+        size: int | None = state_of(History(job.run_dir or "")).began.notes.get("validation_rows")
+        return size
+    rows, is_priced = brief.dataset.val, job.budget.caps_usage and not brief.options.dry_run
+    if not is_priced or brief.dataset.is_whole or len(rows) <= 2 * _LEAST_ROWS:
+        return None
+    # What even the smallest run would refuse is refused before any call.
+    beginning(attrs.evolve(job, workflow=algorithm.workflow(_validating_on(brief, _LEAST_ROWS))))
+    try:
+        with diagnostics_as_notes():
+            price = held_out.price_of_a_row(job, rows)
+    except RunFailed:
+        return None  # the run will meet the same error, and can be resumed from it
+    calls = job.budget.usage.times(price)
+    if calls >= _VALIDATIONS * len(rows):
+        return None
+    each = f"A row takes about {_amount(price)}"
+    if calls < _LEAST_VALIDATIONS * _LEAST_ROWS:
+        least = _amount(price * (_VALIDATIONS * _LEAST_ROWS))
+        raise ConfigError(f"no useful run fits in the budget. {each}, so raise it to {least}.")
+    size = max(_LEAST_ROWS, int(calls / _VALIDATIONS))
+    note(f"{each}, so the budget pays for a random {size:,} of the {len(rows):,} validation rows.")
+    return size
+
+
+def _amount(usage: Usage) -> str:
+    return f"{usage.tokens:,.0f} tokens" + (f" and ${money(usage.cost)}" if usage.cost else "")
 
 
 def _folds_asked(options: argparse.Namespace, algorithm: Algorithm) -> int | None:

@@ -116,16 +116,24 @@ def _rows_tested(tested: HeldOut) -> str:
 
 def _why_unbeaten(result: Result, form: ResultFormat) -> str:
     seed = result.pool.members[0]
+    why = why_stopped(result.stop_reason or "", result.detail)
+    why, reason = (
+        f"{why[:1].upper()}{why[1:]}.",
+        f"After {words.count(result.proposals, 'proposal')}",
+    )
     if not result.proposals:
-        why = why_stopped(result.stop_reason or "", result.detail)
-        return f"No other {form.noun} was proposed. {why[:1].upper()}{why[1:]}."
-    reason = f"After {words.count(result.proposals, 'proposal')}, nothing has beaten it"
+        return f"No other {form.noun} was proposed. {why}"
+    # These caps can stop a candidate halfway, and its scores so far may have been the best.
+    is_cut_short = result.stop_reason in ("max_tokens", "max_cost", "minutes")
+    if is_cut_short and len(result.pool.confirmed) == 1:
+        return f"{reason}, no other {form.noun} has been scored in full. {why}"
+    reason += f", nothing{' that was scored in full' if is_cut_short else ''} has beaten it"
     if len(seed.scores) > 1:
         reason += " on the validation rows"
     if any(each.mean > seed.mean for each in result.pool.confirmed):
         has_floors = Scorecard.of(seed).goal.floors
         reason += " by more than noise, within the floors" if has_floors else " by more than noise"
-    return f"{reason}."
+    return f"{reason}. {why}" if is_cut_short else f"{reason}."
 
 
 def change(found: statistics.Comparison, form: ResultFormat) -> str:

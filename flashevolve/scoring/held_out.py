@@ -28,7 +28,7 @@ import attrs
 
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import announce_unused, logger
-from flashevolve._util.text import count
+from flashevolve._util.text import count, count_tokens
 from flashevolve.algorithm import algorithm_named, algorithm_of, name_of_algorithm
 from flashevolve.budget import Budget, Usage
 from flashevolve.errors import ConfigError, LogDamaged, LogError
@@ -36,6 +36,7 @@ from flashevolve.history.history import HELD_OUT, History, billed, scorings_in, 
 from flashevolve.history.result_format import ResultFormat, RunInfo
 from flashevolve.log.files import LOG_NAME, make_private, save
 from flashevolve.metrics import judge
+from flashevolve.models.model import describe_model
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
 from flashevolve.rows import dataset
@@ -267,13 +268,26 @@ def run_scorings(
         # The size of a lost request is only an estimate, so it counts twice here.
         lost = Usage(result.unrecorded_tokens, result.unrecorded_cost)
         left -= sum(map(billed, others), _bill(result) + lost)
-    return _run_within(left, jobs, run_jobs)
+    return _run_within(left, jobs, run_jobs, result.tokens / max(1, result.metric_calls))
+
+
+def price_of_a_row(job: Job, rows: Sequence[Json]) -> Usage:
+    """Score a job's seed on the first few rows, under its caps, and return what each took."""
+    rows = _ungrouped(rows[:_FIRST_BATCH])
+    workflow = algorithm_of(job.notes).scoring(job.workflow, job.workflow.seed, rows)
+    trial = Job(workflow, job.models, budget=_budget(job.budget.usage), executor=job.executor)
+    models = [versions.replier(describe_model(model)) for model in job.models.values()]
+    version = versions.digest([versions.version_of(trial), models])
+    with Host() as host:
+        result = host.start(_prepared(trial, job.run_dir, rows, version, False)).wait()
+    return _bill(result) * (1 / max(1, result.metric_calls))
 
 
 def _prepared(job: Job, run_dir: Path | None, rows: Json, version: str, is_capped: bool) -> Job:
     """Give a scoring its folder, the replies of its earlier versions, and any first batch."""
     first_batch = _FIRST_BATCH
     if run_dir:
+        make_private(run_dir)
         folder = _folder(run_dir, job.workflow.seed, rows, version)
         _move_aside_if_damaged(folder)
         make_private(folder.parent)
@@ -307,8 +321,8 @@ def _in_turns(jobs: list[Job]) -> list[list[Job]]:
     return [jobs] if fit else [[job] for job in jobs]
 
 
-def _run_within(left: Usage, jobs: list[Job], run_jobs: RunJobs) -> list[Result]:
-    """Run scorings in turn, so that all that they have ever spent stays within `left`."""
+def _run_within(left: Usage, jobs: list[Job], run_jobs: RunJobs, usual: float) -> list[Result]:
+    """Run scorings in turn, within `left` over all their resumes. A call takes `usual` tokens."""
     spent = [billed(job.run_dir) if job.run_dir else Usage() for job in jobs]
     results: dict[int, Result] = {}
 
@@ -317,10 +331,10 @@ def _run_within(left: Usage, jobs: list[Job], run_jobs: RunJobs) -> list[Result]
         [results[place]] = run_jobs([attrs.evolve(jobs[place], budget=_budget(rest, left * share))])
         spent[place] = _bill(results[place])
 
-    # The winner is often the longer, so it goes first, with the larger part.
+    # The winner goes first, with the larger part if its length adds a quarter to a call.
     if len(jobs) > 1:
-        lengths = [sum(map(len, job.workflow.seed.values())) for job in jobs[:2]]
-        run(1, 0.6 if lengths[1] > 1.5 * lengths[0] else 0.5)
+        lengths = [sum(map(count_tokens, job.workflow.seed.values())) for job in jobs[:2]]
+        run(1, 0.6 if lengths[1] - lengths[0] > usual / 4 else 0.5)
     run(0, 1)
     if len(jobs) > 1 and jobs[1].run_dir:
         run(1, 1)  # it goes on with what the seed has left

@@ -1,6 +1,7 @@
 """A cap on dollars or tokens bounds all that a command spends, and still buys a decision."""
 
 import random
+import re
 from pathlib import Path
 
 import billing
@@ -159,3 +160,45 @@ def test_requests_lost_in_a_kill_are_reported_without_a_cap(provider, capsys):
     replies = [place for place, line in enumerate(lines) if b'"ModelCalled"' in line]
     log.write_bytes(b"".join(lines[: replies[2]]))
     assert command(capsys, "resume run")[0]["unrecorded_tokens"] > 0
+
+
+BIG = f"optimize big.jsonl --prompt Answer. --model openai/task {PRICES} --run-dir run"
+BIG += " --reflection-model openai/lessons"
+
+
+def test_the_validation_rows_shrink_to_what_the_cap_pays_for(provider, capsys):
+    provider.hidden = 500
+    write_rows("big", 2000)
+    answer, err = command(capsys, f"{BIG} --max-cost 1")
+    assert answer["decision"] == "ship" and provider.cost <= 1
+    assert "of the 300 validation rows" in err and command(capsys, "replay run")[0]["agrees"]
+    assert command(capsys, f"{BIG} --max-cost 1.1")[0]["decision"] == "ship"
+    assert provider.cost <= 1.1
+
+
+def test_a_few_replies_show_that_no_useful_run_fits_and_which_cap_would_do(provider, capsys):
+    provider.hidden = 500
+    write_rows("big", 2000)
+    _, err = command(capsys, f"{BIG} --max-cost 0.2", 2)
+    assert provider.cost < 0.05
+    cap = float(re.search(r"raise it to .*\$([\d.]+\d)", err)[1])
+    answer, _ = command(capsys, f"{BIG} --max-cost {cap}")
+    assert answer["best_score"] > answer["seed_score"] and answer["held_out"]
+    assert provider.cost <= cap
+
+
+@pytest.mark.parametrize("cap", [3_000, 20_000])
+@pytest.mark.parametrize("search", ["default", "paper"])
+def test_a_candidate_too_dear_to_score_is_not_said_to_have_lost(
+    provider, capsys, monkeypatch, search, cap
+):
+    said = type(provider)._said
+
+    def rambling(self, name, asked):
+        is_dear = name == "task" and "say w" in asked
+        self.hidden = 4000 if is_dear else 0
+        return said(self, name, asked)
+
+    monkeypatch.setattr(type(provider), "_said", rambling)
+    answer, _ = command(capsys, f"{SEARCHES[search]} --max-tokens {cap} --run-dir run")
+    assert "no other prompt has been scored in full. The budget of tokens" in answer["reason"]
