@@ -163,6 +163,7 @@ def _planned(options: argparse.Namespace) -> tuple[Job, data.Dataset]:
     tools = inputs.offered_tools(*files, of_tools)
     scoring = inputs.Scoring.of(options)
     more = {"tools": tools, "strict": any(files), "split": False}
+    more["is_jinja"] = any(file.is_jinja for file in files if file)
     dataset = inputs.load(options, scoring, together(prompts), **more)
     if not (prompts or dataset.system_prompt or any(map(tools_of, dataset.val))):
         raise ConfigError("name the prompt to score, with --prompt-file FILE or --prompt TEXT")

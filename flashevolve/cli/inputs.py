@@ -53,7 +53,7 @@ def read_prompt(name: str) -> tuple[Artifact, PromptFile]:
         if not turns_in(components):
             raise ConfigError(f"{name} has tools, and no message. Give it as --tools {name}")
         return components, attrs.evolve(file, source=text)
-    if re.search(r"\.(j2|jinja2?)$", name) and "{%" in text and not is_jinja(text):
+    if file.is_jinja and "{%" in text and not is_jinja(text):
         raise ConfigError(
             f"{name} has Jinja's tags only inside fenced code, where they would be sent as text. "
             "To have them rendered, add a comment such as {# Jinja #} outside it."

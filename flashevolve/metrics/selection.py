@@ -187,7 +187,7 @@ def _labelled(name: str, dataset: Dataset, goal: str | None, floors: Mapping[str
     kind, _, argument = name.partition(":")
     if kind in CLASS_MEASURES and not argument:
         raise ConfigError(f"Name the class, as in --metric {kind}:fraud, or use macro-f1.")
-    metric = _label([answer for row in dataset.used for answer in accepted_answers(row)])
+    metric = _label(dataset.used)
     if kind == "grade":
         metric = Grade(_scale(argument, metric.labels))
     elif kind != "label":
@@ -213,7 +213,7 @@ def _scale(listed: str, labels: Sequence[str]) -> Sequence[str]:
         return grades
     if not all(map(is_plain_number, labels)):
         raise ConfigError("Give the grades in their order, as in --metric grade:low,medium,high.")
-    whole = [int(x) for x in labels if "." not in x]
+    whole = [int(float(x)) for x in labels if float(x).is_integer()]
     if len(whole) < len(labels) or max(whole) - min(whole) > _MAX_NAMED_LABELS:
         return sorted(labels, key=float)
     return list(map(str, range(min(whole), max(whole) + 1)))
@@ -258,7 +258,7 @@ def built_in(
             "Leave out --metric."
         )
     if name == "label":
-        return _label([answer for row in rows for answer in accepted_answers(row)])
+        return _label(rows)
     if name == "math":
         return Math()
     if name == "number":
@@ -371,8 +371,10 @@ def _is_a_sentence(answer: str) -> bool:
     return words >= _WORDS_IN_A_SENTENCE or (words >= 4 and answer.endswith(tuple(".!?。")))
 
 
-def _label(answers: Sequence[str]) -> Label:
-    labels = distinct_labels(answers)
+def _label(rows: Sequence[Row]) -> Label:
+    if any(row.get("calls") and row.get("tools") for row in rows):
+        raise ConfigError("The answers call tools, and are no labels. Leave out --metric.")
+    labels = distinct_labels(answer for row in rows for answer in accepted_answers(row))
     if not 2 <= len(labels) <= _MAX_NAMED_LABELS:
         raise ConfigError(
             f"The label metric needs 2 to {_MAX_NAMED_LABELS:,} different answers, and the data "

@@ -82,9 +82,10 @@ def label_mentions(labels: tuple[str, ...], text: str) -> list[Mention]:
 
 
 def without_scale(labels: Sequence[str], text: str) -> str:
-    """Drop the top of the scale from grades, as in "4/5", if the labels are points on it."""
-    if not all(label.isdecimal() for label in labels):
+    """Drop the scale from grades, as in "4/5" or "a scale of 1 to 5", if the labels are on it."""
+    if not all(re.fullmatch(r"\d+(\.\d+)?", label) for label in labels):
         return text
+    text = re.sub(r"(?i)\bscale (?:of|from) \d+ ?(?:to|[-\u2013]) ?\d+", "scale", text)
     tops = "|".join(str(top) for top in (5, 10, 100) if top >= max(map(float, labels)))
     return re.sub(rf"(?<=\d)\**{_OUT_OF}(?:{tops or '(?!)'})(?![.,]?\d)", "", text)
 
@@ -100,7 +101,8 @@ def _compile(labels: tuple[str, ...]) -> tuple[re.Pattern[str], dict[str, str]]:
 
 def _bare(label: str) -> str:
     text = unicodedata.normalize("NFKC", label).strip()
-    return text.rstrip(".") or text
+    whole = re.fullmatch(r"(-?\d+)\.0+", text)  # as pandas writes a column that has gaps
+    return whole[1] if whole else text.rstrip(".") or text
 
 
 def _whole_word(label: str) -> str:

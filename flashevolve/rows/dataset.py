@@ -237,6 +237,7 @@ def load(
     prompt: str | Mapping[str, str] = "",
     tools: Sequence[Mapping[str, Any]] = (),
     strict: bool = False,
+    is_jinja: bool = False,
     rubric: str = "",
     metric: str | MetricName | None = None,
     schema: bool = False,
@@ -253,7 +254,7 @@ def load(
     gets every other column; `keep` names more to keep. Without `split`, all rows are in `val`.
     Rows with one value in the column `group` go to one set, and count as one observation.
     `tools` are offered with every row, in place of its own. Fewer rows than `whole_below` are not
-    split, unless `val` or `test` is given.
+    split, unless `val` or `test` is given. `is_jinja` says that the prompt is, even with no tags.
     """
     seed_prompt = {"prompt": prompt} if isinstance(prompt, str) else prompt
     name = MetricName.parse(metric)
@@ -278,6 +279,7 @@ def load(
         also_as_columns=kept,
         needs_answer=wanted.needs_answer,
         offered=read_tools("tools", list(tools)),
+        is_jinja=is_jinja,
     )
     main = maker.examples(table, images)
     system = shared_system_turn(main)
@@ -313,7 +315,7 @@ def load(
     return Dataset(
         layout.sent,
         layout.answer or "".join(layout.assertions[:1]),
-        not inputs or answer is None,
+        not (inputs or wanted.is_whole) or answer is None,
         [example.row for example in main.every],
         rows[0],
         rows[1],

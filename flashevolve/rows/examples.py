@@ -102,7 +102,7 @@ class RowMaker:
     """Makes rows from the tables of one run, which all have one layout.
 
     `also_as_columns` go under "columns" even if they are the input or the answer. `offered` are
-    tools for every row, in place of its own.
+    tools for every row, in place of its own. `is_jinja` says that the prompt is, even with no tags.
     """
 
     layout: Layout
@@ -110,6 +110,7 @@ class RowMaker:
     also_as_columns: Collection[str] = ()
     needs_answer: bool = True
     offered: Sequence[Any] = ()
+    is_jinja: bool = False
 
     def examples(self, table: Table, images: ImageReader) -> Examples:
         table = _respelled(table, self.layout, self.also_as_columns)
@@ -168,7 +169,7 @@ class RowMaker:
             row["columns"] = {name: as_plain(cells.get(name)) for name in others}
         expected = self.needs_answer and bool(layout.answer or layout.assertions)
         usable = has_input and (bool(row["answer"]) or not expected)
-        if usable and templates.templates_in(layout.prompt):
+        if usable and (templates.templates_in(layout.prompt) or self.is_jinja):
             row["values"] = self._values(place, cells, bool(_HAS_ONLY_TEXT.search(table.source)))
         return Example(row, record.position, row_key(row, said), usable)
 
@@ -195,6 +196,8 @@ class RowMaker:
         if layout.answer != layout.chat:
             cell = cells.get(layout.answer)
             calls = tools.read_calls(place, reply_in(cell) or cell, offered)
+            if not calls and self.metric in (MetricName(), MetricName("calls")):
+                tools.refuse_unread_call(place, row["answer"], offered)
         changes: Row = {"tools": offered, "calls": calls}
         if calls or as_structure(cells.get(layout.answer)) == []:
             changes["answer"] = tools.written(calls)

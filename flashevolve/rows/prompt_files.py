@@ -29,6 +29,7 @@ _ROLES = ("system", "developer", "user", "assistant")
 _FRONT_MATTER = re.compile(r"\A---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _SPEAKS_OF_ROLES = re.compile(r"""(^|[-{\[,])\s*["']?(role|system)["']?\s*[:,]""", re.M | re.I)
 _SPEAKS_OF_TOOLS = re.compile(r"""(parameters|input_?schema)["']?\s*:""", re.I)
+_NAMES_A_PROMPT = re.compile(r"system|(system|user)?_?(prompt|template|message|instructions?)")
 _NOT_IN_PROMPTY = re.compile(
     r"^[ \t#]*+(\{\{[^{}\n]*role[^{}\n]*\}\}|(function|tools?)|\w+\[.*\]):[ \t]*$|!\[.*\]\(.+\)",
     re.MULTILINE,
@@ -67,6 +68,10 @@ class PromptFile:
     @property
     def contents(self) -> Contents:
         return contents_of(self.name, self.source)
+
+    @property
+    def is_jinja(self) -> bool:
+        return self.name.lower().endswith((".j2", ".jinja", ".jinja2", ".prompty"))
 
     def holding(self, artifact: Mapping[str, str]) -> str:
         """Return the file's contents, with this candidate's texts in place of its own."""
@@ -203,13 +208,16 @@ def _places(name: str, source: str) -> dict[str, _Place]:
     else:
         keys = (key for key in ("messages", "tools") if isinstance(document.get(key), list))
         lists = {key: (document[key], _child(root, key)) for key in keys}
-    places = {}
+    roles = _roles_as_keys(name, document) if isinstance(document, dict) else []
+    listed = [{"role": role, "content": document[role]} for role in roles]
+    contents = [_child(root, role) for role in roles]
     if "messages" in lists:
-        listed, nodes = lists["messages"]
-        for (key, text), node in zip(components_of(listed, name).items(), nodes.value, strict=True):
-            node = _child(node, "content") or node
-            is_parts = isinstance(node, yaml.SequenceNode)
-            places[key] = place(text, _child(node.value[0], "text") if is_parts else node)
+        listed += lists["messages"][0]
+        contents += [_child(node, "content") or node for node in lists["messages"][1].value]
+    places = {}
+    for (key, text), node in zip(components_of(listed, name).items(), contents, strict=True):
+        is_parts = isinstance(node, yaml.SequenceNode)
+        places[key] = place(text, _child(node.value[0], "text") if is_parts else node)
     if "tools" in lists and tools.is_tool_column("tools", lists["tools"][:1]):
         listed, nodes = lists["tools"]
         for tool, node in zip(tools.read_tools(name, listed), nodes.value, strict=True):
@@ -220,8 +228,26 @@ def _places(name: str, source: str) -> dict[str, _Place]:
     return places
 
 
+def _roles_as_keys(name: str, document: Mapping[Json, Json]) -> list[str]:
+    """Return the keys that hold a message, and refuse any other that seems to hold a prompt."""
+    has_list = isinstance(document.get("messages"), list)
+    if not (has_list or name.lower().endswith((".json", ".yaml", ".yml"))):
+        return []
+    roles = ["system"] if has_list else ["system", "user"] if document.get("user") else []
+    roles = roles if document.get("system") else []
+    for key, value in document.items():
+        is_prompt = isinstance(value, str) and _NAMES_A_PROMPT.fullmatch(_snake_case(str(key)))
+        if is_prompt and value and key not in roles:
+            raise ConfigError(
+                f"{name}: cannot tell how `{key}` is sent. List the messages under `messages`, "
+                "each with a `role` and a `content`. To send the whole file as text, name it .txt."
+            )
+    return roles
+
+
 def _child(node: Json, key: str) -> Json:
-    return {name.value: value for name, value in node.value}.get(key)
+    pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+    return {name.value: value for name, value in pairs}.get(key)
 
 
 def _is_yaml(name: str) -> bool:

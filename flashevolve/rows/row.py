@@ -294,6 +294,9 @@ def filled(text: str, row: Json) -> str:
         return text
     texts = variable_values(row)
     if "variables" in row:
+        if "values" in row and not templates.is_jinja(text):  # as Jinja would write them
+            texts |= {name: str(value) for name, value in row["values"].items()}
+            text = text.removesuffix("\n")
         return templates.rendered(text, texts, row.get("values", row["variables"]))
     values = {name: row[name] for name in (*texts, "input")}
     # A plain prompt may speak of "{input}", so a row from Python fills it only beside others.

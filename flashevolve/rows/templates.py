@@ -2,8 +2,8 @@
 
 A text is Jinja if it has what only Jinja would have: a statement, a comment, or an expression that
 is more than a name. Marks inside fenced code do not count, since a plain prompt may well show a
-template there. Any other text has only the variables of `variables.py`, which Jinja would fill in
-the same way. A row's values are never rendered in their turn.
+template there. Any other text has only the variables of `variables.py`. Where its file is known to
+be Jinja, it is filled as Jinja would fill it. A row's values are never rendered in their turn.
 """
 
 from __future__ import annotations
@@ -137,7 +137,7 @@ def needed(prompt: str) -> list[str]:
 
 
 def typed_values(prompt: str, cells: Mapping[str, object], *, are_text: bool) -> dict[str, Any]:
-    """Return the cells that a prompt's templates read, as the values that a program would pass.
+    """Return the cells that a Jinja prompt reads, as the values that a program would pass.
 
     In a file whose cells `are_text`, such as a CSV, `false` must not count as true.
     """
@@ -153,8 +153,7 @@ def typed_values(prompt: str, cells: Mapping[str, object], *, are_text: bool) ->
             return text.lower() == "true"
         return as_structure(text)
 
-    names = (name for each in templates for name in each.variables if name in cells)
-    return {name: as_plain(typed(name, cells[name])) for name in names}
+    return {name: as_plain(typed(name, cells[name])) for name in needed(prompt) if name in cells}
 
 
 def rendered(text: str, texts: Mapping[str, str], values: Mapping[str, Any]) -> str:

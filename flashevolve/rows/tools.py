@@ -171,6 +171,16 @@ def read_calls(place: str, cell: object, tools: Sequence[Json]) -> list[Json]:
     return calls
 
 
+def refuse_unread_call(place: str, answer: str, tools: Sequence[Json]) -> None:
+    """Refuse an answer that calls a tool in an unknown form, since it would be taken for text."""
+    names = "|".join(map(re.escape, names_of(tools))) or "(?!)"
+    if re.match(rf"""\W*({names})\(|\s*[\[{{].*["']({names})["']""", _sendable(answer), re.DOTALL):
+        raise ConfigError(
+            f"{place}: the answer {excerpt(answer, 60)} cannot be read as a call. Write it as "
+            '{"name": "get_order", "arguments": {...}}, or give just the name.'
+        )
+
+
 def _calls_in(value: Json) -> Iterator[Json]:
     match value:
         case {"tool_calls": [_, *_] as calls}:

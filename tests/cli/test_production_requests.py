@@ -305,3 +305,43 @@ def test_messages_are_a_seed_in_python():
         max_metric_calls=80,
     )
     assert result.best_candidate == {**seed, "message.1.system": f"Go.\n{LESSON}"}
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "sent"),
+    [
+        ("p.j2", "{{ vip }} {{ tags }}", ["True ['a']", "Q"]),
+        ("p.txt", "{{ vip }} {{ tags }}", ['true ["a"]', "Q"]),
+        ("p.prompty", "system:\nGo.\nuser:\n{{vip}} {{tags}}", ["Go.", "True ['a']"]),
+        ("p.yaml", "system: '{# #}Go.'\nuser: |\n  {{ vip }} {{ tags }}\n", ["Go.", "True ['a']"]),
+        ("p.json", json.dumps({"messages": [user("{{input}}!")], "system": "Go."}), ["Go.", "Q!"]),
+    ],
+)
+def test_a_file_is_sent_whole_and_filled_in_its_own_language(request_for, name, prompt, sent):
+    row = {"input": "Q", "answer": "A", "vip": True, "tags": ["a"]}
+    assert request_for(prompt, [row], name) == sent
+
+
+def test_a_key_that_holds_a_message_is_replaced_in_place():
+    file = PromptFile("p.yaml", source="messages:\n- {role: user, content: Hi}\nsystem: Go.\n")
+    assert file.holding({"message.1.system": "Stop."}) == file.source.replace("Go.", "Stop.")
+
+
+@pytest.mark.parametrize(
+    "prompt", ["template: Go.", "systemPrompt: Go.\nmessages: [{role: user, content: Hi}]"]
+)
+def test_a_prompt_under_an_unknown_key_is_refused(request_for, prompt):
+    assert "cannot tell how" in request_for(prompt, [{"input": "Q", "answer": "A"}], "p.yaml", 2)
+
+
+@pytest.mark.parametrize(
+    ("answer", "flags", "message"),
+    [
+        ("get(id='7')", "", "cannot be read as a call"),
+        ({"tool": "get", "params": {"id": "7"}}, "", "cannot be read as a call"),
+        ("get", "--metric macro-f1", "are no labels"),
+    ],
+)
+def test_calls_that_no_reply_could_match_are_refused(run, answer, flags, message):
+    write("rows.jsonl", [{"input": "Q", "answer": x, "tools": TOOLS} for x in (answer, "refund")])
+    assert message in run(f"eval rows.jsonl --model openai/m --dry-run {flags}", status=2)["error"]

@@ -8,7 +8,7 @@ import pytest
 from loopback import completion, serve
 
 from flashevolve.cli import main
-from flashevolve.data import Choice, Label, Math, Number, choose_metric, load
+from flashevolve.data import Choice, Grade, Label, Math, Number, choose_metric, load
 from flashevolve.errors import ConfigError
 
 DIGITS = Label(list("12345"))
@@ -140,3 +140,10 @@ def test_eval_scores_maths(tmp_path, monkeypatch, capsys):
         monkeypatch.setenv("OPENAI_API_KEY", "unused")
         assert main(["eval", "a.csv", "--prompt", "Solve.", "--model", "openai/m", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["mean"] == 0.5
+
+
+@pytest.mark.parametrize("ending", ["", ".0"])
+@pytest.mark.parametrize("reply", ["4", "4.0", "4/5", "On a scale of 1 to 5, I give it a 4."])
+def test_a_grade_is_read_however_it_is_written(ending, reply):
+    metric = Grade([f"{grade}{ending}" for grade in range(1, 6)])
+    assert metric({"input": "Q", "answer": f"4{ending}"}, reply)[0] == 1
