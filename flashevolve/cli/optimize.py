@@ -32,7 +32,6 @@ from flashevolve.history.result_format import RunInfo
 from flashevolve.log.files import LOG_NAME
 from flashevolve.models.model import Model, rebuild_model
 from flashevolve.pool import Artifact
-from flashevolve.result import Result
 from flashevolve.rows import tools
 from flashevolve.rows.dataset import FEW_ROWS, groups_of, keys_of, unseen
 from flashevolve.rows.prompt_files import PromptFile
@@ -64,13 +63,12 @@ class EarlierRun:
 
     @classmethod
     def read(cls, folder: str) -> EarlierRun:
-        state = state_of(history := History(folder))
+        state = state_of(History(folder))
         notes, info = state.began.notes, RunInfo.of(state.began.notes)
         require_search(notes, folder)
         _require_optimize(info.algorithm, folder)
         winner = info.format.winner(state.pool).artifact
         seen = frozenset([*info.seen, *keys_of(_searched_rows(state.began.workflow))])
-        _warn_if_unproven(history.result(), notes, folder)
         files = PromptFile.in_notes(notes), PromptFile.in_notes(notes, of_tools=True)
         return cls(folder, winner, info, *files, state.models, seen)
 
@@ -108,7 +106,9 @@ class EarlierRun:
         return attrs.evolve(dataset, train=[*dataset.train, *leaked], test=kept)
 
 
-def _warn_if_unproven(result: Result, notes: Json, folder: str) -> None:
+def _warn_if_unproven(folder: str) -> None:
+    history = History(folder)
+    result, notes = history.result(), state_of(history).began.notes
     form = RunInfo.of(notes).format
     decided = decide(result, form, held_out.recorded(notes, result))
     if decided.action != "ship" and form.winner(result.pool) is not result.pool.members[0]:
@@ -162,6 +162,7 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
     algorithm = algorithm_named(options.algorithm)
     inherited = (*INHERITED, *algorithm.inherited)
     if earlier:
+        _warn_if_unproven(earlier.folder)
         earlier.fill(options, inherited)
         scoring = earlier.scoring(scoring)
     options.seed = options.seed or 0
@@ -172,6 +173,7 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
     )
     of_tools = inputs.read_tools_file(options.tools) if options.tools else of_tools
     sets |= {"strict": file is not None, "tools": inputs.offered_tools(file, of_tools)}
+    sets["is_jinja"] = file is not None and file.is_jinja
     asked = _folds_asked(options, algorithm)
     sets["whole_below"] = _rows_to_split(options) if asked is None else math.inf if asked else 0
     dataset = inputs.load(options, scoring, given or "", **sets)

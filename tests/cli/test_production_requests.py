@@ -317,9 +317,11 @@ def test_messages_are_a_seed_in_python():
         ("p.json", json.dumps({"messages": [user("{{input}}!")], "system": "Go."}), ["Go.", "Q!"]),
     ],
 )
-def test_a_file_is_sent_whole_and_filled_in_its_own_language(request_for, name, prompt, sent):
+def test_a_file_is_sent_whole_and_filled_in_its_language(run, request_for, name, prompt, sent):
     row = {"input": "Q", "answer": "A", "vip": True, "tags": ["a"]}
     assert request_for(prompt, [row], name) == sent
+    planned = run(f"optimize rows.jsonl --val rows.jsonl --prompt-file {name} --dry-run")
+    assert [each["content"] for each in planned["request"]] == sent
 
 
 def test_a_key_that_holds_a_message_is_replaced_in_place():

@@ -188,7 +188,7 @@ def test_starting_from_an_unproven_winner_is_said(provider, capsys):
     line = f"{SEARCHES['paper']} --max-metric-calls 40"
     assert command(capsys, f"{line} --run-dir a")[0]["decision"] == "keep_seed"
     _, err = command(capsys, f"{line.replace('--prompt Answer.', '')} --from a --dry-run")
-    assert 'a ended with "Keep the seed for now"' in err
+    assert err.count('a ended with "Keep the seed for now"') == 1
 
 
 @pytest.mark.parametrize("search", ["default", "agent"])
