@@ -100,8 +100,12 @@ class Schedule:
         return None
 
     def _is_ample(self) -> bool:
-        """Say whether the budget pays for twice the usual rounds, each with its validation."""
-        return self._left >= 2 * constants.ROUNDS * self._round_calls()
+        """Say whether the budget pays for twice the usual rounds, each with its validation.
+
+        A cap on time does not count, since saving calls would only lose time.
+        """
+        calls = self._context.calls_likely
+        return calls is None or calls >= 2 * constants.ROUNDS * self._round_calls()
 
     def _validates_at_once(self) -> bool:
         """Say whether to validate a candidate beside its trial, as it is likely to pass."""
