@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,6 @@ import quiz
 from loopback import HANG, serve
 
 import flashevolve as fe
-from flashevolve import History
-from flashevolve.events import Finished
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -25,6 +24,16 @@ def test_own_workflow_runs_and_replays(tmp_path):
     assert python(EXAMPLES / "own_workflow.py").startswith("0.50 -> ")
     assert fe.History(tmp_path / "runs/spam").result().best_score > 0.5
     assert "agrees" in python("-m", "flashevolve", "replay", "runs/spam")
+
+
+def test_the_recorded_run_replays_and_reports_with_no_model(tmp_path):
+    def command(*arguments):
+        return subprocess.check_output([sys.executable, "-m", "flashevolve", *arguments], text=True)
+
+    run = shutil.copytree(EXAMPLES / "banking/run", tmp_path / "run")
+    assert "agrees with all" in command("replay", run)
+    command("report", run, "--output", tmp_path / "page.html")
+    assert "Ship it" in (tmp_path / "page.html").read_text("utf-8")
 
 
 @contextlib.contextmanager
@@ -65,10 +74,5 @@ def test_the_service_picks_its_jobs_up_after_a_kill(tmp_path):
     assert lines[-1]["reason"] == status["stop_reason"] == "max_metric_calls"
     assert status["best_score"] > 0
     asked = [[message["content"] for message in r.body["messages"]] for r in server.requests]
-    # A trial may leave every lesson out, and so run the seed on a validation row by choice.
-    (log,) = tmp_path.rglob("events.jsonl")
-    finished = (each for each in History(log.parent).events() if isinstance(each, Finished))
-    trials = [each.data for each in finished if each.stage == "trial" and each.data]
-    tried = sum(row >= 30 for trial in trials if not trial["lessons"] for row in trial["rows"])
-    assert sum(texts[0] == quiz.SEED and "val-" in texts[1] for texts in asked) == 20 + tried
+    assert sum(texts[0] == quiz.SEED and "val-" in texts[1] for texts in asked) == 20
     fe.replay(tmp_path / name)
