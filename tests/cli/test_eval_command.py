@@ -65,7 +65,8 @@ def test_a_resume_that_cannot_start_does_not_look_like_a_failed_gate(run):
 
 def test_a_budget_that_runs_out_is_a_fault_and_not_a_score(run):
     line = f"{EVAL} --prompt-file new.md --run-dir run --min-score 0.1 --max-tokens"
-    assert run(f"{line} 300", status=3)["stop_reason"] == "max_tokens"
+    assert "over the budget" in run(f"{line} 300", status=2)["error"]
+    assert run(f"{line} 2600", status=3)["stop_reason"] == "max_tokens"
     assert run(f"{line} 1000000")["model_calls"] == 60
 
 
@@ -136,5 +137,7 @@ def test_from_python():
     assert judged.mean == 2 and "Curt." in judged.candidate.rows[0].feedback
     with pytest.raises(ConfigError, match="from 1 to 5"):
         evaluate(rows, "Hi", quiz.model, metric=judge, min_score=0.9)
-    with pytest.raises(RunFailed):
+    with pytest.raises(ConfigError, match="over the budget"):
         evaluate("quiz.csv", "Hi", "openai/m", budget=fe.Budget(tokens=200))
+    with pytest.raises(RunFailed):
+        evaluate("quiz.csv", "Hi", "openai/m", budget=fe.Budget(tokens=400))

@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import shutil
@@ -30,9 +31,14 @@ def test_the_wheel_holds_every_module_and_runs_outside_the_checkout(tmp_path):
     templates = "flashevolve/report/templates"
     assert len([*(site / templates).iterdir()]) == len([*(tree / templates).iterdir()])
 
+    with (ROOT / "examples" / "reviews.csv").open(encoding="utf-8") as file:
+        truth = {row["review"]: row["sentiment"] for row in csv.DictReader(file)}
+
     def answer(body):
-        is_task = body["messages"][0]["role"] == "system"
-        return 200, loopback.completion("positive" if is_task else "```\nBe fair.\n```")
+        first, asked = body["messages"][0], body["messages"][-1]["content"]
+        if first["role"] != "system":
+            return 200, loopback.completion("```\nBe fair.\n```")
+        return 200, loopback.completion(truth[asked] if "fair" in first["content"] else "positive")
 
     data = shutil.copy(ROOT / "examples" / "reviews.csv", tmp_path)
     with loopback.serve(answer) as server:

@@ -242,7 +242,8 @@ def test_the_default_search_reports_its_lessons_and_merging_chooses_the_papers(t
     program = dspy.Predict(dspy.Signature("word -> answer", "Finish it."))
     best = compiled(program, gepa_kwargs={}, max_metric_calls=40, track_best_outputs=True)
     details = best.detailed_results
-    assert [lesson["text"] for lesson in details.lessons] == instructions(best) == BEST[1:]
+    assert instructions(best) == BEST[1:]
+    assert [f"Finish it. {lesson['text']}" for lesson in details.lessons] == BEST[1:]
     assert details.best_outputs_valset[0][0][1].answer == "?K"
     for name, given in {
         "named": {"gepa_kwargs": {"search": "paper"}},

@@ -39,11 +39,11 @@ def test_the_command_improves_a_prompt_with_a_real_model_and_replays(tmp_path):
         *("--model", MODEL, "--reply-tokens", 16, "--reflection-temperature", 0),
         *("--max-metric-calls", 60, "--run-dir", "run"),
     )
-    assert result["stop_reason"] == "max_metric_calls"
-    assert result["proposals"] >= 2
+    assert result["stop_reason"] == "finished"
+    assert result["proposals"] >= 1
     assert 9 < result["metric_calls"] <= 60
     assert "penguin" in result["best"].lower()
-    assert result["best_score"] > result["seed_score"]
+    assert result["best_score"] == 1 > result["seed_score"]
     held_out = result["held_out"]
     assert held_out["rows"] >= 8
     assert held_out["best_score"] - held_out["seed_score"] >= 0.5
