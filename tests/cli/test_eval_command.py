@@ -63,7 +63,9 @@ def test_a_resume_that_cannot_start_does_not_look_like_a_failed_gate(run):
     assert "line 6" in run("resume run", status=3)["error"]
 
 
-def test_a_budget_that_runs_out_is_a_fault_and_not_a_score(run):
+def test_a_budget_that_runs_out_is_a_fault_and_not_a_score(run, server):
+    usage = {"usage": {"prompt_tokens": 90, "completion_tokens": 10}}
+    server.handler = lambda body: (200, quiz.answer(body)[1] | usage)
     line = f"{EVAL} --prompt-file new.md --run-dir run --min-score 0.1 --max-tokens"
     assert "over the budget" in run(f"{line} 300", status=2)["error"]
     assert run(f"{line} 2600", status=3)["stop_reason"] == "max_tokens"
