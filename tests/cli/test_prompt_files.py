@@ -70,7 +70,10 @@ def test_a_seed_over_the_size_cap_is_named_before_spending(text):
 
 
 def test_a_cap_on_cost_is_explained_in_dollars(run):
-    detail = run(f"{RUN} --max-cost 0.0003 --price 1,1")["detail"]
+    line = f"{RUN} --max-cost 0.0003 --price 1,1"
+    assert "raise it to 800 tokens and $0.0008" in run(line, status=2)["error"]
+    few = quiz.write(Path("few.csv"), quiz.rows("val", 20))  # too few to be priced first
+    detail = run(f"{line} --val {few}")["detail"]
     assert re.search(r"about \$0\.0000\d+, and \$0 is left", detail)
 
 
