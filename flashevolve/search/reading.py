@@ -125,10 +125,10 @@ def _replacement(current: str, block: str) -> Change:
     if len(found) != 1:
         times = "more than once" if found else "nowhere"
         raise UnusableReply(f"its SEARCH text is in the prompt {times}: {search[:80]!r}")
-    lines = replace.split("\n")
-    if not set(search.split("\n")) <= set(lines) and any(
-        _is_placeholder(x, current) for x in lines
-    ):
+    # Text in brackets may well replace other text in brackets.
+    loses_lines = not set(search.split("\n")) <= set(lines := replace.split("\n"))
+    is_bracketed = any(_PLACEHOLDER.fullmatch(line.strip()) for line in search.split("\n"))
+    if loses_lines and not is_bracketed and any(_is_placeholder(x, current) for x in lines):
         raise UnusableReply("it has a placeholder where the text must be written out")
     start, end = found[0]
     if replace.startswith(search):

@@ -512,7 +512,9 @@ def _ranked(config: SearchConfig, search: Search) -> Search:
     checked, *earlier = [n for n in lineage if candidates[n].val] or [0]
     last = candidates[checked]
     rivals = (n for n in earlier if is_beaten(config.goal, last, candidates[n], search.trials))
-    head = next(rivals, head)
+    # A head that has clearly gained since then must be judged by its own validation.
+    if config.compared(candidates[head], last).lead(search.trials) <= NOISE:
+        head = next(rivals, head)
     # Only a candidate that could be the head again needs its examples.
     needed = {*(n for n in lineage if n >= checked), 0, search.trial and search.trial.parent}
     candidates = tuple(

@@ -3,6 +3,7 @@ import re
 
 import pytest
 import topics
+import trio
 from topics import RULES, SEED, fenced, hinted, nonsense, searched, shown_prompt
 
 import flashevolve
@@ -261,6 +262,34 @@ def test_harmful_trials_are_not_taken_for_noise():
         task_lm=solver, reflection_lm=reflector, valset=None, max_metric_calls=900
     ).result
     assert result.best_score == 1
+
+
+def test_a_good_candidate_outlives_its_parents_poor_validation():
+    def solver(messages):
+        prompt, asked = messages[0]["content"], messages[-1]["content"]
+        if "val-" in asked and asked[-1] == "5":  # the first step harms these, and the second mends
+            return "right" if prompt == SEED or "rule-2" in prompt else "wrong"
+        return "wrong" if "val-" in asked and "rule-2" not in prompt else topics.solver(messages)
+
+    def reflector(request):
+        is_first = "rule-0" not in shown_prompt(request)
+        return fenced(shown_prompt(request), *(RULES[:1] if is_first else RULES[1:]))
+
+    class Slow:
+        """Validates slowly, so that the first step is judged during the second one's trial."""
+
+        endpoint = "slow"
+
+        async def open(self): ...
+
+        async def aclose(self): ...
+
+        async def complete(self, request):
+            prompt, asked = (message["content"] for message in request.messages)
+            await trio.sleep(20 if "val-" in asked else 40 if "rule-2" in prompt else 1)
+            return flashevolve.Reply(solver(request.messages))
+
+    assert searched(task_lm=Slow(), reflection_lm=reflector).result.best_score == 1
 
 
 def test_an_edit_that_does_nothing_is_taken_out_again():
