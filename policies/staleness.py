@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import attrs
 
+from flashevolve.values import at_least
 from flashevolve.workflow import Accept, Discard, Repair, Staleness
 
 
@@ -19,7 +20,7 @@ class Full:
 class Guarded:
     """Discard a proposal that is more than `max_gap` versions behind, or has lost its parent."""
 
-    max_gap: int = attrs.field(default=2, validator=attrs.validators.ge(0))
+    max_gap: int = attrs.field(default=2, validator=at_least(0))
 
     def judge(self, facts: Staleness) -> Accept | Discard:
         if facts.orphaned:
@@ -37,8 +38,8 @@ class Reflective:
     together are grouped too: validating one would make the others stale.
     """
 
-    max_gap: int = attrs.field(default=0, validator=attrs.validators.ge(0))
-    group: int = attrs.field(default=32, validator=attrs.validators.ge(1))
+    max_gap: int = attrs.field(default=0, validator=at_least(0))
+    group: int = attrs.field(default=32, validator=at_least(1))
 
     def judge(self, facts: Staleness) -> Accept | Repair:
         if facts.orphaned:

@@ -155,11 +155,18 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if "--help-all" in typed:
         parser.common = ()
     options = _parse_optimize(parser, rest) if name == "optimize" else parser.parse_args(rest)
-    if ":" in (getattr(options, "staleness", None) or ""):
-        from flashevolve.cli import inputs
-
-        options.staleness = inputs.own_policy(options.staleness)
+    if policy := getattr(options, "staleness", None):
+        options.staleness = _policy(policy)
     return options
+
+
+def _policy(typed: str) -> object:
+    """Load a policy of the user's own. An installed one keeps its name, for the algorithm."""
+    if not (policy := registry.PolicyName.parse(typed)).location:
+        return typed.strip()
+    from flashevolve.cli import inputs
+
+    return inputs.own_policy(policy)
 
 
 def installed_commands() -> dict[str, Command]:

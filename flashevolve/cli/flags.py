@@ -88,7 +88,7 @@ def add_run_flags(parser: ArgumentParser) -> None:
 
 def add_new_run(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    policies = "reflective, guarded, full, your own module:Class, or sync for no overlap"
+    policies = "reflective, full, 'guarded(max_gap=3)', your file.py:Class, or sync for no overlap"
     add("--staleness", metavar="POLICY", help=policies)
     add("--run-dir", metavar="DIR", help="where to keep the run; default: a new folder in runs/")
 

@@ -16,6 +16,7 @@ import attrs
 
 from flashevolve import data
 from flashevolve._util.diagnostics import describe_error
+from flashevolve._util.registry import PolicyName
 from flashevolve._util.text import count_tokens
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
@@ -212,17 +213,19 @@ def describe(dataset: data.Dataset, metric: str, sizes: str) -> None:
     note(f"Examples: {sizes}. Metric: {metric}.")
 
 
-def own_policy(reference: str) -> StalenessPolicy:
-    """Import the class, and return an instance with its default settings."""
-    location, _, name = reference.rpartition(":")
+def own_policy(typed: PolicyName) -> StalenessPolicy:
+    """Import a user's policy. It is an instance, or a class to call with the typed arguments."""
+    reference = f"{typed.location}:{typed.name}"
     try:
-        kind = getattr(import_code(location), name)
-        policy: StalenessPolicy = kind() if isinstance(kind, type) else kind
+        found = getattr(import_code(typed.location), typed.name)
     except (Exception, SystemExit) as error:
         raise ConfigError(
-            f"cannot load --staleness {reference}: {describe_error(error)}. Name a class that "
-            "needs no arguments, or an instance, as module:NAME or file.py:NAME."
+            f"cannot load --staleness {reference}: {describe_error(error)}. Name a class or an "
+            "instance, as module:NAME or file.py:NAME."
         ) from None
+    if typed.arguments and not isinstance(found, type):
+        raise ConfigError(f"--staleness {reference} is not a class, so it takes no arguments")
+    policy: StalenessPolicy = typed.build(found) if isinstance(found, type) else found
     if not callable(getattr(policy, "judge", None)):
         raise ConfigError(
             f"--staleness {reference} has no `judge` method. See docs/guides/test-a-policy.md."

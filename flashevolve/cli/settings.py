@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from flashevolve._util.markup import unfence
+from flashevolve._util.registry import PolicyName
 from flashevolve.cli import flags
 from flashevolve.cli.command import Flag
 from flashevolve.cli.terminal import note
@@ -151,8 +152,8 @@ def _located(flag: argparse.Action, value: Any, folder: Path) -> Any:
     if name == "metric" and value.rpartition(":")[0].endswith(".py"):
         # A run knows its metric by this name, from whichever folder it is resumed.
         return _beside(folder.expanduser().resolve(), value)
-    if name == "staleness" and value.rpartition(":")[0].endswith(".py"):
-        return _beside(folder, value)
+    if name == "staleness" and value and (file := PolicyName.parse(value).location).endswith(".py"):
+        return value.replace(file, _beside(folder, file), 1)
     if name in ("model", "reflection_model", "judge_model") and value.startswith("local/"):
         return _if_folder("local/", value, folder)
     return value
