@@ -42,7 +42,7 @@ class Jobs:
         for run_dir in sorted(self.folder.glob("*/")):
             try:
                 history = fe.History(run_dir)
-                unfinished = history.result().stop_reason in (None, "cancelled")
+                unfinished = history.result().stop_reason in (None, "interrupted")
                 run = self.host.start(fe.Job.load(run_dir)) if unfinished else history
                 self.runs[run_dir.name] = run
             except FlashEvolveError as error:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from flashevolve.pool import Member, Pool
     from flashevolve.result import Result
     from flashevolve.runtime.collector import short_gc_pauses
+    from flashevolve.runtime.folder import Record, RunFolder, RunStatus, list_runs
     from flashevolve.runtime.host import Host, HostedRun, run
     from flashevolve.runtime.job import Job
     from flashevolve.runtime.replaying import replay
@@ -62,11 +63,14 @@ __all__ = [
     "ModelHandle",
     "Opening",
     "Pool",
+    "Record",
     "Repair",
     "Reply",
     "Request",
     "Result",
     "Run",
+    "RunFolder",
+    "RunStatus",
     "Stage",
     "StageLoad",
     "Staleness",
@@ -78,6 +82,7 @@ __all__ = [
     "fork",
     "hold_out",
     "in_process",
+    "list_runs",
     "replay",
     "run",
     "score_held_out",
@@ -87,7 +92,7 @@ __all__ = [
 
 _HOMES = (
     "backend", "budget", "pool", "items", "workflow", "result", "history.history",
-    "models.model", "usercode", "context", "runtime.job",
+    "runtime.folder", "models.model", "usercode", "context", "runtime.job",
     "runtime.startup", "runtime.running", "runtime.host", "runtime.replaying",
     "runtime.collector", "scoring.held_out", "history.edits",
 )  # fmt: skip

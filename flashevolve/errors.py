@@ -14,6 +14,7 @@ FlashEvolveError
 │  └─ ModelUnavailable    no request will be served; the run is suspended
 ├─ CallFailed             user code raised
 ├─ StageFailed            a stage gave up on its item, or on the run
+├─ NotTaken               the run did not take a request, such as a pause
 ├─ RunFailed              the run stopped on an error; holds the result so far
 └─ ReplayDiverged         the code and the log disagree
 """
@@ -105,6 +106,14 @@ class StageFailed(FlashEvolveError):
     def __init__(self, message: str, *, fatal: bool = False) -> None:
         super().__init__(message)
         self.fatal = fatal
+
+
+class NotTaken(FlashEvolveError):
+    """A run did not take a request, and nothing changed. `status` is that of its `RunStatus`."""
+
+    def __init__(self, message: str, status: str) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class RunFailed(FlashEvolveError):

@@ -21,7 +21,7 @@ __all__ = [
     "Amended", "Began", "Call", "Closing", "CodeCalled", "Committed", "Delivered", "Dropped",
     "Effect", "Ended", "Event", "Failed", "Failure", "Finished", "Judged", "ModelCalled",
     "Offered", "PoolRead", "Published", "Queued", "Repeated", "Resized", "Resumed", "Retracted",
-    "Sent", "Started", "Stopped", "Unrecorded", "Upgraded",
+    "Sent", "Started", "Stopped", "Unpaused", "Unrecorded", "Upgraded",
 ]  # fmt: skip
 
 RELEASE = "0.2.0"
@@ -29,6 +29,9 @@ RELEASE = "0.2.0"
 
 FIRST_RELEASE = "0.1.0"
 """What wrote a log that names no release."""
+
+CUT_SHORT = ("paused", "cancelled", "interrupted", "error")
+"""The reasons for a stop that comes before the end of a run's work or budget."""
 
 
 @attrs.frozen
@@ -103,11 +106,20 @@ class Closing(Event):
 
 @attrs.frozen
 class Stopped(Event):
-    """The run stopped. `untried` names a stage that has not run again since it last failed."""
+    """The run stopped. `untried` names a stage that has not run again since it last failed.
+
+    After an error that may pass, `retry_in` is the seconds that a host waits before it resumes.
+    """
 
     reason: str
     detail: str = ""
     untried: str = ""
+    retry_in: float | None = None
+
+
+@attrs.frozen
+class Unpaused(Event):
+    """The stopped run was handed back to the hosts of its folder, for one of them to resume."""
 
 
 @attrs.frozen

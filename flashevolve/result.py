@@ -18,7 +18,7 @@ class Result:
 
     `stop_reason` is None while the run goes on, or if it was killed. Otherwise it is
     `max_metric_calls`, `max_tokens`, `max_cost`, `minutes`, `finished`, `stalled`, `paused`,
-    `cancelled` or `error`, and `detail` may say more.
+    `cancelled`, `interrupted` if its host shut down, or `error`. `detail` may say more.
 
     `bad_replies` counts the replies that were `filtered`, `refused`, `empty`, `cut_off`, `oversize`
     or `malformed`, and `bad_reply_examples` describes the first of each. `cached_tokens` were read

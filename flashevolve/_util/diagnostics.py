@@ -1,5 +1,6 @@
 """Logs warnings for people, and keeps secrets out of them and out of error messages."""
 
+import contextvars
 import logging
 import os
 import re
@@ -28,10 +29,14 @@ _SHORTEST_SECRET = 12
 
 _secrets: set[str] = set()
 
+current_run = contextvars.ContextVar[str | None]("flashevolve run", default=None)
+"""The id of the run that this task or thread works for, which each of its log lines carries."""
+
 
 def logger() -> Any:
     """Return the application's structlog if it is set up, or else one that uses `logging`."""
-    return structlog.get_logger("flashevolve") if structlog.is_configured() else _unconfigured
+    found = structlog.get_logger("flashevolve") if structlog.is_configured() else _unconfigured
+    return found if (run := current_run.get()) is None else found.bind(run=run)
 
 
 def announce(message: str) -> None:

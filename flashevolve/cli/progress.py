@@ -342,7 +342,8 @@ def diagnostics_as_notes() -> Iterator[None]:
         where = f" in {fields['stage']}" if "stage" in fields else ""
         cause = f": {fields['cause']}" if "cause" in fields else ""
         text = f"warning: {fields['event']}{where}{cause}"
-        if text not in shown and len(shown) < _MAX_NOTES:
+        is_start_or_stop = "status" in fields  # which the command tells of itself
+        if not is_start_or_stop and text not in shown and len(shown) < _MAX_NOTES:
             shown.add(text)
             note(f"{text} For example: {fields['example']}" if "example" in fields else text)
         raise structlog.DropEvent

@@ -23,6 +23,7 @@ _STOPS = {
     "minutes": "the time is up",
     "stalled": "the search has stalled",
     "cancelled": "interrupted",
+    "interrupted": "interrupted",
     "error": "an error",
 }
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import codecs
 import functools
 import hashlib
+import itertools
 import json
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
 import cattrs
@@ -20,7 +21,7 @@ from flashevolve.events import Event, stamp
 from flashevolve.items import Work
 from flashevolve.values import Json
 
-FORMAT = 4
+FORMAT = 5
 _HEADERS = [b'{"flashevolve":"log","format":%d}\n' % number for number in range(1, FORMAT + 1)]
 HEADER = _HEADERS[-1]
 
@@ -30,6 +31,7 @@ SEGMENT_RECORDS, SEGMENT_CHARACTERS = 20_000, 64 << 20
 _SCALARS = frozenset([int, float, bool, type(None)])
 _SHARED_LENGTH = 128  # shorter texts cost less than a reference saves
 _BODY = len(b'{"crc":"00000000",')
+_SEGMENT_END = b',"ends_chapter":true}'
 _NOT_WRITTEN = ("Event", "Effect", "Call", "Ended", "Failure")
 _TYPES: dict[str, type[Event]] = {
     name: getattr(events, name) for name in events.__all__ if name not in _NOT_WRITTEN
@@ -61,6 +63,36 @@ def as_json(event: Event) -> dict[str, Json]:
     return {"type": type(event).__name__, **_converter.unstructure(event)}
 
 
+def from_json(fields: Json) -> Event:
+    return _reader(fields["type"])(fields)
+
+
+class Outline(NamedTuple):
+    """A record as it is written. Its long texts are only named, so it needs no earlier line."""
+
+    number: int
+    wall_time: float | None
+    events: list[dict[str, Json]]
+
+
+def outline_of(line: bytes) -> Outline | None:
+    """Read one line by itself, or return None if it is not a whole record."""
+    if not _checks(line := line.rstrip(b"\0").strip()):
+        return None
+    try:
+        raw = json.loads(line)
+        events = [{**each, "type": each["type"]} for each in raw["events"]]
+        return Outline(int(raw["n"]), _wall_time(raw), events)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+
+
+def _wall_time(raw: Json) -> float | None:
+    if "at" in raw and not 0 <= raw["at"] < 1e11:  # beyond the last year that a date can have
+        raise ValueError(f"{raw['at']} is not a time")
+    return float(raw["at"]) if "at" in raw else None
+
+
 class Place(NamedTuple):
     """A position in a log, as the bytes, lines and records that come before it."""
 
@@ -81,9 +113,11 @@ class Encoder:
     def between_segments(self) -> bool:
         return not self._records
 
-    def encode(self, record: Sequence[Event]) -> bytes:
-        shared = [self._share(as_json(event)) for event in record]
-        fields = {"n": record[0].record, "t": record[0].time, "events": shared}
+    def encode(self, record: Sequence[Event], wall_time: float | None = None) -> bytes:
+        fields: dict[str, Json] = {"n": record[0].record, "t": record[0].time}
+        if wall_time is not None:
+            fields["at"] = round(wall_time, 3)
+        fields["events"] = [self._share(as_json(event)) for event in record]
         self._records += 1
         if self._records >= SEGMENT_RECORDS or self._characters >= SEGMENT_CHARACTERS:
             fields["ends_chapter"] = True  # the name that format 2 gave a segment
@@ -147,6 +181,8 @@ class Decoder:
 
     `intact` is the length of what has been understood. Bytes past it are a record that is still
     being written, or one that was torn. `start` is the end of a segment, to read on from.
+
+    `wall_time` is that of the last record. No event holds it, so no decision can depend on it.
     """
 
     def __init__(self, name: str = "the log", start: Place | None = None) -> None:
@@ -155,6 +191,7 @@ class Decoder:
         self.intact, self._lines, self.records = start or (0, 0, 0)
         self._segment_began, self._characters = self.records, 0
         self.format = FORMAT if start else None
+        self.wall_time: float | None = None
         self._pending = bytearray()
         self._loads = json.JSONDecoder(object_hook=self._expand, parse_constant=_refuse).raw_decode
 
@@ -184,6 +221,25 @@ class Decoder:
             self.intact += len(line) + 1
             if record:
                 yield record
+
+    def skip(self, lines: Iterable[bytes], until: int) -> None:
+        """Pass over whole lines up to record number `until`, reading only the texts that last."""
+        defining: list[bytes] = []
+        for whole in itertools.takewhile(lambda _: self.records < until, lines):
+            if (line := whole.strip()) and self.format:
+                if not _checks(line):
+                    raise self._damaged("fails its checksum")
+                self.records += 1
+                if line.endswith(_SEGMENT_END):
+                    defining, self._segment_began = [], self.records
+                elif b'"=":' in line:
+                    defining.append(line)
+            elif line:
+                self._header(line)
+            self._lines += 1
+            self.intact += len(whole)
+        for line in defining:
+            self._loads(line.decode())
 
     def finish(self) -> Iterator[list[Event]]:
         """Yield a last record that lacks only its line break. Feed from `intact` on afterwards."""
@@ -230,7 +286,7 @@ class Decoder:
         try:
             raw, end = (self._loads if b'"$"' in line else _loads)(text := line.decode())
             number, time = raw["n"], float(raw["t"])
-            record = [_reader(each["type"])(each) for each in raw["events"]]
+            record, self.wall_time = list(map(from_json, raw["events"])), _wall_time(raw)
         except Exception as error:  # cattrs passes on whatever a field's type raises
             raise self._damaged(f"is not a record ({type(error).__name__}: {error})") from None
         if not record or end < len(text) or not 0 <= time < math.inf:

@@ -16,9 +16,10 @@ from flashevolve.events import Event
 from flashevolve.log.codec import FORMAT, HEADER, Decoder, Encoder, Place
 
 Folder: TypeAlias = str | os.PathLike[str]
+Clock: TypeAlias = Callable[[], float]
 
 LOG_NAME = "events.jsonl"
-CHUNK = 1 << 18
+CHUNK, _FIRST_CHUNK = 1 << 18, 1 << 12
 
 
 class Storage(Protocol):
@@ -64,10 +65,14 @@ class File:
         self._descriptor = -1
         self._was_written = False
 
-    def lock(self) -> None:
+    def lock(self, *, create: bool = True) -> None:
+        if self._descriptor >= 0:
+            return
         try:
-            make_private(self.path.parent)
-            self._descriptor = open_privately(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+            if create:
+                make_private(self.path.parent)
+            flags = os.O_WRONLY | os.O_APPEND | (os.O_CREAT if create else 0)
+            self._descriptor = open_privately(self.path, flags)
             self._was_written = True
             _writers.add(self)
             for _ in range(5):  # `has_writer` holds the lock for an instant
@@ -101,13 +106,28 @@ class File:
             return False
 
     def read(self, offset: int) -> bytes:
+        with self._reading(), self.path.open("rb") as file:
+            file.seek(offset)
+            return file.read(CHUNK)
+        return b""
+
+    def lines_from_the_end(self) -> Iterator[bytes]:
+        """Yield the lines after the header, last first, reading little more than is taken."""
+        with self._reading(), self.path.open("rb") as file:
+            end, size, rest = file.seek(0, os.SEEK_END), _FIRST_CHUNK, b""
+            while end:
+                start = file.seek(max(0, end - size))
+                rest, *lines = (file.read(end - start) + rest).split(b"\n")
+                yield from reversed(lines)
+                end, size = start, max(len(rest), min(2 * size, CHUNK))
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            with self.path.open("rb") as file:
-                file.seek(offset)
-                return file.read(CHUNK)
+            yield
         except (FileNotFoundError, NotADirectoryError):
             if self._was_written:  # it was moved, or the run is about to stop and say why
-                return b""
+                return
             raise ConfigError(
                 f"{self.path.parent} is not a run folder: it has no {LOG_NAME}. Give the folder "
                 "that the run was started with."
@@ -201,6 +221,21 @@ class Cursor:
         except LogDamaged:  # or else a resume replaced a torn tail between two reads
             yield from self._read_on()
 
+    def skip(self, records: int) -> None:
+        """Move a new cursor past the first records, far faster than reading them."""
+        self.decoder.skip(self._lines(), records)
+        if self.decoder.records < records:  # the last of them lacks its line break
+            next(self.records(), None)
+
+    def _lines(self) -> Iterator[bytes]:
+        offset, rest = 0, bytearray()
+        while chunk := self.storage.read(offset):
+            offset += len(chunk)
+            rest += chunk
+            if b"\n" in chunk:
+                *lines, rest = rest.split(b"\n")
+                yield from (bytes(line) + b"\n" for line in lines)
+
     def _read_on(self) -> Iterator[list[Event]]:
         offset = self.decoder.rewind()
         while chunk := self.storage.read(offset):
@@ -210,9 +245,13 @@ class Cursor:
 
 
 class Writer:
-    """Appends after the last whole record, given a cursor that has read them all."""
+    """Appends after the last whole record, given a cursor that has read them all.
 
-    def __init__(self, cursor: Cursor) -> None:
+    Without a `clock`, as in a simulation, records have no wall-clock time.
+    """
+
+    def __init__(self, cursor: Cursor, clock: Clock | None = None) -> None:
+        self._clock = clock
         self._storage, decoder = cursor.storage, cursor.decoder
         self._encoder, self._format = Encoder(decoder), decoder.format
         self._size, self._lines, self._records = decoder.place if decoder.records else (0, 0, 0)
@@ -225,7 +264,7 @@ class Writer:
         return Place(self._size, self._lines, self._records) if between else None
 
     def append(self, record: Sequence[Event]) -> None:
-        line = self._encoder.encode(record)
+        line = self._encoder.encode(record, self._clock() if self._clock else None)
         if self._untouched:  # not before now, so that a refused resume changes nothing
             lead = self._prepare()
             line, self._lines, self._untouched = lead + line, self._lines + bool(lead), False

@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import math
 import threading
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Self, TypeVar
 
@@ -40,7 +41,7 @@ def run_followed(job: Job, follow: Callable[[HostedRun], object]) -> Result:
     """Run a job as `run` does, and call `follow` in this thread before waiting."""
     started = None
     try:
-        with Host() as host:
+        with Foreground() as host:
             started = host.start(job)
             follow(started)
             return started.wait()
@@ -61,7 +62,7 @@ def _interrupted(result: Result) -> str:
 
 
 class Host:
-    """Runs jobs in a thread. They share their endpoints' gates; leaving the block cancels them.
+    """Runs jobs in a thread. They share their endpoints' gates; leaving the block stops them.
 
     Use it with `with`, or in asyncio with `async with`.
     """
@@ -72,6 +73,7 @@ class Host:
         self._thread = threading.Thread(target=trio.run, args=[self._main], name="flashevolve")
         self._thread.daemon = True
         self._open = False
+        self._runs = weakref.WeakSet[running.Run]()
         self._closing = threading.Lock()  # so that no call is sent to a loop that has ended
 
     def __enter__(self) -> Self:
@@ -111,7 +113,11 @@ class Host:
             raise
 
     def _start(self, job: Job) -> concurrent.futures.Future[running.Run]:
-        return self._submit(lambda: running.start(self._nursery, job))
+        async def start() -> running.Run:
+            self._runs.add(run := await running.start(self._nursery, job))
+            return run
+
+        return self._submit(start)
 
     def _cancel_unclaimed(self, started: concurrent.futures.Future[running.Run]) -> None:
         with contextlib.suppress(trio.RunFinishedError):
@@ -121,7 +127,10 @@ class Host:
     def _cancel(self) -> None:
         with self._closing, contextlib.suppress(trio.RunFinishedError):
             self._open = False
-            self._token.run_sync_soon(self._nursery.cancel_scope.cancel)
+            self._token.run_sync_soon(self._shut_down)
+
+    def _shut_down(self) -> None:
+        self._nursery.cancel_scope.cancel()
 
     async def _main(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -158,6 +167,15 @@ class Host:
         return function()
 
 
+class Foreground(Host):
+    """Hosts runs that someone waits for, so that their Ctrl-C is a cancel, and not a shutdown."""
+
+    def _shut_down(self) -> None:
+        for run in self._runs:
+            run.cancel()
+        super()._shut_down()
+
+
 class _Closed(ConfigError):
     pass
 
@@ -179,6 +197,9 @@ class HostedRun:
 
     def cancel(self) -> None:
         self._host._call(self._run.cancel)
+
+    def send(self, request: Event) -> None:
+        self._host._call(lambda: self._run.send(request))
 
     def resume(self, budget: Budget | None = None) -> None:
         self._host._submit(lambda: self._run.resume(budget)).result()

@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import secrets
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 import attrs
 import trio
 
 from flashevolve import events as ev
-from flashevolve._util.diagnostics import announce_unused, describe_error, without_secrets
+from flashevolve._util.diagnostics import (
+    announce_unused,
+    current_run,
+    describe_error,
+    logger,
+    without_secrets,
+)
 from flashevolve.budget import Budget
-from flashevolve.errors import ConfigError, FlashEvolveError, RunFailed
+from flashevolve.errors import ConfigError, FlashEvolveError, NotTaken, RunFailed
 from flashevolve.history.history import History, state_of
 from flashevolve.history.index import Index, Snapshot
 from flashevolve.history.stories import Listing
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import fold_all, result_of
 from flashevolve.log.codec import Place
-from flashevolve.log.files import Cursor, File, Memory, Storage, Writer
+from flashevolve.log.files import Clock, Cursor, File, Memory, Storage, Writer
 from flashevolve.log.loading import stop_if_loading
 from flashevolve.result import Result
 from flashevolve.runtime import startup
 from flashevolve.runtime.dispatch import connections_for
+from flashevolve.runtime.folder import status_after
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.session import Session
 from flashevolve.runtime.versions import version_of
@@ -42,25 +51,40 @@ async def start(nursery: trio.Nursery, job: Job) -> Run:
         raise ConfigError(
             f"this needs a Job, as in Job(workflow, models), got a {type(job).__name__}"
         )
-    return await start_on(nursery, job, Memory() if job.run_dir is None else File(job.run_dir))
+    storage = Memory() if job.run_dir is None else File(job.run_dir)
+    return await start_on(nursery, job, storage, clock=time.time)
 
 
 async def start_on(
-    nursery: trio.Nursery, job: Job, storage: Storage, run_code: RunCode | None = None
+    nursery: trio.Nursery,
+    job: Job,
+    storage: Storage,
+    run_code: RunCode | None = None,
+    clock: Clock | None = None,
 ) -> Run:
-    run = Run(nursery, job, storage, run_code)
+    run = Run(nursery, job, storage, run_code, clock)
     await run._begin(job)
     return run
 
 
 class Run:
-    """A handle on a run, for the trio loop that started it."""
+    """A handle on a run, for the trio loop that started it.
+
+    `id` is its folder, or a random name if it has none. Its log lines carry that as `run`.
+    """
 
     _session: Session
 
     def __init__(
-        self, nursery: trio.Nursery, job: Job, storage: Storage, run_code: RunCode | None
+        self,
+        nursery: trio.Nursery,
+        job: Job,
+        storage: Storage,
+        run_code: RunCode | None,
+        clock: Clock | None,
     ) -> None:
+        self.id = str(job.run_dir or secrets.token_hex(6))
+        self._clock = clock
         self._nursery, self._job, self._storage, self._run_code = nursery, job, storage, run_code
         self._stopped = trio.Event()
         self._resuming = trio.Lock()
@@ -85,12 +109,22 @@ class Run:
         return self._outcome(session)
 
     def pause(self) -> None:
-        """Make no more calls, and stop when those in flight are recorded. Nothing paid is lost."""
+        """Make no more calls, and stop when those in flight are recorded. Nothing paid is lost.
+
+        This returns at once, and `wait` waits for the stop.
+        """
         self._session.drain("paused")
 
     def cancel(self) -> None:
         """Stop now, abandoning the calls in flight."""
         self._session.stop("cancelled", "on request")
+
+    def send(self, request: ev.Event) -> None:
+        """Hand an event to the run, as `RunFolder.send` does, or raise `NotTaken`."""
+        if stop := self._session.ledger.state.stopped:
+            raise NotTaken("the run has stopped. Resume it first", status_after(stop))
+        if refusal := self._session.take(request):
+            raise NotTaken(refusal, "running")
 
     async def resume(self, budget: Budget | None = None) -> None:
         """Carry on after any stop, waiting for one that is under way.
@@ -120,13 +154,27 @@ class Run:
         return result
 
     async def _begin(self, job: Job) -> None:
+        outer = current_run.set(self.id)  # the run's tasks and threads inherit it
+        try:
+            await self._open_session(job)
+        finally:
+            current_run.reset(outer)
+
+    async def _open_session(self, job: Job) -> None:
         connections = connections_for(job)
-        load = functools.partial(_load, job, self._storage)
+        load = functools.partial(_load, job, self._storage, self._clock)
         on_disk = isinstance(self._storage, File)
         ledger, writer = await off_the_loop(load) if on_disk else load()
         try:
             session = Session(
-                job, ledger, self._storage, writer, connections, self._wake, self._run_code
+                job,
+                ledger,
+                self._storage,
+                writer,
+                connections,
+                self._wake,
+                self._run_code,
+                writer.last_stop,
             )
             if stopped := ledger.state.stopped:
                 session.stop(stopped.reason)
@@ -140,12 +188,15 @@ class Run:
 
     async def _drive(self, recorder: Recorder) -> None:
         try:
+            is_resumed = self._session.ledger.state.resumed_at > 0
+            logger().info("run started", status="running", resumed=is_resumed)
             async with recorder.keeping_index():
                 await self._session.run()
         finally:
             self._storage.close()
             self._stopped.set()
             self._wake()
+            _log_stop(self._session)
 
     def _wake(self) -> None:
         if self._grew is not None:
@@ -153,7 +204,18 @@ class Run:
             self._grew = None
 
 
-def _load(job: Job, storage: Storage) -> tuple[Ledger, Recorder]:
+def _log_stop(session: Session) -> None:
+    state, stop = session.ledger.state, session.ledger.state.stopped
+    if session.write_error or stop is None:
+        stop = ev.Stopped("error", str(session.write_error))
+    log = logger().bind(status=status_after(stop), seconds=state.time, **attrs.asdict(state.spend))
+    if stop.reason == "error":
+        log.error("run failed", cause=stop.detail, retry_in=stop.retry_in)
+    else:
+        log.info("run stopped", reason=stop.reason, detail=stop.detail)
+
+
+def _load(job: Job, storage: Storage, clock: Clock | None) -> tuple[Ledger, Recorder]:
     """Fold the log and append the opening record, which can be large too."""
     try:
         ledger = Ledger(job.workflow)
@@ -167,7 +229,7 @@ def _load(job: Job, storage: Storage) -> tuple[Ledger, Recorder]:
         if isinstance(first, ev.Began):
             # Before the reducer meets the events of what may be a different run.
             ledger = Ledger(startup.continued(job, first, _as_upgraded(first, storage)))
-        recorder = Recorder(storage, ledger)
+        recorder = Recorder(storage, ledger, clock)
         if ledger.records:
             _resume(job, ledger, recorder)
         else:
@@ -208,7 +270,7 @@ def _resume(job: Job, ledger: Ledger, recorder: Recorder) -> None:
 class Recorder(Writer):
     """Restores a ledger from its log, and then appends to the log and keeps its index."""
 
-    def __init__(self, storage: Storage, ledger: Ledger) -> None:
+    def __init__(self, storage: Storage, ledger: Ledger, clock: Clock | None) -> None:
         self._ledger = ledger
         self._index = Index(storage, ledger.workflow) if isinstance(storage, File) else None
         self._unsaved: Snapshot | None = None
@@ -222,7 +284,8 @@ class Recorder(Writer):
         for record in cursor.records():
             ledger.restore(record)
             self._note(record, cursor.decoder.segment_start)
-        super().__init__(cursor)
+        self.last_stop = ledger.state.stopped if ledger.records else None
+        super().__init__(cursor, clock)
 
     def append(self, record: Sequence[ev.Event]) -> None:
         super().append(record)

@@ -1,7 +1,7 @@
 """Drives one stretch of a run, from its start or a resume to its next stop.
 
     session nursery
-    ├─ deadline, syncer
+    ├─ deadline, syncer, and a listener for other processes' requests
     └─ a nursery for each stage
        └─ workers, sharing the stage's channel
 
@@ -19,7 +19,7 @@ import trio
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import describe_error, first_error, logger
 from flashevolve.budget import exhausted
-from flashevolve.errors import LogWriteFailed
+from flashevolve.errors import LogWriteFailed, ModelUnavailable, TransientError
 from flashevolve.items import Item
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import SEED_ITEM, Live
@@ -34,10 +34,12 @@ from flashevolve.runtime.dispatch import (
     must_wait_for_seed,
     unanswered_seed,
 )
+from flashevolve.runtime.folder import REQUESTS, answer_requests
 from flashevolve.runtime.job import Job
 from flashevolve.usercode import Reserve, RunCode, Threads, in_process, off_the_loop
 
-_SYNC_SECONDS = 1.0
+_SYNC_SECONDS, _LISTEN_SECONDS = 1.0, 0.2
+_FIRST_RETRY, _LAST_RETRY = 30.0, 7200.0  # seconds after an outage, doubling in between
 
 
 class Session:
@@ -50,6 +52,7 @@ class Session:
         connections: dict[str, Connection],
         notify: Callable[[], None],
         run_code: RunCode | None,
+        last_stop: ev.Stopped | None,
     ) -> None:
         self.ledger, self.connections, self.calls = ledger, connections, CallsInFlight()
         self.caps, self.earlier_reply = Caps(ledger, self.submit), job._earlier_reply
@@ -66,6 +69,8 @@ class Session:
         self._storage, self._writer, self._notify = storage, writer, notify
         self._scope, self._seed_scored = trio.CancelScope(), trio.Event()
         self._stop: tuple[str, str] | None = None
+        self._last_wait = last_stop.retry_in if last_stop else None
+        self._replies_before = ledger.state.spend.model_calls
         self._channels: dict[str, trio.MemorySendChannel[Live]] = {}
         self._elapsed = ledger.state.time if ledger.records else 0.0
         self._since: float | None = None
@@ -119,10 +124,25 @@ class Session:
             if problem := self.replies.notice(cause):
                 self.stop("error", problem)
 
+    def take(self, request: ev.Event) -> str:
+        """Act on a request from outside the run, or else return why not."""
+        match request:
+            case ev.Stopped(reason="cancelled"):
+                self.stop(request.reason, request.detail)
+            case _ if self.stopping and not self._will_close:
+                return "the run is stopping"
+            case ev.Stopped(reason="paused"):
+                self.drain(request.reason)
+            case ev.Unpaused():
+                pass
+            case _:
+                return f"a run takes no such request as {type(request).__name__}"
+        return ""
+
     def stop(self, reason: str, detail: str = "", cause: BaseException | None = None) -> None:
         """Stop now. The calls in flight are lost; their items stay, for a resume."""
         if not self._scope.cancel_called:
-            self._stop, self.cause = (reason, detail), cause
+            self._stop, self.cause, self._will_close = (reason, detail), cause, False
             self._scope.cancel()
 
     def drain(self, reason: str, detail: str = "") -> None:
@@ -147,22 +167,47 @@ class Session:
             with self._scope:
                 await trio.lowlevel.checkpoint()
                 if not self.calls.draining:
-                    await self._work()
+                    async with trio.open_nursery() as nursery:
+                        nursery.start_soon(self._listen)
+                        await self._work()
+                        nursery.cancel_scope.cancel()
         except* (Exception, SystemExit) as errors:  # neither may reach the application's nursery
             self.cause = first_error(errors)
-            self._stop = ("error", describe_error(self.cause))
+            self._stop, self._will_close = ("error", describe_error(self.cause)), False
         finally:
             if not self.ledger.state.stopped:
                 self.caps.correct_log()
-                reason, detail = self._stop or ("cancelled", "its host shut down")
-                by_budget = reason not in ("error", "paused", "cancelled")
-                self.submit(
-                    self.ledger.final_stop(reason, detail)
-                    if by_budget
-                    else ev.Stopped(reason, detail)
-                )
+                self.submit(self._last_event())
             with trio.CancelScope(shield=True):
                 await self._sync()
+
+    def _last_event(self) -> ev.Stopped:
+        if self._stop is None or self._will_close:  # a last validation is still owed
+            return ev.Stopped("interrupted", "its host shut down")
+        reason, detail = self._stop
+        if reason == "error":
+            return ev.Stopped(reason, detail, retry_in=self._retry_in())
+        if reason in ev.CUT_SHORT:
+            return ev.Stopped(reason, detail)
+        return self.ledger.final_stop(reason, detail)
+
+    def _retry_in(self) -> float | None:
+        """Return how long to wait after an outage, or None if waiting is unlikely to help."""
+        cause = self.cause
+        if not (
+            isinstance(cause, ModelUnavailable) and isinstance(cause.__cause__, TransientError)
+        ):
+            return None
+        if self._last_wait is None or self.ledger.state.spend.model_calls > self._replies_before:
+            return _FIRST_RETRY
+        return 2 * self._last_wait if self._last_wait < _LAST_RETRY else None
+
+    async def _listen(self) -> None:
+        if isinstance(self._storage, File):
+            requests = self._storage.path.with_name(REQUESTS)
+            while True:
+                answer_requests(requests, self.take)
+                await trio.sleep(_LISTEN_SECONDS)
 
     async def _work(self) -> None:
         async with contextlib.AsyncExitStack() as opened:

@@ -6,6 +6,7 @@ from typing import Literal
 import attrs
 
 from flashevolve._util import text as words
+from flashevolve.events import CUT_SHORT
 from flashevolve.history.result_format import ResultFormat, online_scores, why_stopped
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
@@ -41,7 +42,7 @@ def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decisi
     if form.online and (tested is None or winner is seed):
         return _online(form.settled(result), form)
     if winner is seed:
-        if result.stop_reason in (None, "error", "cancelled", "paused"):
+        if result.stop_reason in (None, *CUT_SHORT):
             return Decision("undecided", "No decision yet", "Nothing has beaten the seed so far.")
         return Decision("keep_seed", "Keep the seed", _why_unbeaten(result, form))
     if tested is None:

@@ -380,7 +380,7 @@ def recorded(notes: Json, result: Result) -> HeldOut | None:
 def _compare(notes: Json, result: Result, scorings: list[Result]) -> HeldOut | None:
     """Compare the seed with the winner, or return None if they share no scored row."""
     finalists, form = _finalists(notes, result), ResultFormat.in_notes(notes)
-    ended = (each for each in scorings if each.stop_reason not in (None, "cancelled", "error"))
+    ended = (each for each in scorings if each.stop_reason not in (None, *ev.CUT_SHORT))
     scored = {each.best: each for each in ended if each.best_score is not None}
     if not finalists or any(member.artifact not in scored for member in finalists[:2]):
         return None

@@ -138,6 +138,7 @@ def test_a_log_in_the_first_format_still_reads_and_is_written_the_same():
         "Unrecorded",
         "Upgraded",
         "Closing",
+        "Unpaused",
     }
     assert b"".join(map(encoder.encode, records)) == log.partition(b"\n")[2]
     assert History(FIRST_FORMAT).result().stop_reason
@@ -200,7 +201,7 @@ def with_record(events, time="9"):
         (lambda log: log + log, LogDamaged, "checksum"),
         (lambda log: log.decode().encode("utf-16"), LogDamaged, "UTF-8"),
         (lambda log: b"my notes", LogDamaged, "header"),
-        (lambda log: log.replace(b'"format":4', b'"format":5'), LogTooNew, "Upgrade"),
+        (lambda log: log.replace(HEADER, HEADER.replace(b"}", b"0}")), LogTooNew, "Upgrade"),
         (with_record("[]"), LogDamaged, "not a record"),
         (with_record('[{"type":"Event"}]'), LogDamaged, "not a record"),
         (with_record('[{"type":"Stopped","reason":{"$":"ab"}}]'), LogDamaged, "not a record"),

@@ -47,7 +47,7 @@ def test_ctrl_c_in_a_trio_application(job, monkeypatch):
     finally:
         signal.signal(signal.SIGINT, handler)
     assert raised.value.subgroup(KeyboardInterrupt)
-    assert fe.History(job.run_dir).result().stop_reason == "cancelled"
+    assert fe.History(job.run_dir).result().stop_reason == "interrupted"
     assert_resumes(job)
 
 

@@ -58,5 +58,5 @@ def test_a_resume_migrates_format_2_by_its_header_alone(tmp_path):
     job = format_2_job(20, folder)
     fe.run(attrs.evolve(job, budget=fe.Budget(metric_calls=20, tokens=10**6)))
     new = (folder / "events.jsonl").read_bytes()
-    assert new.startswith(old.replace(b'"format":2', b'"format":4', 1)) and b'"Unrecorded"' in new
+    assert new.startswith(old.replace(b'"format":2', b'"format":5', 1)) and b'"Unrecorded"' in new
     fe.replay(folder, workflow=job.workflow)

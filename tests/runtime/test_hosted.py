@@ -58,7 +58,7 @@ def test_a_run_can_be_read_after_its_host_has_closed():
     with fe.Host() as host:
         run = host.start(quiz.job(task_lm=model))
         quiz.until(lambda: model.waiting)
-    assert run.wait().stop_reason == run.result().stop_reason == "cancelled"
+    assert run.wait().stop_reason == run.result().stop_reason == "interrupted"
     run.pause()
     run.cancel()
     quiz.until(lambda: not model.waiting)
@@ -121,7 +121,7 @@ def test_cancelling_the_asyncio_task_stops_the_run(tmp_path):
             await task
 
     asyncio.run(main())
-    assert fe.History(tmp_path).result().stop_reason == "cancelled"
+    assert fe.History(tmp_path).result().stop_reason == "interrupted"
     quiz.until(lambda: not model.waiting)
 
 

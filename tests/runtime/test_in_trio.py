@@ -115,7 +115,7 @@ async def test_cancelling_the_nursery_stops_the_run(model, tmp_path, mock_clock)
         await trio.testing.wait_all_tasks_blocked()
         nursery.cancel_scope.cancel()
     history = fe.History(tmp_path)
-    assert (await run.wait()).stop_reason == history.result().stop_reason == "cancelled"
+    assert (await run.wait()).stop_reason == history.result().stop_reason == "interrupted"
     assert (model.flying, model.closed, history.is_live()) == (0, 1, False)
 
 

@@ -120,7 +120,7 @@ def test_the_result_says_whether_a_run_was_cancelled_or_its_host_shut_down():
         cancelled, left = host.start(job_of(stage)), host.start(job_of(stage))
         cancelled.cancel()
     stops = [(run.wait().stop_reason, run.wait().detail) for run in (cancelled, left)]
-    assert stops == [("cancelled", "on request"), ("cancelled", "its host shut down")]
+    assert stops == [("cancelled", "on request"), ("interrupted", "its host shut down")]
 
 
 @attrs.frozen(kw_only=True)
