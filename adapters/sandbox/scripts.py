@@ -13,6 +13,7 @@ import os
 import selectors
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -55,12 +56,15 @@ def run_supervised(
     network: bool = False,
     memory_mb: int = 0,
     keep: int = _KEPT_OUTPUT,
+    cancelled: threading.Event | None = None,
 ) -> CommandResult:
     """Run a command in `folder` until it and all its children have ended.
 
     It runs in a sandbox that has `mounts` and the system's programs, or with None in no sandbox.
+    It raises `CallCancelled` once `cancelled` is set, or by default once this thread's call ends.
     """
-    isolated, script, closed = mounts is not None, Path(supervisor.__file__), call_closed()
+    isolated, script = mounts is not None, Path(supervisor.__file__)
+    closed = cancelled or call_closed()
     start = [PYTHON, "-I", "-S", str(script), str(int(isolated)), str(memory_mb << 20)]
     if mounts is not None:
         needed = read_only(map(Path, (*_SYSTEM, sys.base_prefix, PYTHON, str(script))))

@@ -23,7 +23,7 @@ from flashevolve.cli.command import Answer
 from flashevolve.cli.flags import DEFAULT_MODEL
 from flashevolve.cli.inputs import Scoring
 from flashevolve.cli.progress import diagnostics_as_notes
-from flashevolve.cli.running import drive, new_job
+from flashevolve.cli.running import drive, new_job, unconfined
 from flashevolve.cli.summary import require_search
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError, ResumeMismatch, RunFailed
@@ -81,6 +81,16 @@ class EarlierRun:
         for name in names:
             if getattr(options, name) in (None, []) and self.settings.get(name) is not None:
                 setattr(options, name, self.settings[name])
+
+    def model(self, role: str) -> Model:
+        """Return one of its models, unless that is a command, which only the user may name."""
+        model = rebuild_model(role, self.models[role])
+        if things := unconfined(model):
+            raise ConfigError(
+                f"{self.folder} runs {things[0]}. If you trust it, name the models again, with "
+                "--model and the flags of any other roles."
+            )
+        return model
 
     def scoring(self, given: Scoring) -> Scoring:
         """Return the earlier scoring, unless the flags choose another."""
@@ -349,7 +359,7 @@ def _models(
         named = {"reflection": options.reflection_model, "judge": options.judge_model}
         for role in models:
             if role in earlier.models and not named.get(role):
-                models[role] = rebuild_model(role, earlier.models[role])
+                models[role] = earlier.model(role)
         if "judge" in models.keys() - earlier.models.keys() and not options.judge_model:
             models["judge"] = models["reflection"]
     else:

@@ -7,7 +7,7 @@ import contextlib
 import secrets
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from flashevolve.errors import ConfigError, FlashEvolveError, LogWriteFailed, Re
 from flashevolve.events import RELEASE, Began
 from flashevolve.history.history import History, state_of
 from flashevolve.history.result_format import ResultFormat, RunInfo, is_unscored
-from flashevolve.models.model import Model
+from flashevolve.models.model import Model, connect
 from flashevolve.report import exports
 from flashevolve.result import Result
 from flashevolve.runtime import startup
@@ -57,6 +57,8 @@ def drive(job: Job, *, searching: bool = True) -> Answer:
 
 
 def _announce(job: Job, searching: bool) -> None:
+    for model in job.models.values():
+        connect(model)  # it refuses a name that holds a key, before that is shown
     forwarded = algorithm_of(job.notes).forwarded_roles(job.models)
     names = dict.fromkeys(
         "the agent's own" if role in forwarded else str(model.source)
@@ -258,7 +260,7 @@ def _recorded(options: argparse.Namespace) -> Job:
     history = History(options.folder)
     replaced = _replaced_models(state_of(history).models, options)
     loaded = flags.with_executor(Job.load(history, models=replaced), options)
-    _confirm_commands(loaded.workflow, options)
+    _confirm_commands(loaded, replaced, options)
     algorithm = algorithm_of(loaded.notes)
     if RunInfo.of(loaded.notes).settings:  # a command began it
         loaded = attrs.evolve(loaded, workflow=algorithm.loaded(loaded.workflow))
@@ -267,9 +269,20 @@ def _recorded(options: argparse.Namespace) -> Job:
     return attrs.evolve(loaded, models=models, budget=_budget(loaded.budget, options, loaded.notes))
 
 
-def _confirm_commands(workflow: Workflow, options: argparse.Namespace) -> None:
-    """Name what a folder would run outside a sandbox, since it may come from someone else."""
-    if not isinstance(workflow, RunsCommands) or not (things := workflow.unconfined()):
+def unconfined(part: Workflow | Model) -> Sequence[str]:
+    """Name the commands and code that a workflow or a model runs outside a sandbox."""
+    runner = connect(part) if isinstance(part, Model) else part
+    return runner.unconfined() if isinstance(runner, RunsCommands) else ()
+
+
+def _confirm_commands(job: Job, named: Collection[str], options: argparse.Namespace) -> None:
+    """Name what a folder would run outside a sandbox, since it may come from someone else.
+
+    The user has `named` the models of some roles just now, so those are not the folder's.
+    """
+    models = [model for role, model in job.models.items() if role not in named]
+    parts: list[Workflow | Model] = [job.workflow, *models]
+    if not (things := dict.fromkeys(thing for part in parts for thing in unconfined(part))):
         return
     note(f"{options.folder} runs this with your files, keys and network:")
     for thing in things:

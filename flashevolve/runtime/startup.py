@@ -15,7 +15,7 @@ import attrs
 
 from flashevolve import bad_replies
 from flashevolve import events as ev
-from flashevolve._util.diagnostics import logger
+from flashevolve._util.diagnostics import announce, logger
 from flashevolve._util.text import count_tokens, money
 from flashevolve.budget import Budget, Outside, Usage
 from flashevolve.errors import ConfigError, LogError, LogTooNew, ResumeMismatch
@@ -27,7 +27,7 @@ from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.log import serialization
 from flashevolve.log.files import LOG_NAME, Folder, make_private
 from flashevolve.log.upgrade import CLASSES
-from flashevolve.models.model import ModelLike, connect, describe_model
+from flashevolve.models.model import Model, ModelLike, connect, describe_model
 from flashevolve.models.prices import Forwarder, price_of
 from flashevolve.pool import Member, Pool, as_artifact
 from flashevolve.runtime.job import Inheritance, Job
@@ -172,7 +172,22 @@ def _models(job: Job) -> Json:
                 f"a cost budget needs a price for the {role} model, as in "
                 "Model(name, price=(0.15, 0.60))"
             )
+        if job.budget.caps_usage:
+            _check_that_caps_hold(job.budget, role, model)
     return {role: describe_model(model) for role, model in job.models.items()}
+
+
+def _check_that_caps_hold(budget: Budget, role: str, model: Model) -> None:
+    """Refuse a cap on cost that a model could pass, and warn of such a cap on tokens."""
+    if not (why := getattr(connect(model), "passes_caps", "")):
+        return
+    if budget.cost is not None and (model.price is None or any(model.price)):
+        raise ConfigError(
+            f"a cap on cost cannot hold for the {role} model, since {why}. If a subscription pays "
+            "for it, give it the price 0,0. If you pay by the token, name the provider's API."
+        )
+    if budget.tokens is not None:
+        announce(f"the cap on tokens may be passed by the {role} model, since {why}")
 
 
 def _changed(

@@ -42,7 +42,7 @@ BASE = ("errors", "values")
 ADAPTERS = {
     "sandbox": [],
     "executors": [],
-    "models": [],
+    "models": ["sandbox"],
     "evaluation": [],
     "gepa": ["sandbox", "models", "evaluation"],
     "ace": ["sandbox"],
