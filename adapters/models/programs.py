@@ -45,7 +45,7 @@ _MOST_OUTPUT = 4 << 20  # bytes
 _QUOTED = 800  # characters, from the end of what it printed
 _NOT_STARTED = (126, 127)  # exit statuses
 _NEEDS_THE_USER = re.compile(
-    r"not logged in|/login|(usage|session|weekly) limit|hit your .{0,20}limit"
+    r"not logged in|/login|(usage|session|weekly) limit reached|(hit|reached) your .{0,20}limit"
     r"|(unknown|unexpected|unrecognized) (option|argument)",
     re.IGNORECASE,
 )

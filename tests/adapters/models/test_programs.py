@@ -81,6 +81,7 @@ async def test_a_conversation_is_labelled_and_a_schema_is_put_in_words(install):
     [
         ("the line dropped", TransientError),
         ("Error code: 429", TransientError),
+        ("Server is limiting requests (not your usage limit)", TransientError),
         ("Not logged in", ModelUnavailable),
         ("You have hit your usage limit", ModelUnavailable),
         ("error: unknown option -z", ModelUnavailable),
