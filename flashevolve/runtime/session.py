@@ -212,8 +212,9 @@ class Session:
     async def _work(self) -> None:
         async with contextlib.AsyncExitStack() as opened:
             for each in self.connections.values():
-                if each.model.concurrency:
-                    opened.enter_context(each.gate.limited_to(each.model.concurrency))
+                usual = getattr(each.backend, "default_concurrency", None)
+                if limit := each.model.concurrency or usual:
+                    opened.enter_context(each.gate.limited_to(limit))
                 await opened.enter_async_context(in_use(each.backend))
             if self._executor is not None:
                 self._reserve = await opened.enter_async_context(self._executor.open())
