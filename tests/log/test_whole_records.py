@@ -21,10 +21,10 @@ def job(tmp_path):
 def before_the_first_commit_is_written(patch, mishap):
     encode, left = Encoder.encode, [mishap]
 
-    def encode_with_mishap(encoder, record):
+    def encode_with_mishap(encoder, record, wall_time):
         if left and any(isinstance(event, ev.Committed) for event in record):
             left.pop()()
-        return encode(encoder, record)
+        return encode(encoder, record, wall_time)
 
     patch.setattr(Encoder, "encode", encode_with_mishap)
 
