@@ -20,7 +20,7 @@ class Request:
     Schema for the reply, to be enforced where the server can. `extra` has more fields for the body.
     A `bulk` request is off the critical path. `thinking` turns the model's reasoning on or off.
     `tools` are the functions that the model may call, in OpenAI's form, as are any turns that call
-    them or give their results.
+    them or give their results. `run` tells apart the runs that share a backend.
     """
 
     messages: tuple[Message, ...]
@@ -32,6 +32,7 @@ class Request:
     bulk: bool = False
     thinking: bool | None = None
     tools: tuple[Mapping[str, Any], ...] = ()
+    run: int = attrs.field(default=0, eq=False, repr=False)
 
 
 @attrs.frozen
@@ -117,11 +118,14 @@ class Backend(Protocol):
     owns concurrency, deadlines and retries, so a backend has none of them.
 
     These are optional:
+    - `account`: text that differs between keys at one endpoint, and is never shown. Each account
+      has its own gate.
     - `small`: if true, it is sent compact prompts.
     - `async ready(request)`: returns when the request may be sent. The wait is taken neither for
       the server's slowness nor out of the call's deadline.
     - `async queue_depth()`: how many requests the server is running and how many wait in it, as
       a pair, or None if it does not say. The gate then keeps that queue short.
+    - `default_concurrency`: the limit on requests in flight when the user sets none.
     - `default_max_tokens`: the limit on a reply when the request sets none.
     - `ignores_max_tokens`: if true, it cannot limit a reply.
     - `takes_tools`: if true, it sends a request's `tools`. No other backend is given any.
@@ -132,7 +136,7 @@ class Backend(Protocol):
 
     @property
     def endpoint(self) -> str:
-        """Name the server, without secrets. Backends with one endpoint share one gate."""
+        """Name the server, without secrets. Backends with one endpoint and account share a gate."""
 
     async def open(self) -> None:
         """Get ready for requests, however long that takes, or raise `ModelUnavailable`."""

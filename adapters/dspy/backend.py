@@ -38,7 +38,7 @@ from flashevolve.adapters.models.http.access import Redactor, secrets_in_url
 from flashevolve.backend import Message, Reply, Request
 from flashevolve.errors import ModelError, ModelUnavailable, RequestRefused, TransientError
 from flashevolve.models.failures import Failure, http_status
-from flashevolve.models.model import function_backend
+from flashevolve.models.model import account_of, function_backend
 from flashevolve.usercode import in_threads
 
 # Whose fault an error is: the request's, the program's or a provider's
@@ -226,6 +226,7 @@ class LMBackend:
         self.priced_as = lm and str(lm.model)
         model, url = address_of(lm) if lm else ("other LMs", "")
         self.endpoint = f"{model} through DSPy, {zlib.crc32(url.encode(errors='replace')):08x}"
+        self.account = account_of(secrets_in(lm.kwargs) if lm else ())
         self._lm = self._last_failed = lm
         self._registered: dict[LMCall, str] = {}
         self._run_code = in_threads(_MAX_THREADS)

@@ -39,7 +39,7 @@ from flashevolve.errors import (
     TransientError,
 )
 from flashevolve.models.failures import Failure, classify
-from flashevolve.models.model import Model, body_fields, merged, secrets_in
+from flashevolve.models.model import Model, account_of, body_fields, merged, secrets_in
 from flashevolve.models.usage import field
 from flashevolve.usercode import from_future, on_loop
 
@@ -74,6 +74,7 @@ _ONE_ATTEMPT = {
     "timeout": 86_400,
     "cache": {"no-cache": True, "no-store": True},
 }
+_ACCOUNTS = ("aws_profile_name", "aws_role_name", "aws_region_name", "vertex_project")
 _NOISE = re.compile(r"(?s)^((litellm\.)?\w+Error: )+|\s*Traceback \(most recent call last\).*")
 
 
@@ -103,9 +104,9 @@ class LiteLLMBackend(AdjustingBackend):
             api_base=base_url, extra_headers=headers, azure_ad_token=ad_token
         )
         url = str(self._options.get("api_base") or "")
-        self._redact = Redactor(
-            [*secrets_in("", {**self._extra_body, **self._options}), *secrets_in_url(url)]
-        )
+        secrets = [*secrets_in("", {**self._extra_body, **self._options}), *secrets_in_url(url)]
+        self._redact = Redactor(secrets)
+        self.account = account_of([*secrets, *(str(options.get(name)) for name in _ACCOUNTS)])
         # Providers limit each model apart. The address may hold a secret, so it is not shown.
         self.endpoint = f"{name} through LiteLLM"
         if url:

@@ -40,7 +40,7 @@ from flashevolve.adapters.models.http.openai import CompletionsBackend
 from flashevolve.backend import HttpRequest, Reply, Request
 from flashevolve.errors import ConfigError, ModelUnavailable, TransientError
 from flashevolve.models.failures import Failure
-from flashevolve.models.model import body_fields
+from flashevolve.models.model import account_of, body_fields
 from flashevolve.models.usage import field
 
 HOST = "127.0.0.1"
@@ -343,6 +343,7 @@ class HostedVllmBackend:
         listed = urls if isinstance(urls, list | tuple) else str(urls).split(",")
         distinct = dict.fromkeys(filter(None, (str(url).strip() for url in listed))) or [""]
         self._members = [_Member(Replica(name, base_url=url, **options)) for url in distinct]
+        self.account = account_of(member.replica.account for member in self._members)
         self.name, self.small = name, _is_small(name)
 
     def __repr__(self) -> str:

@@ -246,6 +246,8 @@ def add_model_flags(
     for role in (role for role in roles if role in _USES):
         add(f"--{role}-model", metavar="NAME", help=uses.get(role, _USES[role]))
     add("--concurrency", type=whole, metavar="N", help="default: found by itself")
+    for what in ("requests", "tokens"):
+        add(f"--{what}-per-minute", type=whole, metavar="N", help="a limit for each key")
     add("--timeout", type=amount, metavar="S", help="for one call; default: 1200")
     for role in roles:
         prefix = _PREFIXES[role]
@@ -280,7 +282,12 @@ def with_settings(
     """
     import attrs  # not for `--help`
 
-    shared = given(concurrency=options.concurrency, timeout=options.timeout)
+    shared = given(
+        concurrency=options.concurrency,
+        requests_per_minute=options.requests_per_minute,
+        tokens_per_minute=options.tokens_per_minute,
+        timeout=options.timeout,
+    )
     if "task" not in models and len({str(model.source) for model in models.values()}) == 1:
         shared |= given(price=_flag(options, "task", "price"))
     prices: dict[str, Any] = {}

@@ -1,4 +1,7 @@
-"""Controls each endpoint's requests: how many are in flight, who goes next, and retries.
+"""Controls each account's requests: how many are in flight, when each goes, and retries.
+
+An account is an address and a key. Each has its own gate, so one that is turned away holds up no
+other. `limits` says how the runs that share one take turns.
 
 A queue inside a server delays every request, while ordinary variation leaves some of them fast.
 So the limit falls only when even the quick replies of a round took several times what such a
@@ -11,21 +14,20 @@ The limit then keeps just enough requests waiting in it to fill each place as it
 
 from __future__ import annotations
 
-import heapq
-import itertools
+import functools
 import math
 import random
-import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import (
     AbstractContextManager,
+    ExitStack,
     asynccontextmanager,
     contextmanager,
     nullcontext,
     suppress,
 )
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import attrs
 import trio
@@ -33,6 +35,7 @@ import trio
 from flashevolve._util.diagnostics import describe_error, logger
 from flashevolve.backend import Backend, Reply, Request
 from flashevolve.errors import ModelError, ModelUnavailable, RequestRefused, TransientError
+from flashevolve.models.limits import FairQueue, FixedRates, Turn, per_account
 from flashevolve.models.usage import checked_reply
 
 FLOOR, START, CEILING = 2, 32, 1024
@@ -127,7 +130,6 @@ class Capacity:
         self._steep = False
 
 
-_BULK_DELAY = 30.0  # bulk requests queue as if they came this much later, so none starves
 _ATTEMPTS = 8
 _STRIKES = 2  # one may be bad luck, just as an outage ends
 _OUTAGE = 60.0  # how long to keep trying an endpoint that has worked before
@@ -140,29 +142,19 @@ _PROBE = Request(({"role": "user", "content": "Reply with OK."},), max_tokens=16
 _PROBE_SECONDS = 30.0
 _OVERSLEPT = 1.0  # seconds past a timer, which show that this process was suspended
 _WATCH_SECONDS, _WATCH_PATIENCE = 1.0, 15.0
+_PACED_SECONDS = 60.0  # after one request was held, others are likely to be
 
 OnProbe = Callable[[Request, Reply], object]
 Metered = Callable[[], AbstractContextManager[object]]
 
 
-T = TypeVar("T")
+def gate_for(backend: Backend) -> Gate:
+    """Return the gate that every run in this trio loop shares for the backend's account."""
+    return _gate(backend.endpoint, getattr(backend, "account", ""))
 
 
-def per_loop(make: Callable[[str], T]) -> Callable[[str], T]:
-    """Cache a function's results for each loop, for as long as somebody holds them."""
-    tables = trio.lowlevel.RunVar[weakref.WeakValueDictionary[str, T] | None](make.__name__)
-
-    def shared(name: str) -> T:
-        if (table := tables.get(None)) is None:
-            tables.set(table := weakref.WeakValueDictionary())
-        return table.setdefault(name, make(name))
-
-    return shared
-
-
-@per_loop
-def gate_for(endpoint: str) -> Gate:
-    """Return the gate that every run in this trio loop shares for the endpoint."""
+@per_account
+def _gate(endpoint: str) -> Gate:
     return Gate(endpoint)
 
 
@@ -172,11 +164,12 @@ class Gate:
         self._fixed_limits: list[int] = []
         self._capacity = Capacity()
         self._in_flight = 0
-        self._waiting: list[tuple[float, int, trio.Event]] = []
-        self._order = itertools.count()
+        self._queue, self._rates = FairQueue(), FixedRates()
         self._replies = self._probes = 0
         self._probing, self._watching = trio.Lock(), trio.Lock()
-        self._held = 0  # requests in flight whose backend is not ready for them
+        self._held = 0  # requests with a place, which wait for a rate limit or their backend
+        self._paced_until = -math.inf
+        self._pacing: dict[tuple[int, int], Turn] = {}  # the one held for each run and model
 
     @property
     def limit(self) -> int:
@@ -185,7 +178,7 @@ class Gate:
     @property
     def _saturated(self) -> bool:
         """Whether a higher limit would send more."""
-        return bool(self._waiting) and not self._held
+        return bool(self._queue.by_run) and not self._held and not self._pacing
 
     async def watch(self, backend: Backend) -> None:
         """Steer by the server's own queue, if the backend can read it, until cancelled."""
@@ -205,35 +198,68 @@ class Gate:
                 self._capacity.reported(None, 0, saturated=False)
 
     @contextmanager
-    def limited_to(self, limit: int) -> Iterator[None]:
-        """Fix the limit while the block lasts. The lowest such limit holds for every run."""
-        self._fixed_limits.append(limit)
-        try:
+    def limited_to(
+        self, concurrency: int | None, requests: int | None = None, tokens: int | None = None
+    ) -> Iterator[None]:
+        """Fix what may be in flight, and sent in a minute. The lowest holds for every run."""
+        with ExitStack() as limits:
+            if concurrency:
+                self._fixed_limits.append(concurrency)
+                limits.callback(self._let_in)
+                limits.callback(self._fixed_limits.remove, concurrency)
+            if requests:
+                limits.enter_context(self._rates.limited_to("requests", requests))
+            if tokens:
+                limits.enter_context(self._rates.limited_to("tokens", tokens))
             yield
-        finally:
-            self._fixed_limits.remove(limit)
-            self._let_in()
 
     @asynccontextmanager
-    async def slot(self, *, bulk: bool) -> AsyncIterator[None]:
-        turn = trio.Event()
-        place = trio.current_time() + (_BULK_DELAY if bulk else 0)
-        heapq.heappush(self._waiting, (place, next(self._order), turn))
+    async def slot(
+        self, backend: Backend, request: Request, timeout: float
+    ) -> AsyncIterator[Callable[[Reply], None]]:
+        """Wait until a request may be sent, and hold its place in flight while the block lasts.
+
+        It gives a function for the reply, which settles the request's share of the rate limits.
+        """
+        queue = self._queue
+        turn = queue.join(request, 1, id(backend))
         self._let_in()
         try:
-            await turn.wait()
-            yield
+            await turn.called.wait()
+            charged = await self._until_ready(backend, request, timeout)
+            if self._end_pacing(turn):
+                self._let_in()
+            yield functools.partial(self._rates.settle, charged)
         finally:
-            self._in_flight -= turn.is_set()
-            turn.set()  # if it is still in the heap, `_let_in` now skips it
-            self._let_in()
+            if turn.is_waiting:
+                queue.leave(turn)
+            else:
+                self._in_flight -= 1
+                self._end_pacing(turn)
+                if held := queue.loads.pop(turn.run) - 1:
+                    queue.loads[turn.run] = held
+                self._let_in()
+
+    def _end_pacing(self, turn: Turn) -> bool:
+        if is_paced := self._pacing.get((turn.run, turn.model)) is turn:
+            del self._pacing[turn.run, turn.model]
+        return is_paced
 
     def _let_in(self) -> None:
-        while self._waiting and self._in_flight < self.limit:
-            turn = heapq.heappop(self._waiting)[-1]
-            if not turn.is_set():
-                self._in_flight += 1
-                turn.set()
+        """Give out the free places.
+
+        Under a rate limit, a run gets its next place for a model only when its last request has
+        been sent. Otherwise a large run would wait in every place, and keep all others from theirs.
+        """
+        now = trio.current_time()
+        if self._held or self._rates.are_set:
+            self._paced_until = now + _PACED_SECONDS
+        while self._in_flight < self.limit and (turn := self._queue.first(self._pacing)):
+            self._queue.serve(turn)
+            self._in_flight += 1
+            if now < self._paced_until:
+                self._pacing[turn.run, turn.model] = turn
+            turn.called.set()
 
     async def send(
         self,
@@ -251,7 +277,6 @@ class Gate:
         tries = _Tries(trio.current_time(), timeout)
         replies = math.inf
         while True:
-            tries.excuse(await self._until_ready(backend, request, timeout - tries.excused))
             # Half, so that one silent connection does not use up the call's deadline.
             patience = min(timeout / 2, tries.seconds_left)
             due = trio.current_time() + patience
@@ -259,6 +284,7 @@ class Gate:
                 return await self._attempt(backend, request, patience, metered), tries.failures
             except TransientError as error:
                 if tries.restart_if_suspended(due):
+                    await self._until_retry(backend, request, tries)
                     continue
                 wait = _wait(error, request, tries.failures)
                 tries.fail(error, others_served=self._replies > replies)
@@ -271,19 +297,23 @@ class Gate:
             await trio.sleep(wait / 2)
             if not tries.restart_if_suspended(due) and suspect and self._replies == replies:
                 await self._probe(backend, min(_PROBE_SECONDS, tries.seconds_left / 4), on_probe)
+            await self._until_retry(backend, request, tries)
 
-    async def _until_ready(self, backend: Backend, request: Request, patience: float) -> float:
-        """Wait until the backend is ready for a request, and return the seconds that it took."""
-        if (ready := getattr(backend, "ready", None)) is None:
-            return 0
+    async def _until_retry(self, backend: Backend, request: Request, tries: _Tries) -> None:
         began = trio.current_time()
+        await self._until_ready(backend, request, tries.timeout - tries.excused)
+        tries.excuse(trio.current_time() - began)
+
+    async def _until_ready(self, backend: Backend, request: Request, patience: float) -> int:
+        """Wait for the backend and the rate limits, and return the tokens that were charged."""
         self._held += 1
         try:
-            with trio.move_on_after(max(0, patience)):
-                await ready(request)
+            if (ready := getattr(backend, "ready", None)) is not None:
+                with trio.move_on_after(max(0, patience)):
+                    await ready(request)
+            return await self._rates.take(request)
         finally:
             self._held -= 1
-        return trio.current_time() - began
 
     async def _probe(self, backend: Backend, patience: float, on_probe: OnProbe | None) -> None:
         """Send a tiny request, to tell an outage from one request that always fails."""
@@ -292,6 +322,7 @@ class Gate:
             async with self._probing:
                 if (self._replies, self._probes) != before:
                     return  # there is news since this one asked
+                await self._rates.take(_PROBE)
                 try:
                     reply = checked_reply(await backend.complete(_PROBE), _PROBE)
                 except Exception:

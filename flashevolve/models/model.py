@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hmac
 import inspect
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+import secrets
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import attrs
@@ -64,6 +66,14 @@ def _secrets(value: Json, *, named: bool, path: str | None) -> list[str]:
 
 def _maps_to_schemas(value: Json) -> bool:
     return isinstance(value, dict) and all(isinstance(each, dict | bool) for each in value.values())
+
+
+_SALT = secrets.token_bytes(16)
+
+
+def account_of(credentials: Iterable[str]) -> str:
+    """Return a backend's `account`, from which not even a weak credential can be guessed."""
+    return hmac.digest(_SALT, json.dumps(sorted(set(credentials))).encode(), "sha256").hex()
 
 
 def reply_limit(fields: Mapping[str, Json]) -> int | None:
@@ -203,9 +213,10 @@ class Model:
     list of messages to text. `thinking` turns its reasoning on or off. `extra` has more fields for
     each request's body, such as `top_p`, and is logged. `price` is (input, output) for a million
     tokens, then perhaps cached input, reasoning and cache writes; it replaces the listed price.
-    `concurrency` fixes the endpoint's limit, which is otherwise found by itself. `timeout` is the
-    deadline in seconds for a call with all its retries. `options` go to the provider and are never
-    logged.
+    `concurrency` fixes the account's limit on requests in flight, which is otherwise found by
+    itself. It, `requests_per_minute` and `tokens_per_minute` hold for every run and model that
+    shares the address and key. `timeout` is the deadline in seconds for a call with all its
+    retries. `options` go to the provider and are never logged.
     """
 
     source: str | Backend | Callable[..., Any] = attrs.field(validator=_check_source)
@@ -215,6 +226,8 @@ class Model:
     extra: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, converter=_as_extra)
     price: tuple[float, ...] | None = attrs.field(default=None, kw_only=True, converter=_as_price)
     concurrency: int | None = attrs.field(default=None, kw_only=True, validator=whole)
+    requests_per_minute: int | None = attrs.field(default=None, kw_only=True, validator=whole)
+    tokens_per_minute: int | None = attrs.field(default=None, kw_only=True, validator=whole)
     timeout: float = attrs.field(default=1200, kw_only=True, validator=[given, positive])
     options: Mapping[str, Any] = attrs.field(
         factory=dict, kw_only=True, repr=False, validator=_check_options
@@ -254,7 +267,7 @@ def provider_and_name(source: str) -> tuple[str, str]:
     return "", source
 
 
-def request_for(model: Model, asked: Json, *, seed: int, bulk: bool) -> Request:
+def request_for(model: Model, asked: Json, *, seed: int, bulk: bool, run: int = 0) -> Request:
     """Return what to send for a logged request. The user's settings win over the stage's."""
     extra = merged(asked.get("extra") or {}, model.extra)
     return Request(
@@ -267,6 +280,7 @@ def request_for(model: Model, asked: Json, *, seed: int, bulk: bool) -> Request:
         bulk,
         model.thinking,
         tuple(asked.get("tools", ())),
+        run,
     )
 
 
@@ -290,7 +304,8 @@ def http_request(
 def describe_model(model: Model) -> Json:
     """Return what the log keeps of a model, which has the names of its options but no values."""
     settings = attrs.asdict(model, recurse=False)
-    for name in ("thinking", "extra"):  # unset, they are left out, as in logs that predate them
+    # Unset, these are left out, as in logs that predate them.
+    for name in ("thinking", "extra", "requests_per_minute", "tokens_per_minute"):
         if settings[name] in (None, {}):
             del settings[name]
     source = model.source if isinstance(model.source, str) else None

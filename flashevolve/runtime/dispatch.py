@@ -54,6 +54,15 @@ class Connection:
     def _as_forwarder(self) -> Forwarder | None:
         return self.backend if isinstance(self.backend, Forwarder) else None
 
+    @contextlib.asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        """Put the model's limits on its account, and keep its backend open."""
+        model = self.model
+        concurrency = model.concurrency or getattr(self.backend, "default_concurrency", None)
+        with self.gate.limited_to(concurrency, model.requests_per_minute, model.tokens_per_minute):
+            async with _in_use(self.backend):
+                yield
+
     def priced_as(self, request: Request) -> Model:
         """Return the model whose prices apply to a request."""
         if self._forwarder is None:
@@ -77,12 +86,12 @@ def connections_for(job: Job) -> dict[str, Connection]:
     connections = {}
     for role, model in job.models.items():
         backend = connect(model)
-        connections[role] = Connection(model, backend, gate_for(backend.endpoint))
+        connections[role] = Connection(model, backend, gate_for(backend))
     return connections
 
 
 @contextlib.asynccontextmanager
-async def in_use(backend: Backend) -> AsyncIterator[None]:
+async def _in_use(backend: Backend) -> AsyncIterator[None]:
     """Open a backend, and close it when the last run that shares it has left."""
     users = _users.get(None)
     if users is None:
@@ -262,7 +271,7 @@ class LiveAttempt(Attempt):
             return call
         model, seed = self._session.connections[role].model, f"{self.name}/{key}".encode()
         bulk = self.stage is self.plan.validation
-        sent = request_for(model, request, seed=zlib.crc32(seed), bulk=bulk)
+        sent = request_for(model, request, seed=zlib.crc32(seed), bulk=bulk, run=id(self.run_key))
         with self._claim(charge):
             if role in self._session.metered:
                 return await self._send_within(self._session.caps, key, request, charge, sent)
@@ -310,12 +319,17 @@ class LiveAttempt(Attempt):
         self, key: str, request: Json, charge: int, sent: Request, reservation: Reservation | None
     ) -> ev.ModelCalled | None:
         role = request["model"]
-        async with self._session.connections[role].gate.slot(bulk=sent.bulk):
+        connection, bounded = self._session.connections[role], sent
+        if reservation and reservation.bound is not None:
+            bounded = attrs.evolve(sent, max_tokens=reservation.bound)
+        timeout = connection.model.timeout
+        async with connection.gate.slot(connection.backend, bounded, timeout) as settle:
             if self._calls.draining:
                 return None
             with self._in_flight(key, charge) as seconds:
                 try:
-                    reply, retries = await self._ask(key, role, sent, reservation)
+                    reply, retries = await self._ask(key, role, sent, bounded, reservation)
+                    settle(reply)
                     outcome = {**self._priced(role, sent, reply), "retries": retries}
                     if reservation and reservation.cut_off(reply):
                         key, charge = key + bad_replies.CUT, 0
@@ -328,7 +342,7 @@ class LiveAttempt(Attempt):
                 return self._record(ev.ModelCalled(self.item_id, key, request, **outcome))
 
     async def _ask(
-        self, key: str, role: str, sent: Request, reservation: Reservation | None
+        self, key: str, role: str, sent: Request, bounded: Request, reservation: Reservation | None
     ) -> tuple[Reply, int]:
         connection = self._session.connections[role]
         model, backend, gate = connection.model, connection.backend, connection.gate
@@ -338,7 +352,6 @@ class LiveAttempt(Attempt):
         metered = functools.partial(caps.attempt, reservation)
         if (bound := reservation.bound) is not None:
             try:
-                bounded = attrs.evolve(sent, max_tokens=bound)
                 return await gate.send(backend, bounded, model.timeout, probed, metered)
             except RequestRefused as error:
                 if not _BLAMES_THE_BOUND.search(str(error)):

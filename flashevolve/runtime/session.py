@@ -30,7 +30,6 @@ from flashevolve.runtime.dispatch import (
     Connection,
     LiveAttempt,
     ReplyMonitor,
-    in_use,
     must_wait_for_seed,
     unanswered_seed,
 )
@@ -212,10 +211,7 @@ class Session:
     async def _work(self) -> None:
         async with contextlib.AsyncExitStack() as opened:
             for each in self.connections.values():
-                usual = getattr(each.backend, "default_concurrency", None)
-                if limit := each.model.concurrency or usual:
-                    opened.enter_context(each.gate.limited_to(limit))
-                await opened.enter_async_context(in_use(each.backend))
+                await opened.enter_async_context(each.opened())
             if self._executor is not None:
                 self._reserve = await opened.enter_async_context(self._executor.open())
             self._since = trio.current_time()  # downloads and start-up are not running time

@@ -45,7 +45,7 @@ def settled_limit(server, requests, halfway=lambda: None):
             for number in numbers:
                 if number == requests // 2:
                     halfway()
-                async with gate.slot(bulk=False):
+                async with gate.slot(server, Request(()), 1200):
                     limits.append(gate.limit)
                     await gate.send(server, Request((), seed=number), 1200)
 

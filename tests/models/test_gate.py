@@ -33,9 +33,10 @@ def failing(error, times=float("inf")):
     return Scripted(script)
 
 
-async def send(gate, backend, text="x", *, bulk=False, timeout=1200):
-    async with gate.slot(bulk=bulk):
-        return await gate.send(backend, Request(({"role": "user", "content": text},)), timeout)
+async def send(gate, backend, text="x", *, timeout=1200):
+    request = Request(({"role": "user", "content": text},))
+    async with gate.slot(backend, request, timeout):
+        return await gate.send(backend, request, timeout)
 
 
 async def keep_sending(gate):
@@ -48,11 +49,11 @@ async def order_served(arrivals, *, blocked_for):
 
     async def arrive(name, at, bulk):
         await trio.sleep(at)
-        async with gate.slot(bulk=bulk):
+        async with gate.slot(None, Request((), bulk=bulk), 60):
             served.append(name)
 
     with gate.limited_to(1):
-        async with trio.open_nursery() as nursery, gate.slot(bulk=False):
+        async with trio.open_nursery() as nursery, gate.slot(None, Request(()), 60):
             for arrival in arrivals:
                 nursery.start_soon(arrive, *arrival)
             await trio.sleep(blocked_for)

@@ -20,7 +20,7 @@ from flashevolve.adapters.models.http.access import from_environment
 from flashevolve.adapters.models.http.anthropic import AnthropicBackend
 from flashevolve.adapters.models.http.bodies import embedded_error
 from flashevolve.adapters.models.http.chat import ChatBackend, decode
-from flashevolve.adapters.models.http.connections import Connections, Pace, pace_for
+from flashevolve.adapters.models.http.connections import Connections
 from flashevolve.adapters.models.http.openai import OpenAIBackend
 from flashevolve.backend import Backend, Reply, Request
 from flashevolve.context import model_request
@@ -310,10 +310,10 @@ class _Forwarder(ChatBackend):
 
     async def open(self) -> None:
         """Get ready. An agent may never use this service, so it needs no key until it does."""
-        self._paces: dict[str, Pace] = {}
         if self._connections is None:
             self._connections = Connections(self._url, self._access.headers)
             self._access.redact.add([*self._connections.secrets, *secret_values()])
+            self._rates = {}
 
     def billed_as(self, request: Request) -> Model | None:
         details = self._details(request)
@@ -326,9 +326,6 @@ class _Forwarder(ChatBackend):
     def least_reply_tokens(self, request: Request) -> int:
         return least_limit(json.loads(self._details(request)["body"]))
 
-    async def ready(self, request: Request) -> None:
-        await self._pace_of(request).take(request)
-
     async def complete(self, request: Request) -> Reply:
         if not self._access.has_credentials and self._key_advice():
             key = self.service.key_variables[0]
@@ -339,10 +336,7 @@ class _Forwarder(ChatBackend):
         route = route_of(details["route"])
         if route.turns and route.limits:
             self._last = {**details, "body": json.dumps({"model": details.get("name")})}
-        pace = self._pace_of(request)
-        mark = pace.mark()
         response = await self._forward(attrs.evolve(request, extra=details))
-        pace.learn(response.headers, mark)
         body = decode(response)
         if not response.is_success or embedded_error(body) is not None:
             raise self._failure(response, body)
@@ -362,9 +356,8 @@ class _Forwarder(ChatBackend):
             )
         return self._last
 
-    def _pace_of(self, request: Request) -> Pace:
-        name = f"{self.endpoint} {self._details(request).get('name')}"
-        return self._paces.setdefault(name, pace_for(name))
+    def _model_of(self, request: Request) -> str:
+        return str(self._details(request).get("name"))
 
     async def _forward(self, request: Request) -> httpx.Response:
         details = self._details(request)
@@ -372,8 +365,8 @@ class _Forwarder(ChatBackend):
         url = self._access.url(path.removeprefix(f"/{self.name}"))
         if query := details.get("query"):
             url = url.copy_merge_params(query)
-        body = json.dumps(body_of(request)).encode()
-        return await self._send(url, body if method == "POST" else None, details.get("headers", {}))
+        body = json.dumps(body_of(request)).encode() if method == "POST" else None
+        return await self._post_and_learn(request, url, body, details.get("headers", {}))
 
     def _failure(self, response: httpx.Response, body: object) -> ModelError:
         said = embedded_error(body) if response.is_success else body

@@ -17,11 +17,13 @@ import httpx
 from flashevolve._util.diagnostics import keep_secret, redacted
 from flashevolve.backend import Reply, ToolCall
 from flashevolve.errors import ConfigError
+from flashevolve.models.model import account_of
 
 _SHORTEST_REAL_SECRET = 8
 _LIKE_A_KEY = re.compile(r"(?=.*\d)\S{12,}|\S{20,}")
 _LONGEST_QUOTE = 500
 _PLAIN_HEADERS = re.compile("referer|title|version|beta|user-agent|content-type")
+_ACCOUNT_HEADERS = re.compile("auth|key|token|secret|cookie|organization|project|workspace")
 
 _adding = threading.Lock()
 
@@ -136,6 +138,8 @@ class Access:
                 if not _PLAIN_HEADERS.search(name)
             ]
         self.redact = Redactor(secrets)
+        paying = (value for name, value in self.headers.items() if _ACCOUNT_HEADERS.search(name))
+        self.account = account_of([self.root, *_secrets_of(url), *paying])
 
     def __repr__(self) -> str:
         return f"Access({self.endpoint!r})"

@@ -10,7 +10,7 @@ import httpx
 from flashevolve.adapters.models.http.access import Access, Service, bearer, trimmed
 from flashevolve.adapters.models.http.adjustments import AdjustingBackend, adjusted
 from flashevolve.adapters.models.http.bodies import CacheMarks, embedded_error
-from flashevolve.adapters.models.http.connections import Connections, Pace, pace_for
+from flashevolve.adapters.models.http.connections import Connections, reported_limits
 from flashevolve.backend import HttpRequest, Reply, Request
 from flashevolve.errors import (
     ConfigError,
@@ -20,6 +20,7 @@ from flashevolve.errors import (
     TransientError,
 )
 from flashevolve.models.failures import Failure, classify
+from flashevolve.models.limits import ReportedRates, reported_rates
 from flashevolve.models.model import body_fields, secrets_in
 
 
@@ -60,7 +61,7 @@ class ChatBackend(AdjustingBackend):
         self._url = access.url(self.path)
         access.redact.add(secrets_in("", self._extra_body))
         self._cache_marks = CacheMarks()
-        self._pace = Pace()
+        self._rates: dict[str, ReportedRates] = {}
         self._connections: Connections | None = None
 
     def __repr__(self) -> str:
@@ -70,6 +71,10 @@ class ChatBackend(AdjustingBackend):
     def endpoint(self) -> str:
         return self._access.endpoint
 
+    @property
+    def account(self) -> str:
+        return self._access.account
+
     async def open(self) -> None:
         """Check the settings. Nothing is sent until the first request."""
         if not self._access.has_credentials and (advice := self._key_advice()):
@@ -77,10 +82,10 @@ class ChatBackend(AdjustingBackend):
         if self._connections is None:
             self._connections = Connections(self._url, self._access.headers)
             self._access.redact.add(self._connections.secrets)
-            self._pace = pace_for(f"{self.endpoint} {self.name}")
+            self._rates = {}  # those of another trio loop would be of no use
 
     async def ready(self, request: Request) -> None:
-        await self._pace.take(request)
+        await self._rates_of(request).take(request)
 
     async def aclose(self) -> None:
         connections, self._connections = self._connections, None
@@ -145,9 +150,7 @@ class ChatBackend(AdjustingBackend):
             content = json.dumps(post.body, allow_nan=False).encode("ascii")
         except (TypeError, ValueError) as error:
             raise RequestRefused(f"the request cannot be written as JSON: {error}") from None
-        mark = self._pace.mark()
-        response = await self._send(post.url, content, post.headers)
-        self._pace.learn(response.headers, mark)
+        response = await self._post_and_learn(request, post.url, content, post.headers)
         body = decode(response)
         if not response.is_success:
             return Failure.parse(response.status_code, body, response.headers)
@@ -156,6 +159,25 @@ class ChatBackend(AdjustingBackend):
         if (reply := self._read(body, made)) is None:
             raise TransientError(self._summary("with no chat completion", response.text))
         return self._access.redact.in_reply(reply)
+
+    def _model_of(self, request: Request) -> str:
+        return self.name
+
+    def _rates_of(self, request: Request) -> ReportedRates:
+        """Return the rate limits that a request comes under. Providers limit each model apart."""
+        if (model := self._model_of(request)) not in self._rates:
+            self._rates[model] = reported_rates(f"{self.endpoint} {model}", self.account)
+        return self._rates[model]
+
+    async def _post_and_learn(
+        self, request: Request, url: httpx.URL, content: bytes | None, headers: Mapping[str, str]
+    ) -> httpx.Response:
+        """Send a model's request, and note the rate limits that the response reports."""
+        rates = self._rates_of(request)
+        mark = rates.mark()
+        response = await self._send(url, content, headers)
+        rates.learn(reported_limits(response.headers), mark)
+        return response
 
     async def _send(
         self, url: httpx.URL, content: bytes | None = None, headers: Mapping[str, str] = {}

@@ -1,10 +1,7 @@
-"""Keeps a provider's HTTP connections, and holds its requests back to the server's rate limits.
+"""Keeps a provider's HTTP connections, and reads the rate limits in a server's headers.
 
 One shared httpx pool rescans all its connections for each idle one, which stalls the loop for
 seconds at a few hundred requests. So each connection here is a pool of one, kept on a stack.
-
-Each rate limit is a bucket that refills steadily. A response tells how full it was when its request
-arrived. From that, the time since and what has been sent since, we know how full it is now.
 """
 
 from __future__ import annotations
@@ -18,18 +15,13 @@ import socket
 import ssl
 import sys
 import urllib.request
-from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
 
-import attrs
 import httpx
 import trio
 
-from flashevolve.backend import Request
 from flashevolve.errors import ModelError, ModelUnavailable, TransientError
-from flashevolve.models.gate import per_loop
-from flashevolve.models.usage import estimated_tokens
+from flashevolve.models.limits import KINDS, ReportedLimit
 
 # vLLM closes idle connections after 5 s, and a request sent just as it does so is lost.
 _LIMITS = httpx.Limits(max_connections=1, keepalive_expiry=4.0)
@@ -200,91 +192,17 @@ def _root_cause(error: BaseException) -> BaseException:
 # Rate limits, as a server reports them in its headers
 
 
-_KINDS = ("requests", "tokens", "input-tokens", "output-tokens")
 _OPENAI, _ANTHROPIC = "x-ratelimit-{field}-{kind}", "anthropic-ratelimit-{kind}-{field}"
 _SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86_400}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h|d|$)")
 _USUAL_WINDOW = 60.0
-_MARGIN = 0.97  # requests do not arrive exactly as far apart as they left
-_LONGEST_SLEEP = 1.0  # a response may bring better news
 
 
-class Mark(NamedTuple):
-    """Holds a moment, and all that had been sent by then."""
-
-    time: float
-    sent: Counter[str]
+def reported_limits(headers: Mapping[str, str]) -> dict[str, ReportedLimit]:
+    return {kind: said for kind in KINDS if (said := _reported_limit(headers, kind))}
 
 
-@attrs.define
-class _Bucket:
-    limit: float
-    rate: float
-    level: float
-    time: float
-    marked: float
-
-    def refill(self) -> float:
-        now = trio.current_time()
-        self.level = min(self.limit, self.level + self.rate * (now - self.time))
-        self.time = now
-        return self.level
-
-
-@per_loop
-def pace_for(model: str) -> Pace:
-    """Return the model's one pace, which all its roles and runs share."""
-    return Pace()
-
-
-class Pace:
-    def __init__(self) -> None:
-        self._buckets: dict[str, _Bucket] = {}
-        self._sent = Counter[str]()
-        self._queue = trio.StrictFIFOLock()
-
-    async def take(self, request: Request) -> None:
-        """Wait until the request fits. If it fits now, there is no checkpoint."""
-        prompt = estimated_tokens(request)
-        # The tokens asked for count at once against a joint limit; the others, once written.
-        costs = dict(zip(_KINDS, (1, prompt + (request.max_tokens or 0), prompt, 1), strict=True))
-        if self._queue.locked() or self._wait(costs) > 0:
-            async with self._queue:
-                while (wait := self._wait(costs)) > 0:
-                    await trio.sleep(min(wait + 0.001, _LONGEST_SLEEP))
-                self._spend(costs)
-        else:
-            self._spend(costs)
-
-    def mark(self) -> Mark:
-        return Mark(trio.current_time(), self._sent.copy())
-
-    def learn(self, headers: Mapping[str, str], mark: Mark) -> None:
-        """Update the buckets from the response to a request that was sent at `mark`."""
-        for kind in _KINDS:
-            known = self._buckets.get(kind)
-            if (known is None or known.marked <= mark.time) and (
-                said := _reported_limit(headers, kind)
-            ):
-                limit, remaining, rate = said
-                level = remaining - (self._sent[kind] - mark.sent[kind])
-                self._buckets[kind] = _Bucket(limit, rate * _MARGIN, level, mark.time, mark.time)
-
-    def _wait(self, costs: Mapping[str, int]) -> float:
-        waits = (
-            (min(costs[kind], bucket.limit) - bucket.refill()) / bucket.rate
-            for kind, bucket in self._buckets.items()
-        )
-        return max(waits, default=0)
-
-    def _spend(self, costs: Mapping[str, int]) -> None:
-        self._sent.update(costs)
-        for kind, bucket in self._buckets.items():
-            bucket.level -= min(costs[kind], bucket.limit)
-
-
-def _reported_limit(headers: Mapping[str, str], kind: str) -> tuple[float, float, float] | None:
-    """Return the limit, what remains of it, and how much comes back in a second."""
+def _reported_limit(headers: Mapping[str, str], kind: str) -> ReportedLimit | None:
     # Anthropic's joint figure only restates its two others.
     for name in (_OPENAI,) if kind == "tokens" else (_OPENAI, _ANTHROPIC):
         try:
@@ -295,7 +213,8 @@ def _reported_limit(headers: Mapping[str, str], kind: str) -> tuple[float, float
         if 0 < limit < math.inf and 0 <= remaining <= limit:  # some servers say -1
             reset = _duration(headers.get(name.format(field="reset", kind=kind), ""))
             used = limit - remaining
-            return limit, remaining, used / reset if used and reset else limit / _USUAL_WINDOW
+            rate = used / reset if used and reset else limit / _USUAL_WINDOW
+            return ReportedLimit(limit, remaining, rate)
     return None
 
 

@@ -58,7 +58,7 @@ def seconds_for(requests, provider, server, monkeypatch):
         async def client(backend):
             await backend.open()
             for _ in numbers:
-                async with gate.slot(bulk=False):
+                async with gate.slot(backend, ASKED, 1200):
                     await gate.send(backend, ASKED, 1200)
 
         async with trio.open_nursery() as nursery:

@@ -129,7 +129,7 @@ async def test_the_gate_settles_just_above_its_slots(backend, nursery):
 
     async def client():
         while len(limits) < 120:
-            async with gate.slot(bulk=False):
+            async with gate.slot(backend, lasting(6), PATIENCE):
                 await gate.send(backend, lasting(6), PATIENCE)
                 limits.append(gate.limit)
 
