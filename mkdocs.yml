@@ -32,6 +32,7 @@ nav:
       - reference/python.md
       - reference/output.md
       - reference/log.md
+      - reference/spans.md
       - reference/data.md
       - reference/prompts.md
       - reference/scores.md

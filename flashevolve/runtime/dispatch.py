@@ -34,6 +34,7 @@ from flashevolve.models.prices import Forwarder, cost_of, price_for
 from flashevolve.runtime.attempt import Attempt
 from flashevolve.runtime.caps import Asked, Caps, Forecast, OverCap, Reservation
 from flashevolve.runtime.job import Job
+from flashevolve.runtime.spans import Spans
 from flashevolve.usercode import RunCode, open_channel
 from flashevolve.values import Json, plain
 
@@ -183,6 +184,9 @@ _GIVE_PRICE = "give --price IN,OUT, or Model(price=...), and resume"
 _BLAMES_THE_BOUND = re.compile(r"max_?\w*tokens|in the completion|output tokens", re.IGNORECASE)
 
 
+_NO_SPAN = contextlib.nullcontext(lambda _: None)
+
+
 class CallsInFlight:
     """The calls that a run has under way. Once `draining`, it makes no more."""
 
@@ -214,6 +218,7 @@ class LiveRun(Protocol):
     earlier_reply: Callable[[Json], ev.ModelCalled | None] | None
     replies: ReplyMonitor
     keeps_details: bool
+    spans: Spans | None
 
     def submit(self, cause: ev.Event) -> None: ...
     def stop(self, reason: str, detail: str, cause: BaseException) -> None: ...
@@ -228,6 +233,15 @@ class LiveAttempt(Attempt):
         self._session, self._calls = session, session.calls
         self._fatal: dict[str, ev.Failure] = {}  # by the call whose request met it
         self._claimed = 0  # metric calls on their way to the gate, or past it
+        self._from_log = 0  # calls that were paid for before
+
+    async def run(self) -> ev.Ended:
+        if self._session.spans is None:
+            return await super().run()
+        with self._session.spans.stage(self.live.item) as end_span:
+            ended = await super().run()
+            end_span(ended, self.error, self._from_log)
+            return ended
 
     def report(self, bad: ev.BadReply, call: ev.Call | None, *, unreadable: bool) -> None:
         super().report(bad, call, unreadable=unreadable)
@@ -241,6 +255,7 @@ class LiveAttempt(Attempt):
     def recall(self, kind: type[C], key: str, request: Json) -> C | None:
         recorded = self.live.tape.get(key)
         if isinstance(recorded, kind) and recorded.request == request:
+            self._from_log += 1
             return recorded
         if recorded is not None:
             logger().warning("the stage's code has changed", item=self.item_id, key=key)
@@ -267,6 +282,7 @@ class LiveAttempt(Attempt):
             asked, saved = (self.item_id, key, request), earlier.price.cost
             call = ev.ModelCalled(*asked, earlier.reply, saved=saved, reused=True, charge=charge)
             self._record(call)
+            self._from_log += 1
             await trio.lowlevel.checkpoint()
             return call
         model, seed = self._session.connections[role].model, f"{self.name}/{key}".encode()
@@ -326,7 +342,7 @@ class LiveAttempt(Attempt):
         async with connection.gate.slot(connection.backend, bounded, timeout) as settle:
             if self._calls.draining:
                 return None
-            with self._in_flight(key, charge) as seconds:
+            with self._in_flight(key, charge) as seconds, self._span(role, bounded) as end_span:
                 try:
                     reply, retries = await self._ask(key, role, sent, bounded, reservation)
                     settle(reply)
@@ -337,9 +353,20 @@ class LiveAttempt(Attempt):
                     details = error.cause, error.status, error.body
                     outcome = {"failure": ev.Failure("refused", describe_error(error), *details)}
                 except Exception as error:
+                    end_span(error)
                     await self._suspend(role, error)
                 outcome.update(charge=charge, seconds=seconds())
-                return self._record(ev.ModelCalled(self.item_id, key, request, **outcome))
+                call = self._record(ev.ModelCalled(self.item_id, key, request, **outcome))
+                end_span(call)
+                return call
+
+    def _span(
+        self, role: str, sent: Request
+    ) -> contextlib.AbstractContextManager[Callable[[ev.ModelCalled | Exception], None]]:
+        if (spans := self._session.spans) is None:
+            return _NO_SPAN
+        connection = self._session.connections[role]
+        return spans.call(role, connection.priced_as(sent), connection.backend.endpoint, sent)
 
     async def _ask(
         self, key: str, role: str, sent: Request, bounded: Request, reservation: Reservation | None
@@ -377,7 +404,9 @@ class LiveAttempt(Attempt):
         """Record a probe that was paid for, under a nested key that replay passes over."""
         asked = model_request(role, probe.messages, max_tokens=probe.max_tokens)
         key += bad_replies.PROBE
-        self._record(ev.ModelCalled(self.item_id, key, asked, **self._priced(role, probe, reply)))
+        call = ev.ModelCalled(self.item_id, key, asked, **self._priced(role, probe, reply))
+        with self._span(role, probe) as end_span:
+            end_span(self._record(call))
 
     async def call_code(
         self, key: str, request: Json, *, function: Any, args: Sequence[Any], charge: int

@@ -35,6 +35,7 @@ from flashevolve.runtime.dispatch import (
 )
 from flashevolve.runtime.folder import REQUESTS, answer_requests
 from flashevolve.runtime.job import Job
+from flashevolve.runtime.spans import spans_if_wanted
 from flashevolve.usercode import Reserve, RunCode, Threads, in_process, off_the_loop
 
 _SYNC_SECONDS, _LISTEN_SECONDS = 1.0, 0.2
@@ -55,6 +56,7 @@ class Session:
     ) -> None:
         self.ledger, self.connections, self.calls = ledger, connections, CallsInFlight()
         self.caps, self.earlier_reply = Caps(ledger, self.submit), job._earlier_reply
+        self.spans = spans_if_wanted()
         self.keeps_details = job._keeps_details
         self.reply_lengths = job._reply_lengths
         self._will_close = False
@@ -162,6 +164,15 @@ class Session:
 
     async def run(self) -> None:
         """Work until the run stops. Cancellation is recorded as a stop too."""
+        if self.spans is None:
+            return await self._run()
+        with self.spans.run(self.ledger) as end_span:
+            try:
+                await self._run()
+            finally:
+                end_span(self.write_error or self.ledger.error or self.cause)
+
+    async def _run(self) -> None:
         try:
             with self._scope:
                 await trio.lowlevel.checkpoint()
