@@ -64,10 +64,10 @@ class AceConfig(Workflow):
         """Say why an edit may not enter the playbook, if it may not."""
         if len(edit["text"]) > _MAX_BULLET:
             return f"it has {len(edit['text']):,} characters, and the limit is {_MAX_BULLET:,}"
-        return self._copied(edit["text"])
+        return self.copies(edit["text"])
 
     @functools.cached_property
-    def _copied(self) -> CopyCheck:
+    def copies(self) -> CopyCheck:
         known = f"{self.generator.instruction}\n{self.seed[COMPONENT]}"
         return CopyCheck(map(shown_input, self.task.train), known)
 

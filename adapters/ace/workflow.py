@@ -240,7 +240,7 @@ class Curate:
             edits = [BulletEdit(seen={}, section=section, text=text) for text in texts]
         else:
             edits = await self._curate(ctx, playbook, step, lessons)
-        edits, objections = screened(self.config, edits)
+        edits, objections = await screened(self.config, edits)
         if not edits:
             return Drop("\n".join(objections) or "there is nothing to add")
         return delta(step, edits, newest.serial, "\n".join(objections))
@@ -263,7 +263,7 @@ class Curate:
         except roles.Unusable as error:
             ctx.report_bad_reply("malformed", f"the curation of step {step}: {error}")
             raise StageFailed(f"the curator's reply is unusable: {error}") from None
-        if objections := screened(config, edits)[1]:
+        if objections := (await screened(config, edits))[1]:
             prompt += correction(reply.text, objections)
             try:
                 reply = await ctx.complete(config.curator, prompt, schema=schema)
@@ -273,8 +273,11 @@ class Curate:
         return edits
 
 
-def screened(config: AceConfig, edits: Sequence[BulletEdit]) -> tuple[list[BulletEdit], list[str]]:
+async def screened(
+    config: AceConfig, edits: Sequence[BulletEdit]
+) -> tuple[list[BulletEdit], list[str]]:
     """Return the edits that may enter the playbook, and why each of the others may not."""
+    await config.copies.build_index()
     judged = [(edit, config.objection(edit)) for edit in edits]
     objections = [f"Refused {one_line(x['text'], 80)!r}: {why}." for x, why in judged if why]
     return [edit for edit, why in judged if not why], objections
@@ -371,7 +374,7 @@ class RepairEdits:
         try:
             prompt = config.prompts.repairer(playbook, stale)
             reply = await ctx.complete(config.curator, prompt, schema=schema)
-            edits, objections = screened(config, roles.read_repair(reply, playbook, stale))
+            edits, objections = await screened(config, roles.read_repair(reply, playbook, stale))
         except (roles.Unusable, RequestRefused) as error:
             ctx.report_bad_reply("malformed", f"the repair of step {step}: {error}")
             return delta(step, stale, newest.serial, f"The repair is unusable: {error}.")

@@ -98,10 +98,10 @@ class Copying:
             [row[field] for row in map(task.shown, rows) for field in _FIELDS]
             for rows in (task.val, task.train)
         )
-        self._check = CopyCheck(secret, "\n".join([*public, *known]), secret=True)
+        self.check = CopyCheck(secret, "\n".join([*public, *known]), secret=True)
 
     def complaint(self, source: str) -> str | None:
-        if (copied := self._check.find(source)) is None:
+        if (copied := self.check.find(source)) is None:
             return None
         row, field = divmod(copied.index_of_input, len(_FIELDS))
         return (

@@ -46,6 +46,7 @@ class HarnessConfig(Workflow):
 
     async def check(self, ctx: Context, source: str) -> None:
         """Raise `GuestFailed` if a harness quotes validation rows, or breaks the interface."""
+        await self._copying.check.build_index()
         if complaint := self._copying.complaint(source):
             raise GuestFailed(complaint)
         await HarnessTrial(self.task, self.sandbox, source).check(ctx, self.instruction)

@@ -1,7 +1,7 @@
 """Measures and shortens text, and formats numbers and untrusted text for people."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 EAST_ASIAN = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
@@ -51,6 +51,20 @@ def fit(texts: Sequence[str], room: int, *, shortest: int = _SHORTEST_SHARE) -> 
             return [clip(text, max(share, shortest)) for text in texts]
         room -= length
     return list(texts)
+
+
+def differences(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[slice, slice]]:
+    """Yield each stretch of `old` that differs, with the stretch of `new` that is in its place.
+
+    What is left is a longest common subsequence. `difflib` takes seconds on a long prompt.
+    """
+    from rapidfuzz.distance import LCSseq  # not for `--help`
+
+    old_end = new_end = 0
+    for same in LCSseq.editops(old, new).as_matching_blocks():  # the last is empty
+        if (same.a, same.b) != (old_end, new_end):
+            yield slice(old_end, same.a), slice(new_end, same.b)
+        old_end, new_end = same.a + same.size, same.b + same.size
 
 
 # Control characters but tab and line feed, direction overrides, and lone surrogates.

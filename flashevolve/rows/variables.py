@@ -3,6 +3,7 @@
 Other braces are text, and need no escaping: JSON examples, LaTeX, and code.
 """
 
+import functools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -18,6 +19,7 @@ CODE_LANGUAGES = (
 _CODE = re.compile(
     rf"^[ \t]*+(?P<fence>`{{3,}}+|~{{3,}}+) *+(?:{CODE_LANGUAGES})[ \t\r]*+\n"
     r"(?s:.*?)(?:^[ \t]*+(?P=fence)|\Z)"
+    r"|^(?:(?![ \t]*+[`~]{3})[^{\n]*+\n)++"  # lines with no brace, to pass over them quickly
     r"""|(?<![\w'"])(?-i:r?fr?)(?:"[^"\n]*+"|'[^'\n]*+')"""  # a Python f-string
     r"|\\(?!n\{)[a-z]++(?:\{[^{}\n]*+\})++"  # \boxed{answer}, \frac{a}{b}
     r"|(?:\^|(?<![^\W_]{2})_)\{\w++\}"  # x^{n}, a_{i}
@@ -33,7 +35,7 @@ def variables_in(text: str) -> list[str]:
 
 def fill(text: str, values: Mapping[str, str]) -> str:
     """Replace each variable that has a value. Others stay, and so do braces in the values."""
-    parts, position, occurrences = [], 0, list(_occurrences(text))
+    parts, position, occurrences = [], 0, _occurrences(text)
     has_bare = any(x["single"] and not text.endswith("$", 0, x.start()) for _, x in occurrences)
     for name, found in occurrences:
         if name in values:
@@ -46,7 +48,12 @@ def fill(text: str, values: Mapping[str, str]) -> str:
     return "".join([*parts, text[position:]])
 
 
-def _occurrences(text: str) -> Iterator[tuple[str, re.Match[str]]]:
+@functools.lru_cache(maxsize=32)  # a prompt is filled for each row, and a long one is slow to read
+def _occurrences(text: str) -> tuple[tuple[str, re.Match[str]], ...]:
+    return tuple(_scan(text))
+
+
+def _scan(text: str) -> Iterator[tuple[str, re.Match[str]]]:
     spans = (found.span() for found in _CODE.finditer(text))
     start = end = 0
     for found in _VARIABLE.finditer(text):

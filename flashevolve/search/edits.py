@@ -7,8 +7,9 @@ it can be found again after other edits have moved it.
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import attrs
@@ -100,10 +101,10 @@ def change_at(text: str, start: int, end: int, new: str) -> Change:
 
 def apply(text: str, edits: Sequence[Edit]) -> str | None:
     """Return the text with all the edits, or None if one has lost its place or two overlap."""
-    spans = []
+    spans, find = [], _finder(text)
     for edit in edits:
         for change in edit.changes:
-            span = _Span(0, len(text), change.new) if edit.kind == "whole" else _find(text, change)
+            span = _Span(0, len(text), change.new) if edit.kind == "whole" else find(change)
             if span is None:
                 return None
             spans.append(span)
@@ -115,6 +116,12 @@ def apply(text: str, edits: Sequence[Edit]) -> str | None:
         parts += [text[position : span.start], span.new]
         position = span.end
     return "".join([*parts, text[position:]])
+
+
+@functools.lru_cache(maxsize=8)
+def _finder(text: str) -> Callable[[Change], _Span | None]:
+    """Remember where changes go in a text, since each is checked, composed and tried in turn."""
+    return functools.cache(functools.partial(_find, text))
 
 
 def _find(text: str, change: Change) -> _Span | None:
@@ -138,7 +145,8 @@ def _find(text: str, change: Change) -> _Span | None:
 
 
 def _end_of_line(text: str, position: int) -> int:
-    return position + len(text[position:].partition("\n")[0].removesuffix("\r"))
+    end = text.find("\n", position)
+    return position + len(text[position : end if end >= 0 else None].removesuffix("\r"))
 
 
 def _is_anchor(text: str, part: str) -> bool:

@@ -18,6 +18,7 @@ before the goal: of two candidates, the one that falls less short of them is the
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeVar
@@ -82,8 +83,10 @@ def _allowance(rivals: int) -> float:
 
 def _means(runs: Sequence[Scores]) -> Scores:
     """Return each row's mean change, over the runs that have the row."""
-    rows = sorted({row for run in runs for row in run})
-    table = np.array([[run.get(row, np.nan) for row in rows] for run in runs])
+    rows = sorted(set[int]().union(*runs))
+    table = np.full((len(runs), len(rows)), np.nan)
+    for line, run in zip(table, runs, strict=True):
+        line[np.searchsorted(rows, [*run])] = [*run.values()]
     return dict(zip(rows, np.nanmean(table, axis=0).round(_DIGITS).tolist(), strict=True))
 
 
@@ -137,10 +140,19 @@ def choose_winner(
     `shares_rows`, the training rows are the validation rows, and do not count twice.
     """
 
+    members = {id(each): each for family in families for each in family}
+
+    @functools.cache  # a candidate is in the family of each of its ancestors
+    def changes_of(member: int, split: Split) -> Scores:
+        return changes(goal, members[member], seed, split)
+
+    @functools.cache
+    def compared(alike: tuple[int, ...], split: Split) -> Comparison:
+        return Comparison.of(_means([changes_of(member, split) for member in alike]))
+
     def against_seed(*alike: M) -> tuple[Comparison, Comparison]:
-        val = Comparison.of(_means([changes(goal, each, seed, "val") for each in alike]))
-        train = Comparison.of(_means([changes(goal, each, seed, "train") for each in alike]))
-        return val, Comparison() if shares_rows else train
+        ids = tuple(map(id, alike))
+        return compared(ids, "val"), Comparison() if shares_rows else compared(ids, "train")
 
     def beats_seed(family: Sequence[M]) -> bool:
         (val, train), (all_val, all_train) = against_seed(family[0]), against_seed(*family)

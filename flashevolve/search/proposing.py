@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 import attrs
+import trio
 
 from flashevolve._util.text import clip
 from flashevolve.backend import Reply
@@ -49,7 +50,9 @@ class Proposer:
             if errors := [trace["error"] for trace in traces if "error" in trace]:
                 raise StageFailed(f"make_reflective_dataset raised {errors[0]}")
             nothing = Reading([], ["the adapter gave no records to reflect on"])
-            return self._proposal(search, item, parent.artifact, component, nothing, search.limit)
+            return await self._proposal(
+                search, item, parent.artifact, component, nothing, search.limit
+            )
         required = prompts.rules(self.config, parent.artifact, component)
 
         def request(limit: int) -> str:
@@ -63,14 +66,16 @@ class Proposer:
         reply, limit = await ask(
             ctx, request, search.limit, compact=self.config.compact, images=images_in(traces)
         )
-        reading = self._read(reply, parent.artifact, component)
+        reading = await self._read(reply, parent.artifact, component)
         inputs = (
             clip(prompts.input_of(record), EXAMPLE_CHARACTERS // FEWEST_FAILURES)
             for record in (*evidence.failed, *evidence.passed)
         )
         is_prose = component not in self.config.whole_components
         copies = CopyCheck(inputs, parent.artifact[component]) if is_prose else None
-        return self._proposal(search, item, parent.artifact, component, reading, limit, copies)
+        return await self._proposal(
+            search, item, parent.artifact, component, reading, limit, copies
+        )
 
     def evidence(self, search: Search, item: Item) -> prompts.Evidence:
         """Gather what a reflection is shown."""
@@ -90,12 +95,12 @@ class Proposer:
             notes=search.notes,
         )
 
-    def _read(self, reply: Reply, artifact: Artifact, component: str) -> Reading:
+    async def _read(self, reply: Reply, artifact: Artifact, component: str) -> Reading:
         whole = component in self.config.whole_components or bool(self.config.excess(artifact))
         current, seed = artifact[component], self.config.seed[component]
-        return read_reply(reply, current, seed, whole=whole, compact=self.config.compact)
+        return await read_reply(reply, current, seed, whole=whole, compact=self.config.compact)
 
-    def _proposal(
+    async def _proposal(
         self,
         search: Search,
         item: Item,
@@ -108,9 +113,7 @@ class Proposer:
         """Check a reply's edits, and pass on those that may be tried together."""
         ids = itertools.count(search.first_id + _IDS_IN_AN_ITEM * item.id)
         edits = [attrs.evolve(x, id=next(ids), component=component) for x in reading.edits]
-        faults = {
-            edit.id: (copies and copies(edit.added)) or self._fault(parent, edit) for edit in edits
-        }
+        faults = {edit.id: await self._fault(parent, edit, copies) for edit in edits}
         usable = [edit for edit in edits if not faults[edit.id]]
         attempts = _attempts(usable, item.id)
         records = [
@@ -131,8 +134,13 @@ class Proposer:
         first = attrs.evolve(attempts[0], afresh=item.data["afresh"])
         return self._passing_on(parent, [x for x in usable if x.id in first.edits], first, data)
 
-    def _fault(self, parent: Artifact, edit: Edit) -> str | None:
-        return compose(self.config, parent, [edit])[1].get(edit.id)
+    async def _fault(
+        self, parent: Artifact, edit: Edit, copies: CopyCheck | None = None
+    ) -> str | None:
+        await trio.lowlevel.checkpoint()  # each check reads the whole prompt
+        return (copies and copies(edit.added)) or compose(self.config, parent, [edit])[1].get(
+            edit.id
+        )
 
     def _passing_on(
         self, parent: Artifact, edits: Sequence[Edit], attempt: Attempt, data: Json
@@ -193,13 +201,14 @@ class Proposer:
         request = functools.partial(prompts.merge, head[component], edits, required)
         try:
             reply, _ = await ask(ctx, request, search.limit, compact=False)
-            reading = self._read(reply, head, component)
+            reading = await self._read(reply, head, component)
         except (RequestRefused, UnusableReply) as error:
             ctx.report_bad_reply("malformed", f"a merge of edits: {error}")
             return edits
         merged = [attrs.evolve(edit, component=component) for edit in reading.edits]
         # A merge may take out nothing of the owner's.
-        merged = [x for x in merged if x.kind in ("plain", "whole") and not self._fault(head, x)]
+        merged = [x for x in merged if x.kind in ("plain", "whole")]
+        merged = [x for x in merged if not await self._fault(head, x)]
         return merged if merged or not (reading.edits or reading.faults) else edits
 
 

@@ -13,15 +13,17 @@ marked, so that it cannot pass on the gain of others.
 from __future__ import annotations
 
 import collections
-import difflib
+import functools
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
+import trio
 
 from flashevolve._util.markup import without_reasoning
+from flashevolve._util.text import differences
 from flashevolve.backend import Reply
 from flashevolve.search.constants import SAME_TEXT
 from flashevolve.search.edits import Change, Edit, Kind, apply, change_at
@@ -43,8 +45,10 @@ _PLACEHOLDER = re.compile(
     re.I,
 )
 _STANDS_ALONE = re.compile(r"[-*•] .*[^:]|[^\s#|<{>`].*[.!?。！？]")
+_END_OF_LINE = re.compile(r"\s*?$", re.M)
 _NUMBERED = re.compile(r"\W*(?:\d+[.)]|step \d)", re.I)
 _ROW_KEY = re.compile(r"\|[^|]+\||[^:=|]{1,40}[:=]")  # how a table's row or a setting begins
+_CACHED_LINES = 2**14  # most lines of a prompt come again in every reply
 _STEM = 5  # letters, so that a word's ending may change
 _TEMPLATE_TAG = re.compile(r"\{%|\{\{[#/]")
 
@@ -56,7 +60,9 @@ class Reading(NamedTuple):
     faults: Sequence[str] = ()
 
 
-def read_reply(reply: Reply, current: str, seed: str, *, whole: bool, compact: bool) -> Reading:
+async def read_reply(
+    reply: Reply, current: str, seed: str, *, whole: bool, compact: bool
+) -> Reading:
     """Read the edits that a reply makes to `current`, or raise `UnusableReply`.
 
     `seed` is the owner's text. With `whole`, a rewrite replaces the text as it stands.
@@ -82,7 +88,7 @@ def read_reply(reply: Reply, current: str, seed: str, *, whole: bool, compact: b
         text += current[len(current.rstrip()) :]
         edits = [Edit(changes=(Change(current, text),), kind="whole")]
     else:
-        edits = _Rewrite(current, text, seed, is_named=bool(heading)).edits()
+        edits = await _Rewrite(current, text, seed, is_named=bool(heading)).edits()
     if heading and edits:
         edits[0] = attrs.evolve(edits[0], summary=heading[1].strip())
     return Reading(edits)
@@ -164,16 +170,36 @@ class _Sentence(NamedTuple):
     gap: str
 
 
+@functools.lru_cache(_CACHED_LINES)
+def _sentences_of_line(line: str) -> tuple[str, ...]:
+    return tuple(_SENTENCE.findall(line))
+
+
+def _sentence_texts(text: str) -> list[str]:
+    return list(itertools.chain.from_iterable(map(_sentences_of_line, text.split("\n"))))
+
+
 def _sentences(text: str) -> list[_Sentence]:
     found, position = [], 0
-    for match in _SENTENCE.finditer(text):
-        found.append(_Sentence(match[0], *match.span(), text[position : match.start()]))
-        position = match.end()
+    for sentence in _sentence_texts(text):
+        start = text.index(sentence, position)
+        found.append(_Sentence(sentence, start, start + len(sentence), text[position:start]))
+        position = start + len(sentence)
     return found
 
 
+@functools.lru_cache(_CACHED_LINES)
+def _stems_of(text: str) -> tuple[str, ...]:
+    return tuple(word[:_STEM] for word in words_of(text))
+
+
 def _stems(*texts: str) -> list[str]:
-    return [word[:_STEM] for text in texts for word in words_of(text)]
+    return list(itertools.chain.from_iterable(map(_stems_of, texts)))
+
+
+def _share(weights: dict[str, float], said: Collection[str]) -> float:
+    kept = sum([weight for stem, weight in weights.items() if stem in said])
+    return kept / sum(weights.values()) if weights else float(bool(said))
 
 
 class _Owner:
@@ -183,23 +209,29 @@ class _Owner:
     """
 
     def __init__(self, seed: str, current: str) -> None:
-        self._sentences = dict.fromkeys(each.text for each in _sentences(seed))
-        self._current, standing = current, {each.text for each in _sentences(current)}
-        self._revised = [_stems(each) for each in self._sentences if each not in standing]
-        self._uses = collections.Counter(x for each in self._sentences for x in set(_stems(each)))
+        self._sentences = dict.fromkeys(_sentence_texts(seed))
+        self._current, self._standing = current, _sentence_texts(current)
+        self._before = set(self._standing)
+        distinct = map(set, map(_stems_of, self._sentences))
+        self._uses = collections.Counter(itertools.chain.from_iterable(distinct))
+
+    @functools.cached_property
+    def _revised(self) -> _Originals:
+        return _Originals(self, [_stems(x) for x in self._sentences if x not in self._before])
+
+    def weights(self, stems: Sequence[str]) -> dict[str, float]:
+        return {stem: len(stem) / max(1, self._uses[stem]) for stem in stems}
 
     def share(self, stems: Sequence[str], said: Collection[str]) -> float:
         """Return the share of some words that is said."""
-        weights = {stem: len(stem) / max(1, self._uses[stem]) for stem in stems}
-        kept = sum(weight for stem, weight in weights.items() if stem in said)
-        return kept / sum(weights.values()) if weights else float(bool(said))
+        return _share(self.weights(stems), said)
 
     def words_in(self, sentence: str) -> list[str] | None:
         """Return the owner's words in a sentence, even a revised one, or None if it has none."""
         stems = _stems(sentence)
         if sentence in self._sentences:
             return stems
-        origin = next((x for x in self._revised if self.share(x, stems) > SAME_TEXT), None)
+        origin = next((x for x, share in self._revised.like(stems) if share > SAME_TEXT), None)
         return origin and [stem for stem in origin if stem in stems]
 
     def loses(self, stems: Sequence[str], said: Collection[str]) -> bool:
@@ -210,9 +242,9 @@ class _Owner:
 
     def kind_of(self, edit: Edit) -> Kind:
         """Say what an edit does to the owner's text."""
-        was, now = _sentences(self._current), _sentences(apply(self._current, [edit]) or "")
-        before, after = ({each.text for each in side} for side in (was, now))
-        old, new = (x.text for x in was if x.text not in after), after - before
+        was, now = self._standing, _sentence_texts(apply(self._current, [edit]) or "")
+        before, after = self._before, set(now)
+        old, new = itertools.filterfalse(after.__contains__, was), after - before
         own = [stems for each in old if (stems := self.words_in(each))]
         said = set(_stems(*new))
         if not any(set(stems) - said for stems in own):
@@ -221,6 +253,32 @@ class _Owner:
         if said <= set(_stems(*before - after)) or (gone and len(now) < len(was)):
             return "removal"
         return "revision" if any(self.loses(stems, said) for stems in own) else "plain"
+
+
+class _Originals:
+    """Finds, among many of the owner's sentences, those that a new one may revise.
+
+    To keep half of a sentence's weight it must have one of the words that make up its heavier
+    half. Those are rare, so looking them up spares comparing every pair of sentences.
+    """
+
+    def __init__(self, owner: _Owner, sentences: Sequence[list[str]]) -> None:
+        self._sentences, self._weights = sentences, list(map(owner.weights, sentences))
+        self._with_stem = collections.defaultdict[str, list[int]](list)
+        self._wordless = [index for index, stems in enumerate(sentences) if not stems]
+        for index, weights in enumerate(self._weights):
+            rest = total = sum(weights.values())
+            for stem in sorted(weights, key=weights.__getitem__, reverse=True):
+                self._with_stem[stem].append(index)
+                if (rest := rest - weights[stem]) < SAME_TEXT * total:
+                    break
+
+    def like(self, stems: Sequence[str]) -> Iterator[tuple[list[str], float]]:
+        """Yield in order the sentences that these words may keep half of, with the share kept."""
+        said = set(stems)
+        found = {index for stem in said for index in self._with_stem.get(stem, ())}
+        for index in sorted(found.union(self._wordless[:1])):
+            yield self._sentences[index], _share(self._weights[index], said)
 
 
 class _Hunk(NamedTuple):
@@ -247,36 +305,55 @@ class _Rewrite:
         self._hunks = list(self._differences(old, _sentences(text)))
         self._left_out = {each: hunk for hunk in self._hunks for each in hunk.old}
         self._own = {x for x in self._left_out if self._owner.words_in(x.text) is not None}
-        self._added = [each.text for hunk in self._hunks for each in hunk.new]
+        self._added = {each.text for hunk in self._hunks for each in hunk.new}
         self._said = set(words_of(" ".join(self._added)))
-        self._shared = set(words_of(" ".join(x.text for x in old if x not in self._left_out)))
+        self._kept = [each.text for each in old if each not in self._left_out]
         self._is_one_sentence = len(old) == 1
         # Numbered steps refer to each other, so a rewrite that touches one stays together.
         self._is_numbered = any(map(_NUMBERED.match, self._added))
 
     def _differences(self, old: list[_Sentence], new: list[_Sentence]) -> Iterator[_Hunk]:
         was, now = ([each.text for each in side] for side in (old, new))
-        for kind, i, j, k, end in difflib.SequenceMatcher(None, was, now, False).get_opcodes():
-            if kind == "equal":
-                continue
-            written = new[k:end]
-            if j > i and any(_is_placeholder(each.text, self._current) for each in written):
+        for gone, place in differences(was, now):
+            written = new[place]
+            if old[gone] and any(_is_placeholder(each.text, self._current) for each in written):
                 self._has_placeholder = True
                 written = [x for x in written if not _is_placeholder(x.text, self._current)]
-            next_gap = new[end].gap if end < len(new) else ""
-            yield _Hunk(old[i:j], written, old[i - 1].end if i else 0, next_gap)
+            next_gap = new[place.stop].gap if place.stop < len(new) else ""
+            yield _Hunk(old[gone], written, old[gone.start - 1].end if gone.start else 0, next_gap)
 
-    def edits(self) -> list[Edit]:
-        gone = {each for each in self._left_out if self._is_replaced(each)}
+    @functools.cached_property
+    def _shared(self) -> set[str]:
+        return set(words_of(" ".join(self._kept)))
+
+    def _subjects(self, sentences: Iterable[_Sentence]) -> set[str]:
+        """Return the words of some sentences that the unchanged ones do not have."""
+        words = set(words_of(" ".join(each.text for each in sentences)))
+        return words and words - self._shared
+
+    async def edits(self) -> list[Edit]:
+        """Return the edits. Other tasks run between the passes, which are long for a long text."""
+        await trio.lowlevel.checkpoint()
+        gone, everywhere = set[_Sentence](), set(_stems(*self._added))
+        for hunk in self._hunks:
+            beside = everywhere if self._is_named else set(_stems(*(x.text for x in hunk.new)))
+            gone |= {each for each in hunk.old if self._is_replaced(each, beside)}
+        subjects = self._subjects(gone - self._own)
+        moved = {each.text for each in gone}
+        await trio.lowlevel.checkpoint()
         together: list[Change] = []
         alone: list[Edit] = []
         for hunk in self._hunks:
-            fresh = self._fresh_lines(hunk, gone)
+            fresh = self._fresh_lines(hunk, gone, subjects, moved)
             replaced = self._runs([each for each in hunk.old if each in gone])
             if replaced and len(fresh) == len(hunk.new):
                 fresh = fresh[1:]  # the first takes their place
-            together += self._changes(hunk, replaced, [x for x in hunk.new if x not in fresh])
-            alone += [self._line(hunk, each, gone) for each in fresh]
+            lines = set(fresh)
+            together += self._changes(hunk, replaced, [x for x in hunk.new if x not in lines])
+            stays = sum(each in self._own and each not in gone for each in hunk.old)
+            in_owners_place = set(hunk.new[:stays])
+            alone += [self._line(hunk, each, in_owners_place) for each in fresh]
+        await trio.lowlevel.checkpoint()
         edits = [self._marked(Edit(changes=tuple(together)))] if together else []
         edits += alone
         rest = [x for x in self._left_out if x not in gone and (x in self._own or not edits)]
@@ -289,29 +366,26 @@ class _Rewrite:
         kind = "plain" if self._is_one_sentence else self._owner.kind_of(edit)
         return attrs.evolve(edit, kind=kind)
 
-    def _line(self, hunk: _Hunk, line: _Sentence, gone: set[_Sentence]) -> Edit:
+    def _line(self, hunk: _Hunk, line: _Sentence, in_owners_place: set[_Sentence]) -> Edit:
         """Add one line. Prose that stands where the owner's was may only say that again."""
-        stays = sum(each in self._own and each not in gone for each in hunk.old)
         is_prose = not line.text.startswith(("- ", "* ", "• ")) and not self._has_placeholder
-        kind: Kind = "revision" if is_prose and line in hunk.new[:stays] else "plain"
+        kind: Kind = "revision" if is_prose and line in in_owners_place else "plain"
         return Edit(changes=(self._insertion(hunk, [line]),), kind=kind)
 
-    def _is_replaced(self, sentence: _Sentence) -> bool:
+    def _is_replaced(self, sentence: _Sentence, beside: set[str]) -> bool:
         """Say whether the rewrite moves this sentence, or has another in its place.
 
         For a sentence that the search added, it is enough that a new one has the same subject. A
-        reply that does not repeat a prompt of one sentence plainly replaces it.
+        reply that does not repeat a prompt of one sentence plainly replaces it. `beside` has
+        the stems of the new sentences that may stand for it.
         """
         if self._is_one_sentence or sentence.text in self._added:
             return True
         stems, hunk = _stems(sentence.text), self._left_out[sentence]
         if sentence not in self._own:
             is_meant = self._is_named and not self._has_placeholder
-            return is_meant or not self._said.isdisjoint(
-                set(words_of(sentence.text)) - self._shared
-            )
-        beside = self._added if self._is_named else [each.text for each in hunk.new]
-        share = self._owner.share(stems, set(_stems(*beside)))
+            return is_meant or not self._said.isdisjoint(self._subjects([sentence]))
+        share = self._owner.share(stems, beside)
         if share >= SAME_TEXT or self._has_placeholder:
             return share >= SAME_TEXT
         key = _ROW_KEY.match(sentence.text)
@@ -321,24 +395,27 @@ class _Rewrite:
             or (len(hunk.old) == len(hunk.new) == 1 and _differ_in_one_word(hunk))
         )
 
-    def _fresh_lines(self, hunk: _Hunk, gone: set[_Sentence]) -> list[_Sentence]:
-        """Return a hunk's new lines that replace nothing, if each of its lines can stand alone."""
+    def _fresh_lines(
+        self, hunk: _Hunk, gone: set[_Sentence], subjects: set[str], moved: set[str]
+    ) -> list[_Sentence]:
+        """Return a hunk's new lines that replace nothing, if each of its lines can stand alone.
+
+        `subjects` are those of the search's sentences that are `gone`, and `moved` has the texts.
+        """
         if self._is_named or self._is_numbered or not all(map(self._stands_alone, hunk.new)):
             return []
-        subjects = set(words_of(" ".join(each.text for each in gone - self._own))) - self._shared
-        own = [_stems(each.text) for each in hunk.old if each in gone & self._own]
-        moved = {each.text for each in gone}
+        replaced = [_stems(each.text) for each in hunk.old if each in gone and each in self._own]
+        own = _Originals(self._owner, replaced)
 
         def revises(line: _Sentence) -> bool:
-            said = set(_stems(line.text))
-            is_alike = any(self._owner.share(stems, said) >= SAME_TEXT for stems in own)
+            is_alike = any(share >= SAME_TEXT for _, share in own.like(_stems(line.text)))
             return is_alike or line.text in moved or not subjects.isdisjoint(words_of(line.text))
 
         return [line for line in hunk.new if not revises(line)]
 
     def _stands_alone(self, sentence: _Sentence) -> bool:
         starts_line = not sentence.start or "\n" in sentence.gap
-        ends_line = not self._text[sentence.end :].partition("\n")[0].strip()
+        ends_line = bool(_END_OF_LINE.match(self._text, sentence.end))
         is_plain = _STANDS_ALONE.fullmatch(sentence.text) and not _TEMPLATE_TAG.search(
             sentence.text
         )

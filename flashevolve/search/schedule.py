@@ -14,7 +14,6 @@ from __future__ import annotations
 import collections
 import functools
 import math
-import random
 
 import attrs
 
@@ -132,9 +131,8 @@ class Schedule:
         return len(self._search.rows) + self._validation
 
     def _unseen_rows(self) -> list[int]:
-        size, seen = len(self._config.task.train), set(self._search.rows)
-        order = random.Random(self._config.random_seed).sample(range(size), size)
-        return [row for row in order if row not in seen]
+        seen = set(self._search.rows)
+        return [row for row in self._config.training_order if row not in seen]
 
     def _diagnosis(self) -> Work | None:
         """Run the head on the rows that it has not met, or on more if it has few failures."""
@@ -171,7 +169,7 @@ class Schedule:
         search, live = self._search, self._live
         if search.is_round_open and live["propose"] and not search.trial and not live["repair"]:
             is_afresh = any(item.data and item.data.get("afresh") for item in self._context.live)
-            has_room = search.round_size < self._width() and not is_afresh
+            has_room = search.round_size < self._width and not is_afresh
             return self._reflection(search.round) if has_room and self._failures else None
         if search.trial or live["repair"] or not self._affords_trial():
             return None
@@ -180,7 +178,7 @@ class Schedule:
             return self._retry(urgent[0]) if is_idle else None
         if self._failures and not self._has_levelled_off():
             waiting = live["propose"] + live["trial"]
-            has_room = not search.is_round_open and waiting < self._width() > 1
+            has_room = not search.is_round_open and waiting < self._width > 1
             return self._reflection(search.round + 1) if is_idle or has_room else None
         if not is_idle or not self._head.met:
             return None
@@ -253,8 +251,9 @@ class Schedule:
     def _has_levelled_off(self) -> bool:
         return self._search.fruitless >= self._patience()
 
+    @functools.cached_property
     def _width(self) -> int:
-        """Return a round's reflections: as many as its measurements cost, or as are needed."""
+        """A round's reflections: as many as its measurements cost, or as are needed."""
         search, context = self._search, self._context
         if self._config.compact or not context.calls_spent or self._is_stuck():
             return 1
@@ -307,7 +306,7 @@ class Schedule:
         involved = involved or self._failures
         failures = self._context.random.sample(involved, len(involved))
         failures.sort(key=lambda x: (search.shown.get((component, x), 0), examples[x]["score"]))
-        sharing = max(1, self._width() // len(self._components))
+        sharing = max(1, self._width // len(self._components))
         size = max(constants.FEWEST_FAILURES, math.ceil(2 * len(failures) / sharing))
         data = {
             "candidate": search.head,

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import functools
 import json
+import random
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -68,6 +69,12 @@ class SearchConfig(Workflow):
     def shares_rows(self) -> bool:
         """Whether the training rows are also the validation rows."""
         return self.task.train == self.task.val
+
+    @functools.cached_property
+    def training_order(self) -> list[int]:
+        """The order in which training rows come into use."""
+        size = len(self.task.train)
+        return random.Random(self.random_seed).sample(range(size), size)
 
     @functools.cached_property
     def whole_components(self) -> tuple[str, ...]:
@@ -263,14 +270,16 @@ def compose(
             result[name] = text
         return next(filter(None, (config.objection(result, name) for name in names)), result)
 
-    if not isinstance(together := applied(edits), str):
-        return together, {}
-    result, chosen, refused = artifact, list[Edit](), {}
-    for edit in edits:
-        if isinstance(outcome := applied([*chosen, edit]), str):
-            refused[edit.id] = outcome
+    # A set that fails is tried in halves, since each try reads the whole text.
+    result, chosen, refused, untried = artifact, list[Edit](), {}, [edits]
+    while untried:
+        part = untried.pop()
+        if not isinstance(outcome := applied([*chosen, *part]), str):
+            result, chosen = outcome, [*chosen, *part]
+        elif middle := len(part) // 2:
+            untried += [part[middle:], part[:middle]]
         else:
-            result, chosen = outcome, [*chosen, edit]
+            refused[part[0].id] = outcome
     return result, refused
 
 

@@ -7,9 +7,14 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
+
+import numpy as np
+import trio
+from numpy.typing import NDArray
 
 from flashevolve._util.diagnostics import announce_unused
 from flashevolve._util.text import EAST_ASIAN
@@ -28,6 +33,7 @@ _FENCE_LINE = re.compile(r"^[ \t]*```[^`\n]*$", re.M)
 _WORD = re.compile(r"[぀-ヿ㐀-鿿]|\w+")
 _SEPARATOR_IN_CODE = re.compile(r"\\[nrt]|_")
 _COPIED_WORDS = 8
+_BLOCK_CHARACTERS = 50_000  # which take a few milliseconds to index
 _SHORTEST_INPUT = 5  # words
 _SHORTEST_SECRET = 12  # characters; a shorter text may well be there by chance
 
@@ -41,17 +47,28 @@ def broken_template(seed: str, candidate: str, component: str = "") -> str | Non
     """Say how a candidate has broken the seed's variables, markup or kept passages."""
     if turns_in({component: seed}) and ROLE_LINE.findall(candidate) != ROLE_LINE.findall(seed):
         return "it has a line that names a role, which would begin another message"
-    before, after = _written_variables(seed), _written_variables(candidate)
-    if lost := [written for written in before if written not in after]:
+    before, after = _markup_of(seed), _markup_of(candidate)
+    if lost := [written for written in before.variables if written not in after.variables]:
         return f"it lost the variable {lost[0]}, which must stay exactly as it is written"
-    if added := [written for written in after if written not in before]:
+    if added := [written for written in after.variables if written not in before.variables]:
         return f"it added the variable {added[0]}, and nothing will fill that in"
-    was, now = (KEPT_PASSAGE.findall(text.replace("\r\n", "\n")) for text in (seed, candidate))
-    if was != now:
+    if before.kept != after.kept:
         return "it changed the text between <!-- keep --> and <!-- /keep -->, which must stay"
-    if unclosed := _unpaired(candidate) - _unpaired(seed):
+    if unclosed := after.unpaired - before.unpaired:
         return f"it leaves {min(unclosed)} without its other half"
     return _broken_jinja(seed, candidate)
+
+
+class _Markup(NamedTuple):
+    variables: list[str]
+    kept: list[str]
+    unpaired: set[str]
+
+
+@functools.lru_cache(maxsize=16)  # the seed's is needed for every edit
+def _markup_of(text: str) -> _Markup:
+    kept = KEPT_PASSAGE.findall(text.replace("\r\n", "\n"))
+    return _Markup(_written_variables(text), kept, _unpaired(text))
 
 
 def _unpaired(text: str) -> set[str]:
@@ -120,16 +137,25 @@ class CopyCheck:
 
     Words that the seed has are the task's own and may be repeated. So are those that several
     inputs share, and very short inputs, unless the inputs are `secret`. A paraphrase passes.
+
+    The inputs may be many megabytes, so they are indexed in blocks, each when it is first needed.
     """
 
     def __init__(self, inputs: Iterable[str], seed: str = "", *, secret: bool = False) -> None:
-        sources = collections.defaultdict[tuple[str, ...], list[int]](list)
+        self._blocks, self._seed, self._is_secret = [_Block(secret)], seed, secret
+        size = 0
         for text, index in {text: index for index, text in enumerate(inputs)}.items():
-            for run in _runs_of_input(text, secret):
-                sources[run].append(index)
-        self._sources = {run: of[0] for run, of in sources.items() if secret or len(of) == 1}
-        self._sizes = {len(run) for run in self._sources}
-        self._seed = f" {' '.join(_plain_words(seed))} "
+            if size >= _BLOCK_CHARACTERS:
+                self._blocks.append(_Block(secret))
+                size = 0
+            self._blocks[-1].inputs[index] = text
+            size += len(text)
+
+    async def build_index(self) -> None:
+        """Index the inputs ahead of a check, letting other tasks run between blocks."""
+        for block in self._blocks[:-1]:
+            block.index()
+            await trio.lowlevel.checkpoint()
 
     def __call__(self, text: str) -> str | None:
         """Say what the text copies, if anything."""
@@ -141,12 +167,46 @@ class CopyCheck:
 
     def find(self, text: str) -> Copied | None:
         """Return something that the text copies, and from which input."""
-        words = _plain_words(text)
-        runs = {run for size in self._sizes for run in _runs(words, size)}
-        found = (
-            Copied(self._sources[run], " ".join(run)) for run in sorted(runs & self._sources.keys())
-        )
-        return next((each for each in found if f" {each.words} " not in self._seed), None)
+        words, indexes = _plain_words(text), [block.index() for block in self._blocks]
+        sizes = set[int]().union(*(each.sizes for each in indexes))
+        runs = sorted({run for size in sizes for run in _runs(words, size)})
+        wanted = np.fromiter(map(hash, runs), np.int64)
+        uses, sources = np.zeros_like(wanted), np.zeros_like(wanted)
+        for each in reversed(indexes):
+            start, end = each.hashes.searchsorted(wanted), each.hashes.searchsorted(wanted, "right")
+            uses += end - start
+            sources[end > start] = each.sources[start[end > start]]
+        copied = np.flatnonzero(uses > 0 if self._is_secret else uses == 1)
+        found = (Copied(int(sources[at]), " ".join(runs[at])) for at in copied)
+        return next((each for each in found if f" {each.words} " not in self._seed_words), None)
+
+    @functools.cached_property
+    def _seed_words(self) -> str:
+        return f" {' '.join(_plain_words(self._seed))} "
+
+
+class _Index(NamedTuple):
+    """The sorted hashes of some inputs' runs of words, the input of each, and the runs' lengths."""
+
+    hashes: NDArray[np.int64]
+    sources: NDArray[np.int32]
+    sizes: set[int]
+
+
+class _Block:
+    def __init__(self, secret: bool) -> None:
+        self.inputs: dict[int, str] = {}
+        self._is_secret = secret
+        self._index: _Index | None = None
+
+    def index(self) -> _Index:
+        if self._index is None:
+            runs = [_runs_of_input(text, self._is_secret) for text in self.inputs.values()]
+            hashes = np.fromiter(map(hash, itertools.chain(*runs)), np.int64)
+            sources = np.repeat(np.array([*self.inputs], np.int32), [*map(len, runs)])
+            order, sizes = hashes.argsort(kind="stable"), {len(next(iter(x))) for x in runs if x}
+            self._index = _Index(hashes[order], sources[order], sizes)
+        return self._index
 
 
 def _plain_words(text: str) -> list[str]:
@@ -154,7 +214,6 @@ def _plain_words(text: str) -> list[str]:
     return words_of(_SEPARATOR_IN_CODE.sub(" ", text))
 
 
-@functools.lru_cache(maxsize=1024)
 def _runs_of_input(text: str, secret: bool) -> set[tuple[str, ...]]:
     words = _plain_words(text)
     if secret:
@@ -166,4 +225,4 @@ def _runs_of_input(text: str, secret: bool) -> set[tuple[str, ...]]:
 
 
 def _runs(words: list[str], size: int) -> set[tuple[str, ...]]:
-    return {tuple(words[start : start + size]) for start in range(len(words) - size + 1)}
+    return set(zip(*(words[start:] for start in range(size)), strict=False))

@@ -4,6 +4,7 @@ import random
 import textwrap
 
 import pytest
+import trio
 
 from flashevolve import Reply
 from flashevolve.search.edits import apply
@@ -26,7 +27,7 @@ You route tickets.  Answer in English.
 
 
 def read(text, current=PROMPT, seed=PROMPT):
-    return read_reply(Reply(text), current, seed, whole=False, compact=False)
+    return trio.run(lambda: read_reply(Reply(text), current, seed, whole=False, compact=False))
 
 
 def rewritten(text, current=PROMPT, seed=PROMPT):

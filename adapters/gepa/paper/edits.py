@@ -12,16 +12,19 @@ varying subsets of the other lines.
 
 from __future__ import annotations
 
-import difflib
+import bisect
+import collections
+import contextlib
 import functools
+import itertools
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
 
-from flashevolve._util.text import fit
+from flashevolve._util.text import differences, fit
 from flashevolve.adapters.gepa.paper.config import TRIM_PARTS, TRIM_ROWS, PaperConfig
 from flashevolve.adapters.gepa.paper.state import (
     LineEvidence,
@@ -63,19 +66,19 @@ class Revision:
     @functools.cached_property
     def changes(self) -> list[LineChange]:
         old, new = _bare(self.base.split("\n")), self.text.split("\n")
-        changes = []
-        matcher = difflib.SequenceMatcher(None, old, _bare(new), autojunk=False)
-        for kind, start, end, first, last in matcher.get_opcodes():
-            if kind == "equal":
-                continue
-            removed = tuple(line for line in old[start:end] if line)
-            before = (old[end], old[:end].count(old[end])) if end < len(old) else None
-            for added in passages(new[first:last]) or ([()] if removed else []):
+        changes, places = [], collections.defaultdict[str, list[int]](list)
+        for index, line in enumerate(old):
+            places[line].append(index)
+        for gone, written in differences(old, _bare(new)):
+            removed, before = tuple(line for line in old[gone] if line), None
+            if (end := gone.stop) < len(old):
+                before = old[end], bisect.bisect_left(places[old[end]], end)
+            for added in passages(new[written]) or ([()] if removed else []):
                 changes.append(LineChange(added, removed, before))
                 removed = ()
         return changes
 
-    @property
+    @functools.cached_property
     def is_rewrite(self) -> bool:
         """Say whether half the base or more is gone, so that the changes do not stand alone."""
         old, new = _bare(self.base.split("\n")), set(_bare(self.text.split("\n")))
@@ -100,24 +103,36 @@ def passages(lines: Iterable[str]) -> list[tuple[str, ...]]:
 def patch(text: str, changes: Iterable[LineChange]) -> str:
     """Apply changes to a text. A passage that is already there is not added again."""
     lines = text.split("\n")
+    bare = _bare(lines)
     for change in changes:
-        bare = _bare(lines)
-        gone = [bare.index(line) for line in dict.fromkeys(change.removed) if line in bare]
-        at = min(gone, default=_place(bare, change.before))
-        lines = [line for index, line in enumerate(lines) if index not in gone]
-        if not _holds(lines, change.added):
-            lines[at:at] = change.added
+        gone = [
+            at for line in set(change.removed) for at in itertools.islice(_places(bare, line), 1)
+        ]
+        at = min(gone) if gone else _place(bare, change.before)
+        for index in sorted(gone, reverse=True):
+            del lines[index], bare[index]
+        if not _holds(bare, change.added):
+            lines[at:at], bare[at:at] = change.added, _bare(change.added)
     return "\n".join(lines).strip("\n")
 
 
+def _places(bare: Sequence[str], line: str) -> Iterator[int]:
+    at = -1
+    with contextlib.suppress(ValueError):
+        while True:
+            yield (at := bare.index(line, at + 1))
+
+
 def _place(bare: Sequence[str], before: tuple[str, int] | None) -> int:
-    places = [index for index, line in enumerate(bare) if before and line == before[0]]
-    return places[min(before[1], len(places) - 1)] if before and places else len(bare)
+    places = list(itertools.islice(_places(bare, before[0]), before[1] + 1)) if before else []
+    return places[-1] if places else len(bare)
 
 
-def _holds(lines: Iterable[str], passage: Iterable[str]) -> bool:
-    whole, part = ("".join(f"\n{x}" for x in _bare(each) if x) + "\n" for each in (lines, passage))
-    return part in whole
+def _holds(bare: Sequence[str], passage: Iterable[str]) -> bool:
+    """Say whether the lines have this passage, whatever blank lines either has."""
+    part = list(filter(None, _bare(passage)))
+    starts = _places(bare, part[0]) if part else [len(bare)]
+    return any(list(itertools.islice(filter(None, bare[at:]), len(part))) == part for at in starts)
 
 
 def _bare(lines: Iterable[str]) -> list[str]:
@@ -145,13 +160,14 @@ async def trim(config: PaperConfig, ctx: Context, item: Item) -> Outcome:
     trials = [(part, row) for part in range(len(parts)) for row in before]
     fixes: dict[int, set[int]] = {part: set() for part in range(len(parts))}
 
-    def with_parts(chosen: Sequence[int]) -> Artifact:
+    @functools.cache  # each part is tried on several rows
+    def with_parts(*chosen: int) -> Artifact:
         name, changes = parts[0][0], (change for part in chosen for change in parts[part][1])
         return {**parent, name: patch(parent[name], changes)}
 
     async def improves(branch: Context, trial: tuple[int, int]) -> bool:
         part, row = trial
-        score = await scorer(config.task, with_parts([part]), "train")(branch, row)
+        score = await scorer(config.task, with_parts(part), "train")(branch, row)
         return score is not None and score > before[row]
 
     async with ctx.fan_out(improves, trials) as results:
@@ -172,7 +188,7 @@ async def trim(config: PaperConfig, ctx: Context, item: Item) -> Outcome:
         }
     if kept:
         reason = f"{len(kept)} of its {len(parts)} additions do the work"
-        return Work(artifact=with_parts(kept), data=data, stage=stage, reason=reason)
+        return Work(artifact=with_parts(*kept), data=data, stage=stage, reason=reason)
     # One row fixed among several that failed, and never again, is most likely chance.
     if len(before) >= min(2, given["failures"]):
         return Work(data=data, stage=stage, reason="its changes work only together")
