@@ -24,7 +24,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from typing import Any, Generic, Protocol, TypeVar, get_args
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, get_args
 
 import trio
 
@@ -36,12 +36,20 @@ from flashevolve.backend import Message, Reply
 from flashevolve.budget import Usage
 from flashevolve.errors import CallFailed, ConfigError, RequestRefused, StageFailed
 from flashevolve.items import Commit, Work
-from flashevolve.pool import Pool, Scores
+from flashevolve.pool import Artifact, Pool, Scores
 from flashevolve.values import Json, plain
 
 T = TypeVar("T")
 R = TypeVar("R")
 C = TypeVar("C", bound=ev.Call)
+
+
+class ScoredReply(NamedTuple):
+    """What a metric was given. `artifact` made the reply, and is None if that was the item's."""
+
+    row: Json
+    text: str
+    artifact: Artifact | None
 
 
 class Effects(Protocol):
@@ -73,6 +81,10 @@ class Effects(Protocol):
 
     def add_detail(self, detail: Json) -> None:
         """Keep a detail for the end of the stage, if anyone wants it."""
+        return
+
+    def note_reply(self, reply: ScoredReply) -> None:
+        """Keep a reply that a metric scores, if a replay is to score it again."""
         return
 
     def next_delivery(self, key: str, undelivered: Collection[int]) -> int | None:
@@ -376,6 +388,13 @@ class Context:
     def add_detail(self, **detail: Json) -> None:
         """Add plain data to the stage's `Finished` event, if a watcher has asked for details."""
         self._effects.add_detail(detail)
+
+    def note_reply(self, row: Json, text: str, artifact: Artifact | None = None) -> None:
+        """Name the reply that is scored on one of the task's rows, for a replay with a metric.
+
+        `artifact` is the candidate that made it, unless that is the item's own.
+        """
+        self._effects.note_reply(ScoredReply(row, text, artifact))
 
     def fan_out(
         self,

@@ -61,6 +61,7 @@ class Generator:
         score: float | None = 0.0
         feedback = reply.note if refused else ""
         if scored and not refused:
+            ctx.note_reply(row, answer)
             score, feedback = await task.judge(ctx, split, index, answer)
         right = score >= self.perfect_score if scored and score is not None else None
         if reply.finish == "length" and right is False:

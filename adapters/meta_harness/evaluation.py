@@ -112,6 +112,7 @@ class HarnessRows:
 
         async def judge(branch: Context, number: int) -> Grade:
             metric = self.metric or self.evaluator
+            branch.note_reply(self.val[number], answers[number])
             return (await scoring.score(branch, metric, self.val[number], answers[number]))[:2]
 
         if scoring.is_pure(self.metric):

@@ -9,16 +9,19 @@ import shlex
 import textwrap
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 
 from flashevolve import events as ev
+from flashevolve._util import registry
 from flashevolve._util.text import count, encodable, one_line, visible
 from flashevolve.algorithm import algorithm_of
 from flashevolve.cli import summary
 from flashevolve.cli.command import Answer
+from flashevolve.cli.inputs import Scoring
 from flashevolve.cli.progress import TICK_SECONDS, Monitor, diagnostics_as_notes, shown
 from flashevolve.cli.summary import require_search
 from flashevolve.cli.terminal import content_text, duration, indented, note
@@ -32,7 +35,7 @@ from flashevolve.history.history import (
     state_of,
     story_of,
 )
-from flashevolve.history.result_format import ResultFormat, is_passing, is_unscored
+from flashevolve.history.result_format import ResultFormat, RunInfo, is_passing, is_unscored
 from flashevolve.history.stories import Entry, Story, is_listed, stories
 from flashevolve.ledger.state import begun, result_of
 from flashevolve.log.files import LOG_NAME, File, NotSaved, save
@@ -44,11 +47,15 @@ from flashevolve.report.run import RunRecord, read
 from flashevolve.report.summary import edit_outcome
 from flashevolve.result import Result
 from flashevolve.rows.prompt_files import PromptFile
-from flashevolve.runtime import replaying
+from flashevolve.scoring import rescoring
 from flashevolve.scoring.held_out import FOLDS
+from flashevolve.scoring.rescoring import ReplayResult, Rescored, RescoredMember
+from flashevolve.scoring.scorecard import Scorecard
 from flashevolve.values import Json, plain
+from flashevolve.workflow import StalenessPolicy
 
 _REASON_WIDTH = 100
+_MOST_MOVED = 10  # rows, for each member; --json has them all
 _MOST_IN_FULL = 10_000  # items in --json; more would be hundreds of megabytes
 
 # The byte-order mark tells a spreadsheet that the file is UTF-8.
@@ -70,15 +77,16 @@ def show(options: argparse.Namespace) -> Answer:
     if summary.is_not_a_search(notes):
         return Answer(answer.text, {**answer.fields, "status": status})
     form, listed = ResultFormat.in_notes(notes), _listed(history, options)
+    why = _standings(result.pool, form)
     if options.json:
-        members = [_member_json(member, result.pool, form) for member in result.pool.members]
+        members = [_member_json(x, result.pool, form, why[x.serial]) for x in result.pool.members]
         fields = {"status": status, "members": members, "items": list(map(_story_json, listed))}
         return Answer("", {**answer.fields, **fields})
     stages = state.successes if options.at is None else {}
     done = ", ".join(f"{stage} {number:,}" for stage, number in stages.items())
     one_item = "One item", f"flashevolve show {shlex.quote(str(result.run_dir))} --item N"
     paragraphs = [
-        "\n".join(_pool_lines(result.pool, form)),
+        "\n".join(_pool_lines(result.pool, form, why)),
         "\n".join(_item_lines(listed, had_stale=state.stale.total() > state.stale["accept"])),
         done and f"Items through each stage: {done}",
         "\n".join(_edit_lines(edits, named=len(result.best) > 1)),
@@ -136,9 +144,9 @@ def _item_lines(listed: Sequence[Story | Entry], *, had_stale: bool) -> Iterator
 def _edit_lines(edits: Sequence[EditRecord], *, named: bool) -> Iterator[str]:
     if edits:
         yield "Edits:"
-    for number, edit in enumerate(edits, 1):
+    for edit in edits:
         where = f"[{edit.component}] " if named else ""
-        yield f"  {number:6}  {edit.status:8} {one_line(where + edit.summary, 2 * _REASON_WIDTH)}"
+        yield f"  {edit.id:6}  {edit.status:8} {one_line(where + edit.summary, 2 * _REASON_WIDTH)}"
         why = textwrap.wrap(edit_outcome(edit), _REASON_WIDTH - 19)
         yield from (indented(line, " " * 19) for line in why)
 
@@ -149,7 +157,7 @@ def _repair_of(sources: Sequence[int]) -> str:
     return f"repair of {f'item {sources[0]}' if len(sources) == 1 else f'{len(sources)} items'}: "
 
 
-def _pool_lines(pool: Pool, form: ResultFormat) -> Iterator[str]:
+def _pool_lines(pool: Pool, form: ResultFormat, why: Mapping[int, str]) -> Iterator[str]:
     """Yield a line for each member, and one for each stretch of unscored amendments."""
     yield f"Pool at version {pool.version}:"
     yield "  member  score  parents"
@@ -161,18 +169,65 @@ def _pool_lines(pool: Pool, form: ResultFormat) -> Iterator[str]:
             continue
         for member in members:
             mean = f"{form.shown(member.mean):.3f}" if member.scores else "-"
-            mark = _mark(member, pool, form)
-            yield f"  {member.serial:6}  {mean:>5}  {_numbers(member.parents):7}  {mark}".rstrip()
+            start = f"  {member.serial:6}  {mean:>5}  {_numbers(member.parents):7}  "
+            lines = textwrap.wrap(why[member.serial], _REASON_WIDTH - len(start))
+            yield start + f"\n{' ' * len(start)}".join(lines)
 
 
-def _mark(member: Member, pool: Pool, form: ResultFormat) -> str:
-    if is_unscored(member):
-        return "newest, not scored"
-    if form.online and member.scores:
-        return f"on {count(len(member.scores), 'new row')}"
-    if member.provisional:
-        return "provisional"
-    return "best" if member is form.winner(pool) else ""
+def _standings(pool: Pool, form: ResultFormat) -> dict[int, str]:
+    """Say why each member won or lost, by serial."""
+    winner, seed = form.winner(pool), pool.members[0]
+
+    def beside(member: Member, other: Member) -> str:
+        new, old = member.scores, other.scores
+        name = "the seed" if other is seed else f"member {other.serial}"
+        change = f"{form.shown_change(member.mean - other.mean):+.3f} against {name}"
+        if len(shared := new.keys() & old.keys()) < 2:
+            return change
+        better, worse = (sum(a[n] > b[n] for n in shared) for a, b in ((new, old), (old, new)))
+        return f"{change}; {better:,} of {len(shared):,} rows better, {worse:,} worse"
+
+    def standing(member: Member) -> str:
+        if is_unscored(member):
+            return "newest, not scored" if member is pool.newest else "amended, not scored"
+        if form.online and member.scores:
+            return f"on {count(len(member.scores), 'new row')}"
+        if member.provisional:
+            return "provisional"
+        if winner.provisional:
+            return "the only one that is scored"
+        if member is not winner:
+            return f"lost: {beside(member, winner)}{_cause_of_loss(member, winner, form)}"
+        rivals = [each for each in pool.confirmed if each is not winner]
+        if not rivals:
+            return "best"
+        rival = seed if rivals[0] is seed else max(rivals, key=lambda each: each.mean)
+        return f"best: {beside(member, rival)}"
+
+    return {member.serial: standing(member) for member in pool.members}
+
+
+def _cause_of_loss(member: Member, winner: Member, form: ResultFormat) -> str:
+    """Say what counted against a member, if that was not simply a lower score."""
+    if member.mean < winner.mean:
+        return ""
+    own, best = Scorecard.of(member), Scorecard.of(winner)
+    goal = own.goal
+    if goal.shortfall(own.details) > best.goal.shortfall(best.details):
+        scores = {name: goal.score(name, own.details) for name in goal.floors}
+        name = max(scores, key=lambda name: goal.below_floor(name, scores[name]))
+        return f". Its {name}, {scores[name]:.3f}, misses the floor of {goal.floors[name]:g}"
+    if member.mean == winner.mean:
+        if member.tiebreak < winner.tiebreak:
+            return f". Its tiebreak is {member.tiebreak + 0:g}, against {winner.tiebreak + 0:g}"
+        is_later = member.serial > winner.serial
+        return ". A tie is no gain" if is_later else ". The search broke the tie on other evidence"
+    if len(member.scores.keys() & winner.scores.keys()) < 2:
+        return ". That lead rests on one score, which the run did not confirm"
+    found = own.on(best).against(best.on(own))
+    low, high = sorted(map(form.shown_change, found.interval))
+    cause = "the search's own rule passed it over" if found.is_clear else "it may be noise"
+    return f". That lead has a 95% interval of {low:+.3f} to {high:+.3f}, and {cause}"
 
 
 def _story_lines(story: Story) -> Iterator[str]:
@@ -214,10 +269,11 @@ def _story_json(story: Story | Entry) -> Json:
     return plain(attrs.asdict(story, recurse=False))
 
 
-def _member_json(member: Member, pool: Pool, form: ResultFormat) -> Json:
+def _member_json(member: Member, pool: Pool, form: ResultFormat, why: str) -> Json:
     """Describe a member. A superseded amendment has no text, since each nearly repeats the last."""
     text = {"artifact": None} if is_passing(member, pool) else {}
-    return {**plain(member), **text, "score": form.shown(member.mean) if member.scores else None}
+    score = form.shown(member.mean) if member.scores else None
+    return {**plain(member), **text, "score": score, "why": why}
 
 
 def _numbers(numbers: Sequence[int]) -> str:
@@ -249,37 +305,141 @@ def _follow(monitor: Monitor, log: File) -> None:
     monitor.read()
 
 
+@diagnostics_as_notes()
 def replay(options: argparse.Namespace) -> Answer:
-    """Check a run, its folds and its held-out scorings against the code."""
+    """Check a run, its folds and its held-out scorings, perhaps under another policy or metric."""
     run_dir = Path(options.folder).expanduser()
+    policy, scoring = _other_policy(options), _other_scoring(run_dir, options)
     inner = f"{HELD_OUT}/*", f"{FOLDS}/*", f"{FOLDS}/*/{HELD_OUT}/*"
     logs = [log for each in inner for log in sorted(run_dir.glob(f"{each}/{LOG_NAME}"))]
     # A kill can leave a scoring's log without its first record.
     scorings = [log.parent for log in logs if log.read_bytes().count(b"\n") > 1]
     replays = {}
     for folder in (run_dir, *scorings):
+        own = scoring if folder == run_dir else {}
         try:
-            replays[folder] = replaying.replay(folder)
+            replays[folder] = rescoring.replay(folder, staleness=policy, strict=False, **own)
         except ReplayDiverged as error:
             fields = {"agrees": False, "run_dir": str(folder), **plain(vars(error))}
             return Answer("", fields, 1, f"{folder} does not replay: {error}")
-    for name in replays[run_dir].unloaded:
-        note(f"warning: {name} could not be loaded, so its recorded verdicts were used.")
-    records = sum(each.records for each in replays.values())
-    calls = sum(each.calls for each in replays.values())
-    unchecked = [part for each in replays.values() for part in each.unchecked]
-    fields = {"agrees": True, "records": records, "calls": calls, "unchecked": unchecked}
+    main, changed = replays[run_dir], {x: each for x, each in replays.items() if each.verdicts}
+    rescored = main.rescored
+    fields = {
+        "agrees": not changed,
+        "records": sum(each.records for each in replays.values()),
+        "calls": sum(each.calls for each in replays.values()),
+        "unchecked": [part for each in replays.values() for part in each.unchecked],
+        "not_run": main.not_run,
+        "verdicts": [
+            {"run_dir": str(folder), **plain(change)}
+            for folder, each in changed.items()
+            for change in each.verdicts
+        ],
+        "rescored": rescored and {**plain(rescored), "winner_changes": rescored.winner_changes},
+    }
+    paragraphs = [_agreement(replays, fields["records"], fields["calls"], is_other=bool(policy))]
+    for folder, each in changed.items():
+        paragraphs.append(_verdict_lines(each, None if folder == run_dir else folder))
+    if changed:
+        folder, first = next(iter(changed.items()))
+        fields |= {"run_dir": str(folder), **plain(vars(first.verdicts[0].as_error()))}
+    if rescored:
+        paragraphs.append(_rescored_lines(rescored))
+    paragraphs.append(_not_run_lines(main))
+    return Answer("\n\n".join(filter(None, map("\n".join, paragraphs))), fields, int(bool(changed)))
+
+
+def _other_policy(options: argparse.Namespace) -> StalenessPolicy | None:
+    if options.staleness == "sync":
+        raise ConfigError(
+            "sync gives no verdicts to compare, since it runs one item at a time. To try it, use "
+            "`flashevolve fork --staleness sync`."
+        )
+    is_named = isinstance(given := options.staleness, str)
+    policy: StalenessPolicy | None = registry.staleness_policy(given) if is_named else given
+    return policy
+
+
+def _other_scoring(run_dir: Path, options: argparse.Namespace) -> dict[str, Any]:
+    """Return the arguments of `replay` that the scoring flags stand for."""
+    if (scoring := Scoring.of(options)) == Scoring():
+        return {"rescore": options.rescore}
+    if options.rescore:
+        raise ConfigError("--rescore uses the run's own metric, so it takes no scoring flags")
+    if not (scoring.metric or scoring.rubric or scoring.schema):  # only the aim or scale is new
+        recorded = RunInfo.of(state_of(History(run_dir)).began.notes).metric
+        scoring = attrs.evolve(scoring, metric=recorded)
+    return {"metric": scoring.metric_for(rescoring.dataset_of(run_dir), options)[1]}
+
+
+def _agreement(
+    replays: Mapping[Path, ReplayResult], records: int, calls: int, *, is_other: bool
+) -> Iterator[str]:
+    """Say which code was found to agree with which records."""
+    is_whole = not any(each.verdicts or each.unloaded for each in replays.values())
+    code = "stages and policies" if is_whole else "stages"
     skipped = [(folder, part) for folder, each in replays.items() for part in each.skipped]
-    if not skipped:
-        text = f"The code agrees with all {records:,} records, which hold {calls:,} calls."
-        return Answer(text, fields)
-    checked = records - sum(part.last - part.first + 1 for _, part in skipped)
-    lines = [
-        f"All {records:,} records are intact, and the code agrees with {checked:,} of them.",
-        "Another release wrote the rest, and only its code can replay them:",
-        *(f"  {folder}: {part}" for folder, part in skipped),
-    ]
-    return Answer("\n".join(lines), fields)
+    if skipped:
+        checked = records - sum(part.last - part.first + 1 for _, part in skipped)
+        yield f"All {records:,} records are intact, and the {code} agree with {checked:,} of them."
+        yield "Another release wrote the rest, and only its code can replay them:"
+        yield from (f"  {folder}: {part}" for folder, part in skipped)
+    else:
+        yield f"The {code} agree with all {records:,} records, which hold {calls:,} calls."
+    if is_other and is_whole:
+        verdicts = count(sum(each.compared for each in replays.values()), "verdict")
+        yield f"This policy changes none of {verdicts}."
+
+
+def _verdict_lines(replayed: ReplayResult, folder: Path | None) -> Iterator[str]:
+    place, verdicts = f" in {folder}" if folder else "", count(replayed.compared, "verdict")
+    yield f"The policy changes {len(replayed.verdicts):,} of {verdicts}{place}:"
+    yield from (f"  {one_line(str(change), 3 * _REASON_WIDTH)}" for change in replayed.verdicts)
+    if len(replayed.verdicts) > 1:
+        yield "Those after the first are hypothetical: the run would have gone another way by then."
+
+
+def _not_run_lines(replayed: ReplayResult) -> Iterator[str]:
+    if replayed.not_run:
+        yield f"Not run, since the log has their results: {', '.join(replayed.not_run)}."
+    if replayed.skipped_metric:
+        yield "No metric was run, so the scores are the recorded ones. See --rescore and --metric."
+    for name in replayed.unloaded:
+        yield f"Not run, since a log cannot name it: {name}. Its recorded decisions were used."
+
+
+def _rescored_lines(found: Rescored) -> Iterator[str]:
+    yield f"The metric scored {found.replies:,} different replies again:"
+    yield "  member  before   after  rows that moved"
+    yield from map(_rescored_line, found.members)
+    if tested := found.held_out:
+        yield "On the held-out rows:"
+        yield from map(_rescored_line, (tested.seed, tested.best))
+        noise = "more than noise" if tested.is_clear else "within noise"
+        yield (
+            f"  The difference is now {tested.gain:+.3f}, with a 95% interval of "
+            f"{tested.interval[0]:+.3f} to {tested.interval[1]:+.3f}, which is {noise}."
+        )
+    if found.missing:
+        yield f"An earlier run or release has the replies of member {_numbers(found.missing)}."
+    if found.online:
+        before, after = found.online
+        yield f"The newest still wins. Its online score was {before:.3f}, and is {after:.3f}."
+    elif found.winner is None:
+        yield "So it cannot be said whether the winner changes."
+    elif found.winner_changes:
+        yield f"The winner changes, from member {found.was} to member {found.winner}."
+    else:
+        yield f"The winner is still member {found.was}."
+
+
+def _rescored_line(member: RescoredMember) -> str:
+    rows = list(member.moved)
+    more = ", ..." if len(rows) > _MOST_MOVED else ""
+    which = f": {_numbers(rows[:_MOST_MOVED])}{more}" if rows else ""
+    floors = f"; it misses the floor of {' and '.join(member.missed)}" if member.missed else ""
+    scores = f"{member.serial:6}  {member.before:6.3f}  {member.after:6.3f}"
+    return f"  {scores}  {len(rows):,} of {member.rows:,}{which}{floors}"
 
 
 @diagnostics_as_notes()

@@ -105,6 +105,12 @@ class EditLog:
         return [*shown, *_from_lessons(winner, first_id=max(records, default=-1) + 1)]
 
 
+def tried_in(finished: ev.Finished) -> EditRecord | None:
+    """Return one of the edits whose trial a stage reports as it ends its item."""
+    data = finished.amend.change if finished.amend else finished.data
+    return next((edit for edit in _edits_in(data) if edit.trial), None)
+
+
 def edits_of(member: Member) -> list[EditRecord]:
     """Return the edits that a member holds, from its own data."""
     return [*_edits_in(member.data), *_from_lessons(member, first_id=0)]

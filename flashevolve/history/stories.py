@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import attrs
 
 from flashevolve import events as ev
-from flashevolve.history.edits import EditLog
+from flashevolve._util.text import count
+from flashevolve.history.edits import EditLog, tried_in
 from flashevolve.log.codec import Place
 from flashevolve.pool import Artifact
 
@@ -92,6 +93,9 @@ def _step(story: Story, event: ev.Event) -> str | None:
             story.metric_calls += event.abandoned
             story.artifact = next((w.artifact for w in event.work if w.artifact), story.artifact)
             notes = "; ".join(work.reason for work in event.work if work.reason)
+            if (edit := tried_in(event)) and (trial := edit.trial):
+                rows = f"{trial.better} of {count(trial.rows, 'row')}"
+                notes = f"{rows} got better, and {trial.worse} worse. {edit.reason}"
             story.change = notes or story.change
             story.fate = "done" if event.done else story.fate
             return f"finished {event.stage}{notes and ': '}{notes}"
@@ -121,7 +125,8 @@ def _step(story: Story, event: ev.Event) -> str | None:
             return f"done: {event.reason}"
         case ev.Dropped():
             if story.fate != "failed":
-                story.fate, story.reason = "discarded", event.reason
+                says_more = event.reason and story.change.startswith(event.reason)
+                story.fate, story.reason = "discarded", story.change if says_more else event.reason
             return f"dropped: {event.reason}"
     return None
 

@@ -28,9 +28,10 @@ The transitions are generators. Each event is applied to the state before the ne
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -72,6 +73,7 @@ _WITHOUT_CONSEQUENCES = (ev.Call, ev.Delivered, ev.Stopped, ev.Unrecorded, ev.Po
 class Ledger:
     def __init__(self, workflow: Workflow, release: str = ev.RELEASE) -> None:
         self.workflow, self.plan = workflow, Plan(workflow)
+        self.judge: Callable[[Staleness], Verdict] = functools.partial(_ask, workflow, self.plan)
         self.records = 0
         self.error: Exception | None = None  # of the workflow or a policy, if one stopped the run
         self._state: State | None = None
@@ -81,6 +83,11 @@ class Ledger:
     @property
     def state(self) -> State:
         return self._state or begun(None)
+
+    @property
+    def algorithm(self) -> Any:
+        """The state of the workflow's reducer."""
+        return self._algorithm
 
     def restore(self, record: Sequence[ev.Event]) -> None:
         """Apply a recorded record without deciding it again."""
@@ -428,7 +435,7 @@ class Ledger:
         group: list[Item] = []
         size = len(waiting)
         for live in waiting:
-            verdict = self._verdict(Staleness(live.item, self.state.pool, len(waiting) - 1))
+            verdict = self.judge(Staleness(live.item, self.state.pool, len(waiting) - 1))
             yield _judged(live.item, self.state.pool.version, verdict)
             if isinstance(verdict, Discard):
                 yield ev.Dropped(live.item.id, f"stale: {verdict.reason}")
@@ -446,18 +453,6 @@ class Ledger:
         assert self.plan.repair is not None
         number, stage, pool = self.state.next_item, self.plan.repair.name, self.state.pool
         return ev.Queued(Item(number, stage, pool.version, repaired=True, sources=tuple(sources)))
-
-    def _verdict(self, facts: Staleness) -> Verdict:
-        policy = self.workflow.staleness
-        verdict = Accept() if policy is None else policy.judge(facts)
-        if not isinstance(verdict, Accept | Discard | Repair):
-            raise ConfigError(f"{policy!r} answered {verdict!r}, not Accept, Discard or Repair")
-        if isinstance(verdict, Repair) and self.plan.repair is None:
-            raise ConfigError(
-                f"{policy!r} asked for a repair, but {type(self.workflow).__name__} has no "
-                "repair_stage(). Define one, or choose a policy that does not repair."
-            )
-        return verdict
 
     def _gathering(self, waiting: Sequence[Live]) -> bool:
         judged = self.plan.judged
@@ -577,6 +572,20 @@ class Ledger:
     def _stalled(self, grace: int = 0) -> bool:
         most = max(MAX_FRUITLESS_ADMISSIONS, 2 * self.workflow.max_live)
         return self.state.fruitless >= most + grace
+
+
+def _ask(workflow: Workflow, plan: Plan, facts: Staleness) -> Verdict:
+    """Return the staleness policy's verdict, or refuse one that cannot be acted on."""
+    policy = workflow.staleness
+    verdict = Accept() if policy is None else policy.judge(facts)
+    if not isinstance(verdict, Accept | Discard | Repair):
+        raise ConfigError(f"{policy!r} answered {verdict!r}, not Accept, Discard or Repair")
+    if isinstance(verdict, Repair) and plan.repair is None:
+        raise ConfigError(
+            f"{policy!r} asked for a repair, but {type(workflow).__name__} has no "
+            "repair_stage(). Define one, or choose a policy that does not repair."
+        )
+    return verdict
 
 
 def _committed(item: Item, member: Member, commit: Commit) -> ev.Committed:

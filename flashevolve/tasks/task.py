@@ -101,6 +101,8 @@ class PromptTask:
         except RequestRefused as error:
             unsent = {"Input": shown_input(row), "Reply": "", "Feedback": str(error)}
             return Unscored(row=index, score=None, records={ANY_COMPONENT: [unsent]})
+        if model == "task" and reply.finish != "refusal":
+            ctx.note_reply(row, scoring.text_of(reply), artifact)
         score, feedback, objectives = await self._verdict(ctx, split, index, reply)
         if reply.finish == "length" and score is not None and score < 1:
             feedback = f"The reply ran out of tokens. {feedback}"

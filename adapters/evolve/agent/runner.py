@@ -295,6 +295,7 @@ class AgentTask(PromptTask):
         except CallFailed as failure:
             verdict = RolloutVerdict(calls=0, transcript="", output="", error=str(failure))
         if "answer" in verdict:
+            ctx.note_reply(row, verdict["answer"], artifact)
             score, feedback = await self.judge(ctx, split, index, verdict["answer"])
         else:
             score = verdict.get("score", 0.0)
