@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from flashevolve.runtime.folder import Record, RunFolder, RunStatus, list_runs
     from flashevolve.runtime.host import Host, HostedRun, run
     from flashevolve.runtime.job import Job
-    from flashevolve.runtime.replaying import replay
     from flashevolve.runtime.running import Run, start
     from flashevolve.runtime.startup import fork
     from flashevolve.scoring.held_out import HeldOut, cross_validate, hold_out, score_held_out
+    from flashevolve.scoring.rescoring import replay
     from flashevolve.usercode import ModelHandle, in_process
     from flashevolve.workflow import (
         Accept,
@@ -93,8 +93,8 @@ __all__ = [
 _HOMES = (
     "backend", "budget", "pool", "items", "workflow", "result", "history.history",
     "runtime.folder", "models.model", "usercode", "context", "runtime.job",
-    "runtime.startup", "runtime.running", "runtime.host", "runtime.replaying",
-    "runtime.collector", "scoring.held_out", "history.edits",
+    "runtime.startup", "runtime.running", "runtime.host",
+    "runtime.collector", "scoring.held_out", "history.edits", "scoring.rescoring",
 )  # fmt: skip
 
 

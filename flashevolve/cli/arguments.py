@@ -59,10 +59,10 @@ COMMANDS = {
         "follow a run from another terminal", "folder", "inspecting:watch", "runs/tickets"
     ),
     "replay": _command(
-        "check offline that the code agrees with a run",
-        "folder",
+        "check a run offline, or try another policy or metric on it",
+        "replay",
         "inspecting:replay",
-        "runs/tickets",
+        "runs/tickets --metric exact",
     ),
     "report": _command(
         "write one HTML page about one or more runs", "report", "inspecting:report", "runs/tickets"
@@ -127,6 +127,15 @@ def show(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--at", type=int, metavar="VERSION", help="as it was at this pool version")
     add("--item", type=int, metavar="N", help="one proposal's story and its calls")
+
+
+def replay(parser: ArgumentParser) -> None:
+    folder(parser)
+    add = parser.add_argument
+    add("--staleness", metavar="POLICY", help="list the verdicts that this policy would change")
+    add("--rescore", action="store_true", help="score the replies again by the run's own metric")
+    flags.add_scoring(parser)
+    parser.set_defaults(judge_model=None)
 
 
 def report(parser: ArgumentParser) -> None:

@@ -21,7 +21,6 @@ from flashevolve.pool import Member
 from flashevolve.values import Json
 
 _LONGEST_SUMMARY = 200
-_INTERRUPTIONS = ("paused", "cancelled", "error")
 _REMOVAL = "(removed) "  # how release 0.1 began a lesson that deleted a text
 
 
@@ -100,7 +99,7 @@ class EditLog:
         """Return the edits in order of id, each with its status in view of the run's winner."""
         records, winner = self._records, ResultFormat.in_notes(state.began.notes).winner(state.pool)
         held = {each for each in _listed(winner.data, "kept") if isinstance(each, int)}
-        has_ended = state.stopped is not None and state.stopped.reason not in _INTERRUPTIONS
+        has_ended = state.stopped is not None and state.stopped.reason not in ev.CUT_SHORT
         shown = [_settled(records[id], id in held, has_ended) for id in sorted(records)]
         return [*shown, *_from_lessons(winner, first_id=max(records, default=-1) + 1)]
 

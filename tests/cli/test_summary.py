@@ -120,7 +120,7 @@ def test_the_summary_has_the_diff_and_show_has_every_edit(run, text):
     out = text("show run")[0]
     assert "Edits        1 kept, 2 dropped\nKept         Refunds are billing.\n" in out
     assert "seed:\n    @@ -1 +1,2 @@\n     Sort the tickets.\n    +Refunds are billing.\n" in out
-    assert re.search(r"2  dropped  Shout.\n +Tried together with 2 other edits on 4 rows", out)
+    assert re.search(r" 1  dropped  Shout.\n +Tried together with 2 other edits on 4 rows", out)
     assert "The winner does not have it" in " ".join(out.split())
     shown = run("show run")
     assert shown["edits"] == [attrs.asdict(edit) for edit in fe.History("run").edits()]

@@ -31,7 +31,7 @@ def test_the_recorded_run_replays_and_reports_with_no_model(tmp_path):
         return subprocess.check_output([sys.executable, "-m", "flashevolve", *arguments], text=True)
 
     run = shutil.copytree(EXAMPLES / "banking/run", tmp_path / "run")
-    assert "agrees with all" in command("replay", run)
+    assert "agree with all" in command("replay", run)
     command("report", run, "--output", tmp_path / "page.html")
     assert "Ship it" in (tmp_path / "page.html").read_text("utf-8")
 

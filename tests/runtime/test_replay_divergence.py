@@ -16,7 +16,7 @@ from flashevolve import events as ev
 from flashevolve.errors import ConfigError, ReplayDiverged
 from flashevolve.log import serialization
 from flashevolve.log.loading import import_code
-from flashevolve.policies import Guarded, Reflective
+from flashevolve.policies import Full, Guarded, Reflective
 from flashevolve.testing import simulate, toy_job
 
 
@@ -94,6 +94,55 @@ def test_a_changed_policy_is_named_at_its_first_other_verdict(tmp_path):
     assert (error.recorded, error.replayed) == ("accept", "discard")
 
 
+def test_a_policy_that_decides_alike_in_other_words_agrees(tmp_path):
+    run = simulate(Job(attrs.evolve(workflow_asking(), staleness=Full()), {"model": echo}))
+    assert any(event.gap for event in only(ev.Judged, run))
+    replayed = flashevolve.replay(
+        saved(run, tmp_path), workflow=workflow_asking(), staleness=Guarded(99)
+    )
+    assert (replayed.verdicts, replayed.compared) == ((), len(only(ev.Judged, run)))
+
+
+def test_every_verdict_that_another_policy_would_change_is_listed(tmp_path):
+    run = simulate(toy_job(Full()))
+    stale = [(e.record, e.item, e.gap) for e in only(ev.Judged, run) if e.gap > 1]
+    changes = flashevolve.replay(saved(run, tmp_path), staleness=Guarded(1), strict=False).verdicts
+    assert [(each.record, each.item, each.gap) for each in changes] == stale and len(stale) > 2
+    assert {(each.recorded, each.replayed) for each in changes} == {("accept", "discard")}
+    assert [each.hypothetical for each in changes] == [False] + [True] * (len(stale) - 1)
+    assert divergence(tmp_path, staleness=Guarded(1)).__notes__ == list(map(str, changes))
+
+
+def test_a_repairs_group_counts_only_where_it_would_leave_an_item_out(tmp_path):
+    saved(simulate(toy_job(Reflective(group=64))), tmp_path)
+    assert not flashevolve.replay(tmp_path, staleness=Reflective(group=99)).verdicts
+    first, *_ = flashevolve.replay(tmp_path, staleness=Reflective(group=2), strict=False).verdicts
+    assert first.recorded == first.replayed == "repair" and first.groups[0] > first.groups[1] == 2
+
+
+def test_a_policy_that_raises_has_that_as_its_decision(tmp_path):
+    saved(simulate(toy_job(Full())), tmp_path)
+    policy = Deciding(lambda facts: Accept(str(1 / facts.gap)))
+    changes = flashevolve.replay(tmp_path, staleness=policy, strict=False).verdicts
+    assert {(each.gap, each.replayed) for each in changes} == {(0, "error")}
+    assert "ZeroDivisionError" in changes[0].reason
+
+
+@pytest.mark.parametrize("fault", ["class Lenient(:", "import no_such_module", "", None])
+def test_a_policy_whose_file_cannot_be_loaded_fails_the_replay(tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (file := tmp_path / "lenient_policy.py").write_text(
+        "import attrs, flashevolve as fe\n@attrs.frozen\nclass Lenient:\n"
+        "    def judge(self, facts): return fe.Accept()\n"
+    )
+    folder = saved(simulate(toy_job(import_code(str(file)).Lenient())), tmp_path / "run")
+    assert flashevolve.replay(folder).unchecked == ()
+    file.unlink() if fault is None else file.write_text(fault)
+    with pytest.raises(ConfigError, match="cannot load lenient_policy:Lenient"):
+        flashevolve.replay(folder)
+    assert not flashevolve.replay(folder, staleness=Full()).verdicts
+
+
 def test_a_changed_reducer_is_named_at_the_first_admission_that_it_changes(tmp_path):
     class Hasty(Given):
         def reduce(self, newest, event, pool):
@@ -121,7 +170,7 @@ def test_replay_makes_no_call_and_writes_nothing(tmp_path):
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [run.log]
 
 
-def test_policies_that_cannot_be_loaded_are_taken_at_their_word(tmp_path):
+def test_policies_that_a_log_cannot_name_are_taken_at_their_word(tmp_path):
     @attrs.frozen
     class Local:
         def judge(self, facts):
