@@ -21,7 +21,8 @@ from flashevolve.models.model import Model
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
 from flashevolve.rows.dataset import Dataset
-from flashevolve.rows.prompt_files import PromptFile
+from flashevolve.rows.prompt_files import PromptFile, as_messages
+from flashevolve.rows.row import EXAMPLES, as_sent, turns_in
 from flashevolve.values import Json
 from flashevolve.workflow import Plan, StalenessPolicy, Workflow
 
@@ -42,11 +43,15 @@ def text_and_diff(result: Result, notes: Json) -> dict[str, str]:
                 if each.name or not file:  # a diff of a file that is not there would not apply
                     diff += unified_diff(each.name or stem + suffix, each.holding(seed), new)
         return {**written, "best.diff": diff}
+    if EXAMPLES in {*seed, *best} and turns_in(as_sent(best)):
+        old, new = as_messages(seed), as_messages(best)
+        return {"best.json": new, "best.diff": unified_diff("prompt.json", old, new)}
+    seed, best = as_sent(seed), as_sent(best)
     if len(best) == 1:
         [(name, new)] = best.items()
         return {"best.txt": new, "best.diff": unified_diff(f"{name}.txt", seed.get(name, ""), new)}
-    diffs = (unified_diff(name, seed.get(name, ""), text) for name, text in result.best.items())
-    files = {f"best/{name}": text for name, text in result.best.items()}
+    diffs = (unified_diff(name, seed.get(name, ""), text) for name, text in best.items())
+    files = {f"best/{name}": text for name, text in best.items()}
     return {**files, "best.diff": "".join(diffs)}
 
 
@@ -70,7 +75,8 @@ class Brief:
     `models` has the roles task and reflection, and judge if the metric needs one. `staleness` is a
     policy's name, a policy of the user's own, or None. `options` has every flag, among them the
     algorithm's own. `start` is an earlier run's winner, which must become the workflow's seed.
-    `components` are the prompt or its messages, and the descriptions of any tools.
+    `components` are the prompt or its messages, and the descriptions of any tools. The prompt
+    may have come from a `file`.
     """
 
     prompt: str
@@ -83,6 +89,7 @@ class Brief:
     hint: str = attrs.field(default="", kw_only=True)
     max_prompt_tokens: int | None = attrs.field(default=None, kw_only=True)
     start: Artifact | None = attrs.field(default=None, kw_only=True)
+    file: PromptFile | None = attrs.field(default=None, kw_only=True)
     components: Artifact = attrs.field(
         default=attrs.Factory(lambda self: {"prompt": self.prompt}, takes_self=True), kw_only=True
     )

@@ -14,7 +14,7 @@ from flashevolve.metrics.structured import Items, JsonFields, ToolCalls, read_sc
 from flashevolve.metrics.text import Choice, Contains, Exact, Grade, Label, Math, Number
 from flashevolve.rows.dataset import Dataset, load
 from flashevolve.rows.prompt_files import components_of
-from flashevolve.rows.row import Row
+from flashevolve.rows.row import Row, messages_of
 
 __all__ = [
     "Assertions",
@@ -37,6 +37,7 @@ __all__ = [
     "components_of",
     "describe_scoring",
     "load",
+    "messages_of",
     "metric_warnings",
     "read_schema",
     "score_range",

@@ -93,6 +93,8 @@ class Arguments:
     executor: Executor | str | None = attrs.field(default=None, kw_only=True)
     search: Literal["lessons", "paper"] | None = attrs.field(default=None, kw_only=True)
     hint: str | None = attrs.field(default=None, kw_only=True)
+    examples: int = attrs.field(default=0, kw_only=True)
+    examples_only: bool = attrs.field(default=False, kw_only=True)
     max_prompt_tokens: int | None = attrs.field(default=None, kw_only=True)
     score_range: tuple[float, float] | None = attrs.field(default=None, kw_only=True)
     write_agent_state: bool = attrs.field(default=False, kw_only=True)

@@ -54,6 +54,7 @@ from flashevolve.metrics.goal import require_plain_mean
 from flashevolve.models.model import Model, is_small
 from flashevolve.policies import Adaptive, EarlyStop, Full, Reflective, Reordering, Speculation
 from flashevolve.pool import as_artifact
+from flashevolve.rows.row import EXAMPLES
 from flashevolve.runtime.job import Job
 from flashevolve.search.constants import MOST_FAILURES
 from flashevolve.search.workflow import EditSearch
@@ -91,6 +92,11 @@ def choose_search(given: Arguments, *, suits_edits: bool = True) -> SearchName:
             f"{needs_paper} belongs to the paper's search, and search='lessons' cannot honour it. "
             "Drop it, or leave search out."
         )
+    if given.given("examples", "examples_only") or EXAMPLES in (given.seed_candidate or ()):
+        if needs_paper or given.search == "paper":
+            cause = f", which {needs_paper} needs," if needs_paper else ""
+            raise ConfigError(f"the paper's search{cause} has no worked examples. Drop one.")
+        return "lessons"
     if given.search or needs_paper:
         return given.search or "paper"
     if began := recorded_start(given.run_dir):
@@ -138,7 +144,10 @@ def edit_search(given: Arguments, task: Task, models: Mapping[str, Model]) -> Ed
         max_prompt_tokens=given.max_prompt_tokens,
         compact=is_compact(given, models),
         minibatch=MOST_FAILURES if size is None else size,
+        examples=given.examples,
+        examples_only=given.examples_only,
     )
+    search.check_examples()
     return attrs.evolve(
         search, **search.settings_for(staleness_policy(given.staleness, Reflective()))
     )

@@ -213,6 +213,7 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
         max_prompt_tokens=options.max_prompt_tokens,
         start=earlier.winner if earlier else None,
         components=components,
+        file=file,
     )
     workflow = algorithm.workflow(brief)
     if earlier and dict(workflow.seed) != dict(earlier.winner):

@@ -21,7 +21,8 @@ from flashevolve.log.files import NotSaved, save
 from flashevolve.pool import Artifact
 from flashevolve.report.run import RunRecord
 from flashevolve.result import Result
-from flashevolve.rows.row import turns_in
+from flashevolve.rows.prompt_files import as_messages
+from flashevolve.rows.row import EXAMPLES, as_sent, turns_in
 from flashevolve.rows.tools import is_component
 from flashevolve.values import Json
 
@@ -41,12 +42,16 @@ _WRITTEN = ".written"
 
 def as_text(artifact: Artifact) -> str:
     """Join a candidate's components. Messages and tools are named, since they are sent apart."""
+    artifact = as_sent(artifact)
     if turns_in(artifact) or any(map(is_component, artifact)):
         return "\n\n".join(f"[{name}]\n{text.strip()}" for name, text in artifact.items())
     return "\n\n".join(artifact.values())
 
 
 def as_json(artifact: Artifact) -> str:
+    """Write a candidate by component or, if it has worked examples, as the messages to send."""
+    if EXAMPLES in artifact and turns_in(as_sent(artifact)):
+        return as_messages(artifact)
     return json.dumps(dict(artifact), indent=2) + "\n"
 
 

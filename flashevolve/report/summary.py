@@ -15,7 +15,7 @@ from flashevolve.history.edits import EditRecord
 from flashevolve.history.result_format import ResultFormat, why_stopped
 from flashevolve.pool import Member
 from flashevolve.result import Result
-from flashevolve.rows.row import shown_input
+from flashevolve.rows.row import as_sent, shown_input
 from flashevolve.scoring.decision import Decision, decide, length, price_of_winning
 from flashevolve.scoring.held_out import HeldOut
 from flashevolve.scoring.scorecard import Breakdown, Scorecard
@@ -125,7 +125,7 @@ class RunSummary:
             **totals(result),
             "decision": self.decision.action,
             "reason": self.decision.reason,
-            "best": "\n\n".join(result.best.values()),
+            "best": "\n\n".join(as_sent(result.best).values()),
             "components": result.best,
             "best_score": form.shown(result.best_score),
             "seed_score": form.shown(result.seed_score),

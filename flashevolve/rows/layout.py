@@ -469,7 +469,7 @@ def _variable_columns(table: Table, wanted: Wanted, layout: Layout) -> dict[str,
                 f"columns are {listing(map(excerpt, table.columns))}. {_as_plain_text(name)}"
             )
     for text in filter(templates.is_jinja, templates.parts_of(wanted.prompt)):
-        for name in re.findall(r"(?<!\{)\{(\w+)\}", text):
+        for name in re.findall(r"(?<!\{)\{(\w+)\}", templates.without_raw(text)):
             if name in table.columns and name in variables_in(text):
                 raise ConfigError(
                     f"The prompt is a Jinja template, in which {{{name}}} would not be filled. "

@@ -3,7 +3,7 @@
 A text file is the one component `prompt`. Each message is a component named like
 `message.2.user`, and each tool's description one named like `tool.get_order`. A winner is written
 by replacing only the texts that changed, at their places in the file, so that comments, key order
-and front matter stay as they were.
+and front matter stay as they were. Worked examples that are sent as turns become new messages.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import attrs
 import yaml
@@ -21,7 +21,15 @@ from flashevolve.errors import ConfigError
 from flashevolve.history.result_format import RunInfo
 from flashevolve.rows import tools
 from flashevolve.rows.cells import as_text
-from flashevolve.rows.row import ROLE_LINE
+from flashevolve.rows.row import (
+    ROLE_LINE,
+    as_sent,
+    examples_in,
+    has_example_turns,
+    messages_of,
+    place_of_examples,
+    turns_in,
+)
 from flashevolve.rows.table import excerpt
 from flashevolve.values import Json, plain
 
@@ -40,6 +48,10 @@ _SETTINGS = (
     *tools.SETTINGS,
 )  # fmt: skip
 _OTHER_NAMES = {"max_output_tokens": "max_tokens", "stop_sequences": "stop"}
+
+
+ExampleForm: TypeAlias = Literal["turns", "prompty", "text"]
+"""How a prompt's file can hold worked examples. A .prompty file has turns, but no quoting."""
 
 
 class _Place(NamedTuple):
@@ -73,13 +85,24 @@ class PromptFile:
     def is_jinja(self) -> bool:
         return self.name.lower().endswith((".j2", ".jinja", ".jinja2", ".prompty"))
 
-    def holding(self, artifact: Mapping[str, str]) -> str:
+    @property
+    def example_form(self) -> ExampleForm:
+        if self.name.lower().endswith(".prompty"):
+            return "prompty"
+        return "turns" if self.source and _list_of_messages(self.name, self.source) else "text"
+
+    def holding(self, candidate: Mapping[str, str]) -> str:
         """Return the file's contents, with this candidate's texts in place of its own."""
+        artifact = as_sent(candidate)
         if not self.source:
             body = "\n\n".join(text for x, text in artifact.items() if not tools.is_component(x))
             body = body.strip().replace("\r\n", "\n")
         else:
-            body, places = self.source, _places(self.name, self.source)
+            body = self.source
+            if has_example_turns(candidate) and turns_in(self.contents.components):
+                roles = [role for each in examples_in(candidate) for role in each]
+                body = _with_new_messages(self.name, body, roles, place_of_examples(candidate))
+            places = _places(self.name, body)
             for name, place in sorted(places.items(), key=lambda pair: -pair[1].start):
                 if artifact.get(name, place.text) != place.text:
                     body = self._replaced(body, name, place, artifact[name])
@@ -109,6 +132,42 @@ class PromptFile:
                 continue
         quoted = yaml.safe_dump(text, default_style='"', allow_unicode=True, width=2**30)
         return before + quoted.rstrip("\n") + ending + after
+
+
+def as_messages(candidate: Mapping[str, str]) -> str:
+    """Return a candidate as a JSON file of messages."""
+    return json.dumps(messages_of(candidate), indent=2, ensure_ascii=False) + "\n"
+
+
+def breaks_prompty(text: str) -> bool:
+    return bool(ROLE_LINE.search(text) or _NOT_IN_PROMPTY.search(text))
+
+
+def _with_new_messages(name: str, source: str, roles: Sequence[str], place: int) -> str:
+    """Add a message of each role after the first `place`, with a stand-in for its text."""
+    messages = [x for key, x in _places(name, source).items() if not tools.is_component(key)]
+    if name.lower().endswith(".prompty"):
+        at = messages[place - 1].end
+        return source[:at] + "".join(f"\n\n{role}:\nx" for role in roles) + source[at:]
+    listed = _list_of_messages(name, source)
+    items, start, end = listed.value, listed.start_mark.index, listed.end_mark.index
+    index = place - (len(messages) - len(items))  # a key `system` may stand beside the list
+    if listed.flow_style:
+        new = [json.dumps({"role": role, "content": "x"}) for role in roles]
+        gap = re.findall(r"\s*\Z", source[start : items[0].start_mark.index])[0] if items else ""
+        joint = f",{gap or ' '}"
+        if index:
+            at, text = items[index - 1].end_mark.index, joint + joint.join(new)
+        else:
+            at, text = start + 1, gap + joint.join(new) + ("," if items else "")
+        return source[:at] + text + source[at:]
+    if index < len(items):
+        dashes = re.finditer(r"(?m)^ *-", source[: items[index].start_mark.index])
+        end = [*dashes][-1].start()
+    at = source.find("\n", len(source[:end].rstrip())) + 1 or len(source)
+    indent = " " * listed.start_mark.column
+    lines = "".join(f"{indent}- role: {role}\n{indent}  content: x\n" for role in roles)
+    return source[:at].removesuffix("\n") + "\n" + lines + source[at:]
 
 
 def _in_yaml(text: str, old: str) -> Iterator[str]:
@@ -188,10 +247,7 @@ def _places(name: str, source: str) -> dict[str, _Place]:
     if (document := _loaded(name, source)) is None:
         return {}
     is_json = not _is_yaml(name)
-    # JSON is YAML once its tabs and rare characters are blanked, which moves nothing.
-    root: Json = yaml.compose(
-        re.sub(r"[^\n -~]", " ", source) if is_json else source, yaml.SafeLoader
-    )
+    root = _root(name, source)
 
     def place(text: str, node: yaml.Node) -> _Place:
         span = node.start_mark.index, node.end_mark.index
@@ -226,6 +282,19 @@ def _places(name: str, source: str) -> dict[str, _Place]:
             if found and (text := as_text(function.get("description"))):
                 places[tools.component_of(function["name"])] = place(text, found)
     return places
+
+
+def _root(name: str, source: str) -> Json:
+    # JSON is YAML once its tabs and rare characters are blanked, which moves nothing.
+    text = source if _is_yaml(name) else re.sub(r"[^\n -~]", " ", source)
+    return yaml.compose(text, yaml.SafeLoader)
+
+
+def _list_of_messages(name: str, source: str) -> Json:
+    """Return the node that lists a file's messages, or None if they stand under other keys."""
+    root = _root(name, source)
+    found = _child(root, "messages") or root
+    return found if isinstance(found, yaml.SequenceNode) else None
 
 
 def _roles_as_keys(name: str, document: Mapping[Json, Json]) -> list[str]:

@@ -17,8 +17,14 @@ A row is plain JSON, and always has text under `input` and `answer`. It may also
 - `columns`: the file's other columns, as far as a metric may read them.
 
 Rows from Python may use these keys for other things, so each reader checks the shape.
+
+A candidate may have worked examples, in the component `EXAMPLES`. Each line of it is a JSON object:
+`user` and `assistant` for an example that is sent as two turns, or `input` and `answer` for one
+that is written into the prompt's text. `as_sent` puts them in place, both for a request and for the
+winner's file, so the two cannot differ.
 """
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -35,6 +41,9 @@ Row = dict[str, Any]
 
 ROLE_LINE = re.compile(r"^[ \t#]*+(system|developer|user|assistant) *+:[ \t]*+$", re.M | re.I)
 """The line that begins a message in a .prompty file."""
+
+EXAMPLES = "worked examples"
+AS_TURNS, AS_TEXT = ("user", "assistant"), ("input", "answer")
 
 _MESSAGE = re.compile(r"message\.(\d+)\.(system|developer|user|assistant)")
 _OWN_KEYS = {
@@ -235,13 +244,82 @@ def prompt_of(artifact: Mapping[str, str]) -> str:
     """Return all of a candidate that a row fills in: its messages, or its joined components."""
     if turns := turns_in(artifact):
         return templates.joined(text for _, text in turns)
-    return "\n\n".join(text for name, text in artifact.items() if not tools.is_component(name))
+    own = without_examples(artifact)
+    return "\n\n".join(text for name, text in own.items() if not tools.is_component(name))
+
+
+def without_examples(artifact: Mapping[str, str]) -> dict[str, str]:
+    return {name: text for name, text in artifact.items() if name != EXAMPLES}
+
+
+def examples_in(artifact: Mapping[str, str]) -> list[dict[str, str]]:
+    """Return a candidate's worked examples, or raise `ConfigError` if they are misshapen."""
+    try:
+        found = [json.loads(line) for line in artifact.get(EXAMPLES, "").split("\n") if line]
+        shapes = {tuple(key for key in each if isinstance(each[key], str)) for each in found}
+    except (ValueError, TypeError, IndexError):
+        shapes = {()}
+    if shapes not in (set(), {AS_TURNS}, {AS_TEXT}):
+        raise ConfigError(
+            f"each line of the component {EXAMPLES!r} must be a JSON object with the texts `user` "
+            "and `assistant`, or each with `input` and `answer`"
+        )
+    return found
+
+
+def has_example_turns(artifact: Mapping[str, str]) -> bool:
+    return any(tuple(each) == AS_TURNS for each in examples_in(artifact))
+
+
+def own_turns(artifact: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Return a candidate's messages without its examples. A plain prompt is the system's."""
+    return turns_in(artifact) or [("system", prompt_of(artifact))]
+
+
+def place_of_examples(artifact: Mapping[str, str]) -> int:
+    """Count the messages that come before the examples: those up to the first with variables."""
+    turns = own_turns(artifact)
+    return next((n for n, (_, text) in enumerate(turns) if templates.needed(text)), len(turns))
+
+
+def holder_of_examples(artifact: Mapping[str, str]) -> tuple[str, str]:
+    """Return the name and the text of the component that takes examples as text."""
+    names = sorted((int(x[1]), x[0]) for x in map(_MESSAGE.fullmatch, artifact) if x)
+    return (names[0][1], artifact[names[0][1]]) if names else ("prompt", prompt_of(artifact))
+
+
+def as_sent(artifact: Mapping[str, str]) -> Mapping[str, str]:
+    """Return a candidate with its worked examples in place, as messages or in its text."""
+    if not (examples := examples_in(artifact)):
+        return without_examples(artifact)
+    described = {name: text for name, text in artifact.items() if tools.is_component(name)}
+    if tuple(examples[0]) == AS_TURNS:
+        turns, place = own_turns(artifact), place_of_examples(artifact)
+        turns[place:place] = [(x, templates.literal(each[x])) for each in examples for x in each]
+        return _as_components(turns) | described
+    name, text = holder_of_examples(artifact)
+    shown = (f"Input: {each['input']}\nAnswer: {each['answer']}" for each in examples)
+    block = "\n\n".join(["<examples>", *map(templates.literal, shown), "</examples>"])
+    # A prompt with variables may end in the very question, which must stay last.
+    is_open = templates.needed(text) and not name.endswith((".system", ".developer"))
+    at = templates.opening(text) if is_open else len(text)
+    parts = text[:at].strip(), block, text[at:].strip()
+    others = without_examples(artifact) if turns_in(artifact) else described
+    return {**others, name: "\n\n".join(filter(None, parts))}
+
+
+def messages_of(candidate: Mapping[str, str]) -> list[dict[str, str]]:
+    """Return a candidate as a list of messages, with its worked examples, for a prompt's file."""
+    return [{"role": role, "content": text} for role, text in own_turns(as_sent(candidate))]
+
+
+def _as_components(turns: Iterable[tuple[str, str]]) -> dict[str, str]:
+    return {f"message.{n}.{role}": text for n, (role, text) in enumerate(turns, 1)}
 
 
 def together(artifacts: Iterable[Mapping[str, str]]) -> dict[str, str]:
     """Return one candidate that needs from a row all that any of these needs."""
-    turns = (turn for x in artifacts for turn in turns_in(x) or [("system", prompt_of(x))])
-    return {f"message.{n}.{role}": text for n, (role, text) in enumerate(turns, 1)}
+    return _as_components(turn for each in artifacts for turn in own_turns(each))
 
 
 def is_whole_request(artifact: Mapping[str, str]) -> bool:
@@ -255,7 +333,7 @@ def messages(candidate: str | Mapping[str, str], row: Json) -> list[Message]:
     A candidate that is no list of messages is the system turn. If its variables hold all that the
     row has, it is the user's message.
     """
-    artifact = {"prompt": candidate} if isinstance(candidate, str) else candidate
+    artifact = {"prompt": candidate} if isinstance(candidate, str) else as_sent(candidate)
     prompt, text = prompt_of(artifact), row["input"]
     if row.get("template") is True:
         used = templates.needed(prompt)

@@ -4,6 +4,7 @@ A text is Jinja if it has what only Jinja would have: a statement, a comment, or
 is more than a name. Marks inside fenced code do not count, since a plain prompt may well show a
 template there. Any other text has only the variables of `variables.py`. Where its file is known to
 be Jinja, it is filled as Jinja would fill it. A row's values are never rendered in their turn.
+A text that is one raw block is a literal, and does not make the texts beside it Jinja.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ _TAG = re.compile(
 )
 _EXPRESSION = re.compile(r"\{\{(?:-\s|\s*+[^\W\d][\w.]*+\s*+(?:[|\[(~+*]|-\}|if |or |- ))")
 _SECTION = re.compile(r"\{\{~? *+[#^] *+([\w.]++).*?\{\{~? *+/ *+\1", re.DOTALL)
+_RAW = re.compile(r"\{% raw %\}(?:(?!endraw).)*\{% endraw %\}", re.DOTALL)
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d{0,8}[1-9]|\.0)?")
 
 
@@ -80,6 +82,16 @@ def is_jinja(text: str) -> bool:
     return bool(_TAG.search(prose) or _EXPRESSION.search(prose))
 
 
+def without_raw(text: str) -> str:
+    return _RAW.sub("", text)
+
+
+def literal(text: str) -> str:
+    """Return a template that gives this text, unless it holds the word `endraw`."""
+    has_marks = re.search(r"\{[{%#]", text) or variables_in(text)
+    return f"{{% raw %}}{text}{{% endraw %}}" if has_marks else text
+
+
 @functools.lru_cache(maxsize=256)
 def template_of(text: str) -> Template:
     """Parse a text as Jinja, or raise `ConfigError`."""
@@ -114,14 +126,15 @@ def _names(found: Iterable[nodes.Node | None]) -> set[str]:
 @functools.lru_cache(maxsize=16)
 def templates_in(prompt: str) -> tuple[Template, ...]:
     """Return the parts of a prompt that are Jinja, and refuse one that cannot be rendered."""
-    for text in parts_of(prompt):
-        if section := _SECTION.search(_FENCED_CODE.sub("", text)):
+    parts = [text for text in parts_of(prompt) if not _RAW.fullmatch(text)]
+    for text in parts:
+        if section := _SECTION.search(_FENCED_CODE.sub("", without_raw(text))):
             raise ConfigError(
                 f"The prompt has a Mustache or Handlebars section, {{{{#{section[1]}}}}}, which "
                 "cannot be rendered. Write it in Jinja, as in {% if NAME %}...{% endif %}."
             )
     try:
-        return tuple(template_of(text) for text in parts_of(prompt) if is_jinja(text))
+        return tuple(template_of(text) for text in parts if is_jinja(text))
     except ConfigError as error:
         raise ConfigError(
             f"The prompt has Jinja's tags, but is no valid template ({error}). Correct it, or put "
@@ -134,6 +147,13 @@ def needed(prompt: str) -> list[str]:
     plain = (name for x in parts_of(prompt) if not is_jinja(x) for name in variables_in(x))
     own = (name for template in templates_in(prompt) for name in template.variables)
     return list(dict.fromkeys([*plain, *own]))
+
+
+def opening(text: str) -> int:
+    """Return where the paragraph with the first variable or tag begins, outside any fence."""
+    marks = (found.start() for found in re.finditer(r"\{[{%#]|\{[^\W\d][\w.-]*\}", text))
+    starts = (found.end() for found in re.finditer(r"\n\n", text[: next(marks, 0)]))
+    return max((at for at in starts if not text.count("```", 0, at) % 2), default=0)
 
 
 def typed_values(prompt: str, cells: Mapping[str, object], *, are_text: bool) -> dict[str, Any]:

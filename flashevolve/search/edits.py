@@ -18,7 +18,7 @@ from flashevolve._util.text import one_line
 from flashevolve.history.edits import EditRecord, TrialRecord
 from flashevolve.values import Json
 
-Kind: TypeAlias = Literal["plain", "revision", "removal", "whole"]
+Kind: TypeAlias = Literal["plain", "revision", "removal", "whole", "examples"]
 Status: TypeAlias = Literal["kept", "dropped", "waiting"]
 
 _LONGEST_SUMMARY = 160
@@ -42,7 +42,7 @@ class Edit:
     """One idea for one component. `summary` is the model's own line on it, if it gave one.
 
     A `revision` puts other words in place of the owner's, a `removal` takes some out, and a `whole`
-    edit replaces all of the component. Each of those is tried alone.
+    edit replaces all of the component, as a set of `examples` does. Each of those is tried alone.
     """
 
     id: int = 0
@@ -103,8 +103,9 @@ def apply(text: str, edits: Sequence[Edit]) -> str | None:
     """Return the text with all the edits, or None if one has lost its place or two overlap."""
     spans, find = [], _finder(text)
     for edit in edits:
+        is_whole = edit.kind in ("whole", "examples")
         for change in edit.changes:
-            span = _Span(0, len(text), change.new) if edit.kind == "whole" else find(change)
+            span = _Span(0, len(text), change.new) if is_whole else find(change)
             if span is None:
                 return None
             spans.append(span)

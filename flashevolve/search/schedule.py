@@ -5,6 +5,9 @@ cost the same as its measurements, and at least one. So a dear reflection model 
 is asked once, about all the failures, and a slow task gets many ideas for each trial. It has
 more if reflections clearly help, but each mends too little for the trials that are left.
 
+Sets of worked examples come first, since they cost no reflection and leave it the harder failures.
+They take up to half of the budget, and more once reflections have stopped helping.
+
 Validation can only show a gain that is larger than its own error, so the head is validated once it
 has gained that much on the training rows. Calls for one last validation are always kept back.
 """
@@ -14,15 +17,19 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import random
 
 import attrs
 
 from flashevolve._util.text import count
 from flashevolve.items import Work
+from flashevolve.rows.row import examples_in
 from flashevolve.search import constants
+from flashevolve.search.edits import Edit
 from flashevolve.search.prompts import kind_of
 from flashevolve.search.state import Attempt, Search, SearchConfig
-from flashevolve.tasks.task import involves
+from flashevolve.search.worked_examples import Example, edit_of, with_examples
+from flashevolve.tasks.task import ANY_COMPONENT, involves
 from flashevolve.workflow import AdmissionContext, BudgetSpent
 
 
@@ -57,6 +64,10 @@ class Schedule:
         is_spent = False
         if self._head.train and not self._failures and not self._unseen_rows():
             why = "no training row fails, so there is nothing to learn from"
+        elif self._config.examples_only and self._head.met and not self._drawn:
+            why = "no training row has a right reply that fits in the prompt as an example"
+        elif self._config.examples_only and search.misses >= self._usual_patience():
+            why = f"the last {count(search.misses, 'set')} of examples brought no clear gain"
         elif self._has_levelled_off() and len(search.candidates) == 1:
             cause = f", since {search.last_fault}" if search.last_fault else ""
             why = f"{rounds} of reflection gave no edit that could be run{cause}"
@@ -118,12 +129,64 @@ class Schedule:
         ancestors = (search.candidates[n] for n in search.lineage(search.head))
         if self._head.val or (checked := next((x for x in ancestors if x.val), None)) is None:
             return False
-        if self._config.shares_rows and len(self._head.train) == self._validation:
+        if self._config.shares_rows and len(self._head.train) == len(self._head_rows()):
             return True  # it costs nothing
         since = self._config.compared(self._head, checked)
         error = math.sqrt(since.squares / max(1, since.rows) / self._validation)
         is_visible = since.gain > constants.CLEAR * error or (self._is_ample() and since.gain > 0)
         return is_visible and self._spare >= self._round_calls()
+
+    def _head_rows(self) -> list[int]:
+        return self._config.evidence_rows(self._head.artifact, "val", range(self._validation))
+
+    # Worked examples
+
+    def _drawing(self) -> Work | None:
+        """Try another set of examples, unless several in a row have failed."""
+        search = self._search
+        if not (self._config.examples and self._failures) or self._spare < len(search.rows):
+            return None
+        if search.misses >= self._usual_patience() or not self._drawn:
+            return None
+        origin = f"draw {len(search.example_sets) + 1}"
+        return self._showing(edit_of(self._next_id(), self._drawn, origin), self._drawn)
+
+    @functools.cached_property
+    def _drawn(self) -> list[Example]:
+        """The next set of examples, cut to the size cap."""
+        config, head = self._config, self._head
+        replies = {
+            row: trace["records"][ANY_COMPONENT][0]["Reply"]
+            for row, trace in head.examples.items()
+            if not config.is_failure(trace)
+        }
+        rng = random.Random(f"{config.random_seed}/examples/{self._next_id()}")
+        drawn = config.example_rows.draw(head.artifact, config.examples, rng, replies)
+        while drawn and config.excess(with_examples(head.artifact, drawn)):
+            drawn.pop()
+        return drawn
+
+    def _halving(self) -> Work | None:
+        """Try the first half of the head's examples, since every call pays for each of them."""
+        search, shown = self._search, examples_in(self._head.artifact)
+        half = shown[: len(shown) // 2] if self._config.examples else []
+        if not half or self._spare < len(search.rows) or self._live["validate"]:
+            return None
+        edit = edit_of(self._next_id(), half, f"the first of the best {len(shown)}")
+        if any(edit.changes == each.changes for each in search.edits.values()):
+            return None
+        if not self._head.val and self._spare >= self._round_calls():
+            return self._validate(search.head)
+        return self._showing(edit, half, splits=1)
+
+    def _next_id(self) -> int:
+        return self._search.first_id + len(self._search.example_sets)
+
+    def _showing(self, edit: Edit, examples: list[Example], splits: int = 0) -> Work:
+        work = self._retry(Attempt(edits=(edit.id,), splits=splits))
+        artifact = with_examples(self._head.artifact, examples)
+        data = {**work.data, "examples": attrs.asdict(edit)}
+        return attrs.evolve(work, artifact=artifact, data=data)
 
     # Training rows
 
@@ -146,7 +209,8 @@ class Schedule:
             size = min(
                 max(self._spare / (constants.ROUNDS + 1), constants.FEWEST_ROWS), self._spare / 2
             )
-            most = constants.FEWEST_ROWS if config.compact else constants.MOST_ROWS
+            is_short = config.compact and not config.examples
+            most = constants.FEWEST_ROWS if is_short else constants.MOST_ROWS
             rows = self._unseen_rows()[: int(max(1, min(size, most)))]
         elif not rows and len(search.rows) < len(config.task.train) and self._wants_more_rows():
             rows = self._unseen_rows()[: len(search.rows)]
@@ -176,7 +240,10 @@ class Schedule:
         is_idle = not (live["propose"] or live["trial"] or live["diagnose"])
         if urgent := [each for each in search.backlog if each.urgent]:
             return self._retry(urgent[0]) if is_idle else None
-        if self._failures and not self._has_levelled_off():
+        is_early = not search.example_sets or self._spare >= self._context.calls_spent
+        if is_early and not search.is_round_open and (drawing := self._drawing()):
+            return drawing if is_idle else None
+        if self._failures and not (self._config.examples_only or self._has_levelled_off()):
             waiting = live["propose"] + live["trial"]
             has_room = not search.is_round_open and waiting < self._width > 1
             return self._reflection(search.round + 1) if is_idle or has_room else None
@@ -184,7 +251,7 @@ class Schedule:
             return None
         if search.backlog and self._failures:
             return self._retry(search.backlog[0])
-        return self._undoing() or self._restarting()
+        return self._drawing() or self._undoing() or self._halving() or self._restarting()
 
     def _restarting(self) -> Work | None:
         """Start again from the seed, once, if the budget would pay for as much again.
@@ -192,7 +259,8 @@ class Schedule:
         Two searches end far apart by chance, and edits seldom lead from one approach to another.
         """
         search, config, seed = self._search, self._config, self._search.candidates[0]
-        if search.has_restarted or config.compact or self._spare < self._context.calls_spent:
+        is_able = not (config.compact or config.examples_only)
+        if search.has_restarted or not is_able or self._spare < self._context.calls_spent:
             return None
         if not self._failures or len(search.candidates) == 1 or self._live["validate"]:
             return None
@@ -201,7 +269,7 @@ class Schedule:
         failed = [row for row, trace in seed.examples.items() if config.is_failure(trace)]
         data = {
             "candidate": 0,
-            "component": next(iter(config.seed)),
+            "component": config.editable[0],
             "failed": failed[: config.minibatch],
             "round": search.round + 1,
             "afresh": True,
@@ -237,16 +305,21 @@ class Schedule:
         if 2 * search.undo_calls >= self._context.calls_spent - search.undo_calls:
             return []
         trials = {id: search.records.get(id, {}).get("trial") for id in self._head.edits}
-        return [id for id, x in trials.items() if x and x["edits"] > 1 and id not in search.undone]
+        doubtful = [id for id, trial in trials.items() if trial and trial["edits"] > 1]
+        # Later edits may have put into words what the examples showed.
+        doubtful += [id for id in self._head.edits[:-1] if id in search.example_sets and trials[id]]
+        return [id for id in doubtful if id not in search.undone]
+
+    def _usual_patience(self) -> int:
+        """Return the rounds without a gain to allow: one more for each doubling of the budget."""
+        budget = self._left + self._context.calls_spent
+        rounds = budget / self._round_calls() if budget < math.inf else 1
+        return constants.PATIENCE + max(0, math.ceil(math.log2(max(1, rounds))))
 
     def _patience(self) -> int:
-        """Return the rounds without a gain to allow: one more for each doubling of the budget."""
-        config, budget = self._config, self._left + self._context.calls_spent
-        rounds = budget / self._round_calls() if budget < math.inf else 1
-        patience = constants.PATIENCE + max(0, math.ceil(math.log2(max(1, rounds))))
         # Components take turns, and a tiny model seldom writes anything better.
         turns = math.ceil(len(self._components) / max(1, self._search.round_size))
-        return patience * turns * (constants.PATIENCE if config.compact else 1)
+        return self._usual_patience() * turns * (constants.PATIENCE if self._config.compact else 1)
 
     def _has_levelled_off(self) -> bool:
         return self._search.fruitless >= self._patience()
@@ -282,7 +355,7 @@ class Schedule:
     @functools.cached_property
     def _components(self) -> list[str]:
         """The components that take turns: those that had a part in a failure."""
-        failed, names = [self._head.examples[row] for row in self._failures], [*self._config.seed]
+        failed, names = [self._head.examples[row] for row in self._failures], self._config.editable
         return [name for name in names if any(involves(each, name) for each in failed)] or names
 
     def _is_stuck(self) -> bool:

@@ -11,7 +11,7 @@ import collections
 import functools
 import json
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
@@ -24,13 +24,16 @@ from flashevolve.ledger.state import SEED_ITEM
 from flashevolve.metrics.goal import Details, Goal
 from flashevolve.policies import Reflective
 from flashevolve.pool import Artifact, Member, Pool, Scores
+from flashevolve.rows.prompt_files import ExampleForm
+from flashevolve.rows.row import EXAMPLES, examples_in
 from flashevolve.scoring.scorecard import Scorecard, goal_of
 from flashevolve.search.constants import CLEAR, MOST_FAILURES, NOISE
 from flashevolve.search.edits import Edit, apply
 from flashevolve.search.evidence import Comparison, changes, choose_winner, is_beaten
+from flashevolve.search.worked_examples import ExampleRows
 from flashevolve.tasks.guards import broken_template, too_long
-from flashevolve.tasks.task import Split, Task, Trace
-from flashevolve.values import Json
+from flashevolve.tasks.task import PromptTask, Split, Task, Trace
+from flashevolve.values import Json, at_least
 from flashevolve.workflow import StalenessPolicy, Workflow
 
 _REFLECTIVE: StalenessPolicy | None = Reflective()
@@ -50,6 +53,9 @@ class SearchConfig(Workflow):
     has more than `max_prompt_tokens`. The components named in `whole`, such as code, are not prose,
     so a rewrite replaces them whole. `check(component, text)` is a pure value that gives a reason
     against a text, or None. With `compact`, the reflection model is tiny, and writes one sentence.
+
+    A candidate may show up to `examples` training rows, in the `example_form` that the seed's file
+    allows. With `examples_only`, no model reflects.
     """
 
     task: Task
@@ -64,6 +70,35 @@ class SearchConfig(Workflow):
     whole: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...])
     check: Callable[[str, str], str | None] | None = None
     compact: bool = False
+    examples: int = attrs.field(default=0, validator=at_least(0))
+    examples_only: bool = False
+    example_form: ExampleForm = "turns"
+
+    def check_examples(self) -> None:
+        """Raise `ConfigError` if worked examples are asked for, and none could be shown."""
+        if self.examples_only and not self.examples:
+            raise ConfigError("say how many examples to try, with --examples N or examples=N")
+        if self.examples_only and self.hint:
+            raise ConfigError("a hint is for reflections, and examples alone use none. Drop one.")
+        if self.examples and not isinstance(self.task, PromptTask):
+            raise ConfigError("examples needs task_lm, since an adapter writes its own requests")
+        examples_in(self.seed)
+        if self.examples:
+            self.example_rows.check()
+
+    @functools.cached_property
+    def example_rows(self) -> ExampleRows:
+        return ExampleRows(self.task, self.seed, self.example_form)
+
+    def evidence_rows(self, artifact: Artifact, split: Split, rows: Iterable[int]) -> list[int]:
+        """Return the rows that may score a candidate, which are those that it does not show."""
+        may_show = isinstance(self.task, PromptTask) and (self.examples or EXAMPLES in artifact)
+        return self.example_rows.unshown(artifact, split, rows) if may_show else list(rows)
+
+    @functools.cached_property
+    def editable(self) -> list[str]:
+        """The components that a reflection may edit."""
+        return [name for name in self.seed if name != EXAMPLES]
 
     @functools.cached_property
     def shares_rows(self) -> bool:
@@ -108,6 +143,8 @@ class SearchConfig(Workflow):
 
     def objection(self, artifact: Artifact, component: str) -> str | None:
         """Say why an artifact may not be run with its new text for a component, if it may not."""
+        if component == EXAMPLES:
+            return self.excess(artifact)
         text, seed = artifact[component], self.seed[component]
         if not text.strip() and seed.strip():
             return "it leaves the text empty"
@@ -187,7 +224,8 @@ class Search:
 
     `rows` are the training rows in use. `trials` sums the comparisons of all finished trials, and
     `records` has what the last said of each edit. `fruitless` counts the rounds since a gain, and
-    `is_round_open` says that no trial has ended since the last round began.
+    `is_round_open` says that no trial has ended since the last round began. `example_sets` are the
+    edits that show worked examples, and `misses` counts the sets drawn since one was kept.
     """
 
     candidates: tuple[Candidate, ...]
@@ -216,6 +254,8 @@ class Search:
     undone: tuple[int, ...] = ()  # edits that a trial has left out
     undo_calls: int = 0
     has_restarted: bool = False
+    example_sets: tuple[int, ...] = ()
+    misses: int = 0
 
     def lineage(self, index: int | None) -> list[int]:
         """List a candidate and its ancestors, the newest first."""
@@ -224,6 +264,9 @@ class Search:
             found.append(index)
             index = self.candidates[index].parent
         return found
+
+    def is_examples(self, attempt: Attempt) -> bool:
+        return any(id in self.example_sets for id in attempt.edits)
 
     def index_of(self, artifact: Artifact | None) -> int | None:
         return next((n for n, x in enumerate(self.candidates) if x.artifact == artifact), None)
@@ -244,7 +287,8 @@ def initial(pool: Pool) -> Search:
     held = _kept_by(best)
     seed = Candidate(artifact=best.artifact, edits=held, serial=best.serial)
     used = (id for member in pool.members for id in _kept_by(member))
-    search = Search(candidates=(seed,), first_id=max(used, default=0) + 1)
+    sets = tuple(record.id for record in edits_of(best) if record.component == EXAMPLES)
+    search = Search(candidates=(seed,), first_id=max(used, default=0) + 1, example_sets=sets)
     return search if best.provisional else _with_scores_of(best, search, 0)
 
 
@@ -264,11 +308,17 @@ def compose(
     def applied(chosen: Sequence[Edit]) -> Artifact | str:
         result = dict(artifact)
         for name in (names := dict.fromkeys(edit.component for edit in chosen)):
-            text = apply(artifact[name], [edit for edit in chosen if edit.component == name])
+            own = [edit for edit in chosen if edit.component == name]
+            text = apply(artifact.get(name, ""), own)
             if text is None:
                 return "the text that it changes has been changed by another edit"
             result[name] = text
-        return next(filter(None, (config.objection(result, name) for name in names)), result)
+        if objection := next(filter(None, (config.objection(result, x) for x in names)), None):
+            return objection
+        if EXAMPLES not in result:
+            return result
+        result = config.example_rows.following(artifact, result)
+        return config.excess(result) or result
 
     # A set that fails is tried in halves, since each try reads the whole text.
     result, chosen, refused, untried = artifact, list[Edit](), {}, [edits]
@@ -376,6 +426,14 @@ def _queued(config: SearchConfig, search: Search, item: Item) -> Search:
             shown=search.shown | {key: search.shown.get(key, 0) + 1 for key in keys},
         )
     attempt = Attempt.from_json(item.data["attempt"])
+    if "examples" in item.data:
+        edit = Edit.from_json(item.data["examples"])
+        search = attrs.evolve(
+            search,
+            edits=search.edits | {edit.id: edit},
+            example_sets=(*search.example_sets, edit.id),
+            misses=search.misses + (not attempt.splits),
+        )
     return attrs.evolve(
         search,
         queued=search.queued | {item.id: attempt},
@@ -390,7 +448,7 @@ def _restarted(search: Search) -> Search:
     summaries = "; ".join(edit.summary for edit in held if edit and edit.summary)
     notes = (f"An approach that stopped gaining: {summaries}",) if summaries else search.notes
     return attrs.evolve(
-        search, head=0, fruitless=0, backlog=(), shown={}, notes=notes, has_restarted=True
+        search, head=0, fruitless=0, misses=0, backlog=(), shown={}, notes=notes, has_restarted=True
     )
 
 
@@ -424,6 +482,8 @@ def _begin_trial(config: SearchConfig, search: Search, item: int, calls: int) ->
     candidate, candidates = None, search.candidates
     if search.index_of(artifact) is None:
         held = [x for x in head.edits if x not in applied and _is_in(artifact, search.edits.get(x))]
+        if search.is_examples(attempt):  # one set takes the place of another
+            held = [id for id in held if id not in search.example_sets]
         ids = tuple(held) if attempt.undo else (*held, *applied)
         candidate = len(candidates)
         candidates += (Candidate(artifact=artifact, parent=search.head, edits=ids),)
@@ -444,7 +504,7 @@ def _begin_trial(config: SearchConfig, search: Search, item: int, calls: int) ->
 
 def _is_in(artifact: Artifact, edit: Edit | None) -> bool:
     """Say whether any of an edit's text has outlived the later ones."""
-    if edit is None or not edit.added:
+    if edit is None or not edit.added or edit.kind == "examples":
         return True
     return any(line in artifact[edit.component] for line in edit.added.splitlines() if line.strip())
 
@@ -456,7 +516,7 @@ def _repeats(search: Search, edits: Sequence[Edit]) -> list[Edit]:
     found = []
     for edit in edits:
         added = {(edit.component, line.strip()) for line in edit.added.splitlines()}
-        if added and not edit.removed and added <= lines:
+        if added and not edit.removed and added <= lines and edit.kind != "examples":
             found.append(edit)
         lines |= added
     return found
@@ -479,7 +539,10 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
         records = search.records | {each["id"]: each for each in data["edits"]}
         search = attrs.evolve(search, records=records, trials=trials)
     pace = result.total / max(1, search.round_size) if lead > CLEAR else 0.0
-    search = attrs.evolve(search, has_failed=not data["passed"], pace=pace)
+    if not search.is_examples(attempt):
+        search = attrs.evolve(search, has_failed=not data["passed"], pace=pace)
+    elif data["passed"] and not (attempt.splits or attempt.undo):
+        search = attrs.evolve(search, misses=0)
     if data["passed"]:
         # Edits from other proposals may now repeat what the head says.
         backlog = [x for x in search.backlog if x.origin == attempt.origin or not x.splits]
@@ -490,7 +553,7 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
             backlog=tuple(backlog),
             fruitless=fruitless,
         )
-    elif not attempt.undo:
+    elif not (attempt.undo or search.is_examples(attempt)):
         # A part may do well if the whole mended most of what failed, or broke most of the rest.
         failures = sum(config.perfect_score != score for score in parent.train.values())
         is_mixed = 2 * result.better > failures or 2 * result.worse > result.rows - failures

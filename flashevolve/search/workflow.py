@@ -23,6 +23,7 @@ from flashevolve.history.edits import TrialRecord, edits_of
 from flashevolve.items import Amend, Commit, Drop, Item, Work
 from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.pool import Artifact, Pool
+from flashevolve.rows.row import EXAMPLES
 from flashevolve.scoring.scorecard import details_in, member_data
 from flashevolve.search import state
 from flashevolve.search.constants import (
@@ -85,7 +86,7 @@ class EditSearch(SearchConfig):
         return Schedule(self, search, context).stop_detail() if search.candidates[0].val else None
 
     def is_proposal(self, work: Work) -> bool:
-        return False  # an admitted artifact is made of edits that were proposed before
+        return "examples" in (work.data or ())  # any other is made of edits proposed before
 
     def amend(self, search: Search, newest: Artifact, change: Json) -> Artifact:
         index: int = change["candidate"]
@@ -100,8 +101,9 @@ class EditSearch(SearchConfig):
         index, rows = item.data["candidate"], item.data["rows"]
         artifact, traces = ctx.state().candidates[index].artifact, list[Trace]()
         early = int(QUORUM * len(rows)) if len(rows) > FEWEST_ROWS and self.max_live > 1 else 0
+        unshown = self.evidence_rows(artifact, "train", rows)
         async with runs(
-            ctx, self.task, artifact, "train", rows, records_for=[*artifact]
+            ctx, self.task, artifact, "train", unshown, records_for=[*artifact]
         ) as results:
             async for _, trace in results:
                 traces.append(trace)
@@ -109,7 +111,7 @@ class EditSearch(SearchConfig):
                     self._send_report(ctx, index, (), traces)
         failures = sum(map(self.is_failure, traces))
         reason = (
-            f"{failures} of {count(len(rows), 'row')} failed"
+            f"{failures} of {count(len(unshown), 'row')} failed"
             if rows
             else "it only carried a report"
         )
@@ -150,8 +152,9 @@ class EditSearch(SearchConfig):
         met = list[int]()
         for rows in self._blocks(search, trial):
             met += rows
+            unshown = self.evidence_rows(artifact, "train", rows)
             traces += await all_runs(
-                ctx, self.task, artifact, "train", rows, records_for=[*artifact]
+                ctx, self.task, artifact, "train", unshown, records_for=[*artifact]
             )
             search, report = ctx.state(), self._report(met, traces)
             tried = state.with_runs(search, trial.candidate, report).candidates[trial.candidate]
@@ -180,6 +183,7 @@ class EditSearch(SearchConfig):
         if is_likely and not (search.has_failed or attempt.splits or attempt.undo or self.compact):
             return [trial.rows]
         first = [row for row in trial.rows if parent.train.get(row) != self.perfect_score]
+        first = self.evidence_rows(parent.artifact, "train", first)
         rest = [row for row in trial.rows if row not in first]
         if attempt.undo:  # the rows that the seed failed show soonest what an edit is for
             seed = search.candidates[0].train
@@ -197,6 +201,12 @@ class EditSearch(SearchConfig):
             return result.total > 0 or (is_safe and bool(result.rows) and not result.total)
         if self.excess(parent.artifact):
             return True
+        if search.is_examples(trial.attempt):
+            if EXAMPLES not in parent.artifact:  # they would add to the bill of every call
+                return result.lead(search.trials) > NOISE
+            # Fewer examples pass on a tie, if the whole set is there to win on validation.
+            is_safe = bool(trial.attempt.splits and parent.val and result.rows)
+            return result.total > 0 or (is_safe and not result.total)
         kinds = {search.edits[id].kind for id in trial.applied}
         if "removal" in kinds or "revision" in kinds:
             return result.lead(search.trials) > (CLEAR if "removal" in kinds else NOISE)
@@ -217,10 +227,14 @@ class EditSearch(SearchConfig):
             reason = "It helped to meet a floor." if passed else "It took a score below its floor."
         elif not trial.rows:
             reason = "No calls were left for a trial."
+        elif passed and not result.total and search.is_examples(trial.attempt):
+            reason = "It did as well as the whole set."
         elif result.total <= 0:
             reason = "It began a new approach." if passed else "Its trial did not raise the score."
         elif passed:
             reason = "Its trial raised the score."
+        elif search.is_examples(trial.attempt):
+            reason = "It makes every call longer, and its gain was within noise."
         else:
             reason = "It changes your text, and its gain was within noise."
         record = TrialRecord(
@@ -231,7 +245,8 @@ class EditSearch(SearchConfig):
     def _unscored_rows(self, search: Search, item: Item) -> list[int]:
         candidate = search.candidates[search.index_of(item.artifact) or 0]
         met = set(candidate.met if self.shares_rows else ())
-        return [] if candidate.val else [x for x in range(len(self.task.val)) if x not in met]
+        unmet = [] if candidate.val else [x for x in range(len(self.task.val)) if x not in met]
+        return self.evidence_rows(candidate.artifact, "val", unmet)
 
     def _unscored_count(self, search: Search, item: Item, spare: int | None) -> int:
         return len(self._unscored_rows(search, item))
