@@ -1,117 +1,99 @@
-"""A web service on 127.0.0.1 that runs jobs, and picks them up again after being killed.
+"""A web service that runs several tenants' jobs. Start as many replicas as you like on one folder.
 
-    python examples/service.py --model openai/gpt-6-luna --port 8080
+    python examples/service.py --keys keys.json --port 8080     # {"TENANT": "its API key", ...}
 
-    POST /jobs              {"prompt": "...", "train": [{"input": "...", "answer": "..."}],
-                             "val": [...], "max_metric_calls": 500}
-    GET  /jobs/ID           where the job stands
-    GET  /jobs/ID/events    its progress, one JSON object a line, until it stops
+    POST /TENANT              {"prompt": "...", "train": [{"input": "...", "answer": "..."}],
+                               "val": [...], "max_metric_calls": 500}
+    GET  /TENANT              its jobs
+    GET  /TENANT/ID           the job's result so far
+    GET  /TENANT/ID/events    its records until it stops, after the cursor in Last-Event-ID
+    POST /TENANT/ID/pause     or unpause, or cancel
 
-The run folders are its only state. It has no authentication, so keep it on loopback.
+It has no authentication, which is yours to add, so it listens only on 127.0.0.1.
 """
-
-from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import json
-import sys
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
 import flashevolve as fe
-from flashevolve import events
 from flashevolve.adapters import gepa
-from flashevolve.errors import ConfigError, FlashEvolveError
+from flashevolve.errors import ConfigError, FlashEvolveError, NotTaken
 
 MAX_BODY = 10_000_000
+SHOWN = ("best", "best_score", "seed_score", "cost", "stop_reason", "detail")
+
+parser = argparse.ArgumentParser(usage=__doc__)
+parser.add_argument("--keys", type=Path, required=True)
+parser.add_argument("--model", default="openai/gpt-6-luna")
+parser.add_argument("--port", type=int, default=0, help="0 picks a free one")
+parser.add_argument("--runs", type=Path, default=Path("runs/service"))
+options = parser.parse_args()
+keys = json.loads(options.keys.read_text())
 
 
-class Jobs:
-    """All runs are on one host, so they share the model's gate."""
+def model_of(tenant: str) -> fe.Model:
+    return fe.Model(options.model, options={"api_key": keys[tenant]})
 
-    def __init__(self, host: fe.Host, folder: Path, model: str) -> None:
-        self.host, self.folder, self.model = host, folder, model
-        self.runs: dict[str, fe.HostedRun | fe.History] = {}
 
-    def pick_up(self) -> None:
-        for run_dir in sorted(self.folder.glob("*/")):
-            try:
-                history = fe.History(run_dir)
-                unfinished = history.result().stop_reason in (None, "interrupted")
-                run = self.host.start(fe.Job.load(run_dir)) if unfinished else history
-                self.runs[run_dir.name] = run
-            except FlashEvolveError as error:
-                print(f"skipping {run_dir}: {error}", file=sys.stderr)
+def load(run_dir: Path) -> fe.Job:
+    model = model_of(run_dir.parent.name)
+    return fe.Job.load(run_dir, models={"task": model, "reflection": model})
 
-    def submit(self, order: dict[str, Any]) -> str:
-        name = uuid.uuid4().hex
-        job = gepa.prepare(
-            {"prompt": order["prompt"]},
-            order["train"],
-            order.get("val"),
-            task_lm=self.model,
-            max_metric_calls=int(order["max_metric_calls"]),
-            run_dir=self.folder / name,
-        )
-        self.runs[name] = self.host.start(job)
-        return name
 
-    def status(self, name: str) -> dict[str, Any]:
-        result = self.runs[name].result()
-        fields = ("best", "best_score", "seed_score", "metric_calls", "stop_reason", "detail")
-        return {field: getattr(result, field) for field in fields}
-
-    def progress(self, name: str) -> Iterator[dict[str, Any]]:
-        for event in self.runs[name].events():
-            match event:
-                case events.Committed(member=member):
-                    yield {"event": "scored", "score": member.mean, **member.artifact}
-                case events.Resumed():
-                    yield {"event": "resumed"}
-                case events.Stopped():
-                    yield {"event": "stopped", "reason": event.reason, "detail": event.detail}
+def submit(tenant: str, order: dict[str, Any]) -> dict[str, str]:
+    job = gepa.prepare(
+        {"prompt": order["prompt"]},
+        order["train"],
+        order.get("val"),
+        task_lm=model_of(tenant),
+        max_metric_calls=int(order["max_metric_calls"]),
+        run_dir=options.runs / tenant / (name := uuid.uuid4().hex),
+    )
+    host.start(job)
+    return {"id": name}
 
 
 class Handler(BaseHTTPRequestHandler):
-    def __init__(self, jobs: Jobs, *args: Any) -> None:
-        self.jobs = jobs
-        super().__init__(*args)
-
-    def do_GET(self) -> None:
-        match self.path.split("/"):
-            case ["", "jobs", name] if name in self.jobs.runs:
-                self.answer(200, [self.jobs.status(name)])
-            case ["", "jobs", name, "events"] if name in self.jobs.runs:
-                self.answer(200, self.jobs.progress(name))
-            case _:
-                self.answer(404, [{"error": "there is no such job"}])
-
-    def do_POST(self) -> None:
-        try:
-            self.answer(201, [{"id": self.jobs.submit(self.order())}])
-        except KeyError as missing:
-            self.answer(400, [{"error": f"the job needs {missing}"}])
-        except (ValueError, TypeError) as error:  # ConfigError is a ValueError
-            self.answer(400, [{"error": str(error)}])
-        except FlashEvolveError as error:
-            self.answer(500, [{"error": str(error)}])
-
-    def order(self) -> dict[str, Any]:
-        size = int(self.headers.get("Content-Length", 0))
-        if not 0 < size <= MAX_BODY:
+    def route(self) -> Iterable[dict[str, Any]]:
+        if not 0 <= (size := int(self.headers.get("Content-Length", 0))) <= MAX_BODY:
             raise ConfigError(f"send a body of at most {MAX_BODY} bytes")
         body = self.rfile.read(size)
-        # A browser names the page behind a POST, and no web page may spend the model's key.
-        if self.path != "/jobs" or "Origin" in self.headers:
-            raise ConfigError("send jobs to /jobs, from outside a browser")
-        return dict(json.loads(body))
+        _, tenant, *rest = self.path.split("/")
+        # A browser names the page behind a POST, and no web page may spend a tenant's key.
+        if tenant not in keys or "Origin" in self.headers or not all(map(str.isalnum, rest)):
+            raise ConfigError("there is no such tenant or job")
+        run = fe.RunFolder(options.runs.joinpath(tenant, *rest[:1]))
+        match self.command, rest:
+            case "POST", []:
+                return [submit(tenant, json.loads(body))]
+            case "GET", []:
+                found = fe.list_runs(options.runs / tenant)
+                return [{"id": each.run_dir.name, "status": each.status} for each in found]
+            case "GET", [_]:
+                result = run.result()
+                return [{field: getattr(result, field) for field in SHOWN}]
+            case "GET", [_, "events"]:
+                after = int(self.headers.get("Last-Event-ID", -1))
+                return (record.as_json() for record in run.follow(after))
+            case "POST", [_, "pause" | "unpause" | "cancel" as request]:
+                return [{"status": getattr(run, request)().status}]
+        raise ConfigError("there is no such route")
 
-    def answer(self, status: int, lines: Iterable[dict[str, Any]]) -> None:
+    def answer(self) -> None:
+        try:
+            status, lines = 200, self.route()
+        except NotTaken as error:
+            status, lines = 409, [{"error": f"the job's status is {error.status}"}]
+        except (ValueError, TypeError, KeyError) as error:  # ConfigError is a ValueError
+            status, lines = 400, [{"error": repr(error)}]
+        except FlashEvolveError as error:
+            status, lines = 500, [{"error": str(error)}]
         with contextlib.suppress(ConnectionError):  # the job goes on without its reader
             self.send_response(status)
             self.send_header("Content-Type", "application/x-ndjson")
@@ -119,23 +101,13 @@ class Handler(BaseHTTPRequestHandler):
             for line in lines:
                 self.wfile.write(json.dumps(line).encode() + b"\n")
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--port", type=int, default=0, help="0 picks a free one")
-    parser.add_argument("--runs", type=Path, default=Path("runs/service"))
-    options = parser.parse_args()
-    with contextlib.suppress(KeyboardInterrupt), fe.Host() as host:
-        jobs = Jobs(host, options.runs, options.model)
-        jobs.pick_up()
-        handler = functools.partial(Handler, jobs)
-        with ThreadingHTTPServer(("127.0.0.1", options.port), handler) as server:
-            print(f"http://127.0.0.1:{server.server_port}", flush=True)
-            server.serve_forever()
+    do_GET = do_POST = answer
 
 
-if __name__ == "__main__":
-    main()
+with (
+    contextlib.suppress(KeyboardInterrupt),
+    fe.Host(options.runs, load=load) as host,
+    ThreadingHTTPServer(("127.0.0.1", options.port), Handler) as server,
+):
+    print(f"http://127.0.0.1:{server.server_port}", flush=True)
+    server.serve_forever()

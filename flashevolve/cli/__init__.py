@@ -27,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if argv is None:  # the process is ours
                 out = terminal.reserve_stdout()
                 stack.enter_context(flashevolve.short_gc_pauses())
+            options.out = out  # for a command that prints as it goes
             answer: Answer = pkgutil.resolve_name(options.handler)(options)
             finishing()
         except terminal.Interrupted as interrupt:

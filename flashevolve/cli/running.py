@@ -1,10 +1,15 @@
-"""Starts, resumes or forks a job, and runs it in the foreground to its summary."""
+"""Starts, resumes or forks a job, and runs it in the foreground to its summary.
+
+The commands that list, follow and stop the runs of other processes are here too.
+"""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import secrets
+import shlex
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -21,7 +26,7 @@ from flashevolve.cli.command import Answer
 from flashevolve.cli.flags import given
 from flashevolve.cli.progress import TICK_SECONDS, Monitor, Progress, diagnostics_as_notes, shown
 from flashevolve.cli.summary import command_of, require_search
-from flashevolve.cli.terminal import Interrupted, indented, note
+from flashevolve.cli.terminal import Interrupted, discard, indented, note
 from flashevolve.errors import ConfigError, FlashEvolveError, LogWriteFailed, ResumeMismatch
 from flashevolve.events import RELEASE, Began
 from flashevolve.history.history import History, state_of
@@ -30,7 +35,8 @@ from flashevolve.models.model import Model, connect
 from flashevolve.report import exports
 from flashevolve.result import Result
 from flashevolve.runtime import startup
-from flashevolve.runtime.host import Host, HostedRun
+from flashevolve.runtime.folder import RunFolder, RunStatus, list_runs
+from flashevolve.runtime.host import Foreground, Host, HostedRun
 from flashevolve.runtime.job import Job
 from flashevolve.scoring import held_out
 from flashevolve.scoring.evaluation import Evaluation
@@ -46,7 +52,7 @@ def drive(job: Job, *, searching: bool = True) -> Answer:
     _announce(job, searching)
     run = None
     try:
-        with diagnostics_as_notes(), Host() as host:
+        with diagnostics_as_notes(), Foreground() as host:
             run = host.start(job)
             result, tested = _search_and_test(host, job, run, searching)
         return _answer(result, job.notes, tested)
@@ -127,15 +133,30 @@ def _scorings(jobs: list[Job], runs: list[HostedRun], progress: Progress) -> lis
 def _wait(run: HostedRun, tick: Callable[[], None]) -> Result:
     while True:
         try:
-            return run.wait(TICK_SECONDS)
+            result = run.wait(TICK_SECONDS)
         except TimeoutError:
             tick()
+            continue
+        if result.stop_reason in ("paused", "cancelled"):
+            raise _StoppedFromOutside(result.stop_reason)
+        return result
+
+
+class _StoppedFromOutside(FlashEvolveError):
+    """Another process stopped one of a command's runs, so the command starts no more of them."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"another process {reason} the run")
+        self.reason = reason
 
 
 def _cut_short(result: Result, notes: Json, stop: Interrupted | FlashEvolveError) -> Answer:
     if isinstance(stop, Interrupted):
         stopped = attrs.evolve(result, stop_reason="cancelled", detail="")
         return _answer(stopped, notes)._replace(status=stop.status)
+    if isinstance(stop, _StoppedFromOutside):
+        answer = _answer(attrs.evolve(result, stop_reason=stop.reason, detail=""), notes)
+        return answer._replace(status=answer.status or 1, problem=f"Not finished: {stop}.")
     if isinstance(stop, LogWriteFailed) and result.run_dir:  # memory is ahead of the disk
         with contextlib.suppress(FlashEvolveError):
             result = History(result.run_dir).result()
@@ -319,3 +340,54 @@ def _budget(budget: Budget, options: argparse.Namespace, notes: Json = None) -> 
 def _new_folder() -> Path:
     """Name a new run folder. The suffix keeps apart commands that start in the same second."""
     return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
+# The runs of other processes
+
+
+def runs(options: argparse.Namespace) -> Answer:
+    if not (folder := Path(options.folder).expanduser()).is_dir():
+        raise ConfigError(f"{folder} is not a folder")
+    found = list_runs(folder)
+    text = "\n".join(map(_status_line, found)) or f"There are no runs in {folder}."
+    return Answer(text, {"runs": [each.as_json() for each in found]})
+
+
+def _status_line(found: RunStatus) -> str:
+    updated = f"{found.updated.astimezone():%Y-%m-%d %H:%M:%S}" if found.updated else "-"
+    return f"{found.status:10}  {updated:19}  {found.run_dir}"
+
+
+def events(options: argparse.Namespace) -> Answer:
+    """Print a line of JSON for each record, or with `--json` one object that holds them all."""
+    folder = RunFolder(options.folder)
+    records = (folder.follow if options.follow else folder.records)(options.after)
+    if options.json:
+        return Answer("", {"records": [record.as_json() for record in records]})
+    try:
+        for record in records:
+            print(json.dumps(record.as_json()), file=options.out, flush=True)
+    except BrokenPipeError:
+        discard(options.out)
+    return Answer("", {})
+
+
+def pause(options: argparse.Namespace) -> Answer:
+    if (folder := RunFolder(options.folder)).is_live():
+        note("Waiting for the calls in flight.")
+    return _controlled(folder.pause(), "Paused. Carry on with", options)
+
+
+def cancel(options: argparse.Namespace) -> Answer:
+    stopped = RunFolder(options.folder).cancel()
+    return _controlled(stopped, "Cancelled. No host takes it up, but you can with", options)
+
+
+def unpause(options: argparse.Namespace) -> Answer:
+    if (found := RunFolder(options.folder).unpause()).status == "running":
+        return Answer("It is running.", found.as_json())
+    return _controlled(found, "A host of its folder will take it up. If it has none, use", options)
+
+
+def _controlled(found: RunStatus, said: str, options: argparse.Namespace) -> Answer:
+    return Answer(f"{said}: flashevolve resume {shlex.quote(options.folder)}", found.as_json())

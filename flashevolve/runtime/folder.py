@@ -24,17 +24,19 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 import attrs
 
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import describe_error
-from flashevolve.errors import ConfigError, LogError, LogLocked, LogWriteFailed, NotTaken
+from flashevolve.errors import ConfigError, LogLocked, LogWriteFailed, NotTaken
 from flashevolve.history.history import History
 from flashevolve.log.codec import as_json, from_json, outline_of
 from flashevolve.log.files import LOG_NAME, Cursor, File, Folder, Writer, open_privately
 from flashevolve.values import Json
+
+T = TypeVar("T")
 
 REQUESTS = "requests"
 POLL_SECONDS = 0.05
@@ -90,6 +92,10 @@ class RunStatus:
     updated: datetime | None = None
     retry_at: datetime | None = None
 
+    def as_json(self) -> dict[str, Json]:
+        times = {"updated": _in_iso(self.updated), "retry_at": _in_iso(self.retry_at)}
+        return {**attrs.asdict(self), "run_dir": str(self.run_dir), **times}
+
 
 @attrs.frozen
 class Record:
@@ -101,6 +107,11 @@ class Record:
     cursor: int
     written: datetime | None
     events: tuple[ev.Event, ...]
+
+    def as_json(self) -> dict[str, Json]:
+        """Return plain data, with the events as the log has them and every text in full."""
+        events = list(map(as_json, self.events))
+        return {"cursor": self.cursor, "written": _in_iso(self.written), "events": events}
 
 
 def status_after(stop: ev.Stopped) -> Status:
@@ -131,6 +142,10 @@ def _moment(seconds: float | None) -> datetime | None:
     return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
 
 
+def _in_iso(moment: datetime | None) -> str | None:
+    return moment and moment.isoformat(timespec="milliseconds")
+
+
 def logs_in(folder: Folder) -> Iterator[Path]:
     """Yield the logs of the runs at any depth of a folder, but not of runs inside those."""
     for parent, folders, files in os.walk(folder):
@@ -148,7 +163,7 @@ def list_runs(folder: Folder) -> list[RunStatus]:
 def status_of(run_dir: Path) -> RunStatus:
     try:
         return RunFolder(run_dir).status()
-    except (ConfigError, LogError):
+    except Exception:  # whatever is wrong with one log, the others are still listed
         return RunStatus(run_dir, "unreadable")
 
 
@@ -183,15 +198,13 @@ class RunFolder(History):
 
         If its process dies, this waits `patience` seconds for a host to take it up.
         """
-        return _waiting_for(self._poll(self._cursor_after(after), patience))
+        return waiting_for(self._poll(self._cursor_after(after), patience))
 
     async def follow_async(self, after: int = -1, *, patience: float = 10) -> AsyncIterator[Record]:
         """Follow the run from asyncio."""
-        polled = self._poll(await asyncio.to_thread(self._cursor_after, after), patience)
-        for record in polled:
-            await asyncio.sleep(POLL_SECONDS if record is None else 0)
-            if record is not None:
-                yield record
+        cursor = await asyncio.to_thread(self._cursor_after, after)
+        async for record in waiting_for_async(self._poll(cursor, patience)):
+            yield record
 
     def _cursor_after(self, after: int) -> Cursor:
         last = self.status().cursor
@@ -218,11 +231,11 @@ class RunFolder(History):
 
     def pause(self, timeout: float | None = None) -> RunStatus:
         """Stop the run once its calls in flight are recorded. Hosts then leave it alone."""
-        return self._bring_to("paused", ev.Stopped("paused"), timeout)
+        return self._stop(ev.Stopped("paused"), timeout)
 
     def cancel(self, timeout: float | None = None) -> RunStatus:
         """Stop the run now, abandoning its calls in flight. No host takes it up again."""
-        return self._bring_to("cancelled", ev.Stopped("cancelled", "on request"), timeout)
+        return self._stop(ev.Stopped("cancelled", "on request"), timeout)
 
     def unpause(self, timeout: float | None = None) -> RunStatus:
         """Let a host of its folder take up a run that is paused, has failed or awaits a retry."""
@@ -239,6 +252,21 @@ class RunFolder(History):
             raise _not_taken(self.status())
         if refusal:
             raise NotTaken(refusal, "running")
+
+    def _stop(self, stop: ev.Stopped, timeout: float | None) -> RunStatus:
+        """Stop the run, or if its search has ended, the folds and scorings that go on inside it."""
+        wanted = status_after(stop)
+        try:
+            return self._bring_to(wanted, stop, timeout)
+        except NotTaken:
+            inner = (RunFolder(log.parent) for log in self.run_dir.glob(f"*/**/{LOG_NAME}"))
+            stopped = []
+            for each in [*filter(RunFolder.is_live, inner)]:
+                with contextlib.suppress(NotTaken):  # it has just ended
+                    stopped.append(each._bring_to(wanted, stop, timeout))
+            if not stopped:
+                raise
+            return stopped[0]
 
     def _bring_to(self, wanted: Status, event: ev.Event, timeout: float | None) -> RunStatus:
         """Ask each writer in turn until there is none, and record the event if none of them did."""
@@ -300,12 +328,20 @@ def _records(cursor: Cursor) -> Iterator[Record]:
         yield Record(events[0].record, _moment(cursor.decoder.wall_time), tuple(events))
 
 
-def _waiting_for(polled: Iterator[Record | None]) -> Iterator[Record]:
-    for record in polled:
-        if record is None:
+def waiting_for(polled: Iterator[T | None]) -> Iterator[T]:
+    """Yield what a poll finds, and sleep whenever it finds nothing."""
+    for found in polled:
+        if found is None:
             time.sleep(POLL_SECONDS)
         else:
-            yield record
+            yield found
+
+
+async def waiting_for_async(polled: Iterator[T | None]) -> AsyncIterator[T]:
+    for found in polled:
+        await asyncio.sleep(POLL_SECONDS if found is None else 0)
+        if found is not None:
+            yield found
 
 
 def _deadline(timeout: float | None) -> float:

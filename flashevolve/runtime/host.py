@@ -1,4 +1,9 @@
-"""Hosts runs for blocking code, asyncio and notebooks, on a trio loop in its own thread."""
+"""Hosts runs for blocking code, asyncio and notebooks, on a trio loop in its own thread.
+
+Hosts that share a folder of runs agree through the logs' locks alone. Each looks for the runs that
+are waiting, and the one that gets a run's lock adopts it. It reads the status again under the lock,
+and keeps the lock until the run stops, so no run has two hosts and no cancel is overtaken.
+"""
 
 from __future__ import annotations
 
@@ -7,26 +12,46 @@ import concurrent.futures
 import contextlib
 import contextvars
 import math
+import random
 import threading
+import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Self, TypeVar
 
+import attrs
 import trio
 
-from flashevolve._util.diagnostics import describe_error
+from flashevolve._util.diagnostics import describe_error, logger
 from flashevolve.budget import Budget
-from flashevolve.errors import ConfigError
+from flashevolve.errors import ConfigError, FlashEvolveError, LogLocked, RunFailed
 from flashevolve.events import Event
-from flashevolve.log.files import Cursor
+from flashevolve.log.files import Cursor, File, Folder
 from flashevolve.log.loading import stop_if_loading
 from flashevolve.result import Result
 from flashevolve.runtime import running
+from flashevolve.runtime.folder import (
+    RunFolder,
+    RunStatus,
+    list_runs,
+    logs_in,
+    recorded_status,
+    status_after,
+    status_of,
+    waiting_for,
+    waiting_for_async,
+)
 from flashevolve.runtime.job import Job
+from flashevolve.usercode import off_the_loop
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.05
+_SWEEP_SECONDS = 1.0
+_SWEEP_SHARE = 0.05  # of a core, at most, for looking through a large folder
+_LOADING_AT_ONCE = 4
+_LONGEST_WAIT = 300.0  # seconds between tries at a run that cannot be adopted
 
 
 def run(job: Job) -> Result:
@@ -65,9 +90,18 @@ class Host:
     """Runs jobs in a thread. They share their endpoints' gates; leaving the block stops them.
 
     Use it with `with`, or in asyncio with `async with`.
+
+    Given a `folder`, it also resumes every run in it, at any depth, that is waiting for a host.
+    `load` is called in a thread with that run's folder, and returns its job, with the keys and
+    functions that no log holds. If it raises, that is logged and it is tried again later. The run
+    sees the context variables that `load` sets.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self, folder: Folder | None = None, *, load: Callable[[Path], Job] | None = None
+    ) -> None:
+        self._folder = None if folder is None else Path(folder).expanduser().absolute()
+        self._adopter = _adopter(self._folder, load)
         self._ready: concurrent.futures.Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]]
         self._ready = concurrent.futures.Future()
         self._thread = threading.Thread(target=trio.run, args=[self._main], name="flashevolve")
@@ -98,6 +132,12 @@ class Host:
     async def __aexit__(self, *_: object) -> None:
         self._cancel()
         await asyncio.to_thread(self._thread.join)
+
+    def runs(self) -> list[RunStatus]:
+        """Return the status of each run in the host's folder, whichever process has it."""
+        if self._folder is None:
+            raise ConfigError("this host has no folder; make it with Host(folder, load=...)")
+        return list_runs(self._folder)
 
     def start(self, job: Job) -> HostedRun:
         """Start or resume a job. User code sees the caller's context variables."""
@@ -135,7 +175,7 @@ class Host:
     async def _main(self) -> None:
         async with trio.open_nursery() as nursery:
             self._ready.set_result((trio.lowlevel.current_trio_token(), nursery))
-            await trio.sleep_forever()
+            await (self._adopter.keep_adopting() if self._adopter else trio.sleep_forever())
 
     def _submit(self, function: Callable[[], Awaitable[T]]) -> concurrent.futures.Future[T]:
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
@@ -180,11 +220,113 @@ class _Closed(ConfigError):
     pass
 
 
+def _adopter(folder: Path | None, load: Callable[[Path], Job] | None) -> _Adopter | None:
+    if folder is None and load is None:
+        return None
+    if folder is None or not callable(load):
+        raise ConfigError(
+            "a host needs both a folder and a function from a run's folder to its job, as in "
+            "Host('runs', load=Job.load), which takes keys from the environment"
+        )
+    if folder.exists() and not folder.is_dir():
+        raise ConfigError(f"{folder} is not a folder")
+    return _Adopter(folder, load)
+
+
+class _Adopter:
+    """Resumes the runs of a folder that are waiting for a host."""
+
+    def __init__(self, folder: Path, load: Callable[[Path], Job]) -> None:
+        self._folder, self._load = folder, load
+        self._context = contextvars.copy_context()
+        self._busy: set[Path] = set()  # being adopted or run here, or put off after a failure
+        self._settled: dict[Path, tuple[int, int]] = {}  # logs to leave alone until they change
+        self._waits: dict[Path, float] = {}
+        self._loading = trio.Semaphore(_LOADING_AT_ONCE)
+
+    async def keep_adopting(self) -> None:
+        async with trio.open_nursery() as nursery:
+            while True:
+                waiting, seconds = await off_the_loop(self._sweep, self._busy.copy())
+                random.Random().shuffle(waiting)  # so that replicas do not contend for each in turn
+                self._busy.update(waiting)
+                for run_dir in waiting:
+                    self._context.run(nursery.start_soon, self._see_through, run_dir)
+                await trio.sleep(max(_SWEEP_SECONDS, seconds / _SWEEP_SHARE))
+
+    def _sweep(self, busy: set[Path]) -> tuple[list[Path], float]:
+        """Return the runs to adopt, and the CPU time that it took to find them."""
+        began, waiting, settled = time.thread_time(), [], {}
+        for log in logs_in(self._folder):
+            with contextlib.suppress(OSError):  # it has just been removed
+                stat = log.stat()
+                if self._settled.get(log) == (version := (stat.st_size, stat.st_mtime_ns)):
+                    settled[log] = version
+                elif log.parent in busy or File(log.parent).has_writer():
+                    continue
+                elif _is_due(found := status_of(log.parent)):
+                    waiting.append(log.parent)
+                elif found.status not in ("running", "waiting", "unreadable"):
+                    settled[log] = version
+        self._settled = settled
+        return waiting, time.thread_time() - began
+
+    async def _see_through(self, run_dir: Path) -> None:
+        """Adopt a run and wait for its stop. Nothing that goes wrong reaches the other runs."""
+        async with trio.open_nursery() as nursery:
+            try:
+                async with self._loading:
+                    run = await self._adopt(nursery, File(run_dir))
+                with contextlib.suppress(RunFailed):  # its log says what comes next
+                    await (run.wait() if run else trio.lowlevel.checkpoint())
+                self._waits.pop(run_dir, None)
+            except (Exception, SystemExit) as error:
+                last = self._waits.get(run_dir, _SWEEP_SECONDS / 2)
+                wait = self._waits[run_dir] = min(_LONGEST_WAIT, 2 * last)
+                cause = describe_error(error)
+                logger().warning("run not adopted", run=str(run_dir), cause=cause, retry_in=wait)
+                await trio.sleep(wait)
+        self._busy.remove(run_dir)
+
+    async def _adopt(self, nursery: trio.Nursery, log: File) -> running.Run | None:
+        run_dir, context = log.path.parent, contextvars.copy_context()
+        with contextlib.ExitStack() as unless_started:
+            unless_started.callback(log.close)
+            if not await off_the_loop(_lock_if_due, log):
+                return None
+            job = await trio.to_thread.run_sync(
+                context.run, self._load, run_dir, abandon_on_cancel=True
+            )
+            if not isinstance(job, Job):
+                raise ConfigError(f"load must return a Job, and gave a {type(job).__name__}")
+            for variable, value in context.items():
+                variable.set(value)
+            job = attrs.evolve(job, run_dir=run_dir)
+            run = await running.start_on(nursery, job, log, clock=time.time)
+            unless_started.pop_all()
+            return run
+
+
+def _is_due(found: RunStatus) -> bool:
+    return found.status == "waiting" and not (found.retry_at and found.retry_at > datetime.now(UTC))
+
+
+def _lock_if_due(log: File) -> bool:
+    if log.has_writer():
+        return False
+    try:
+        log.lock(create=False)
+    except LogLocked:
+        return False
+    return _is_due(recorded_status(log, log.path.parent))
+
+
 class HostedRun:
     """A handle on a run, for any thread. Methods that wait have an `_async` twin for asyncio."""
 
     def __init__(self, host: Host, run: running.Run) -> None:
         self._host, self._run = host, run
+        self.id = run.id
 
     def result(self) -> Result:
         return self._host._call(self._run.result)
@@ -193,10 +335,20 @@ class HostedRun:
         return self._host._call(self._run.call_ages)
 
     def pause(self) -> None:
+        """Make no more calls, and stop when those in flight are recorded. This returns at once."""
         self._host._call(self._run.pause)
+        self._stop_for_other_hosts(RunFolder.pause)
 
     def cancel(self) -> None:
         self._host._call(self._run.cancel)
+        self._stop_for_other_hosts(RunFolder.cancel)
+
+    def _stop_for_other_hosts(self, stop: Callable[[RunFolder], object]) -> None:
+        """Pass a request on to the folder if the run has stopped here, and could still go on."""
+        stopped = self._run._session.ledger.state.stopped
+        if self._host._folder and stopped and status_after(stopped) in ("waiting", "paused"):
+            with contextlib.suppress(FlashEvolveError):  # it has ended, or has no folder
+                stop(RunFolder(self.id))
 
     def send(self, request: Event) -> None:
         self._host._call(lambda: self._run.send(request))
@@ -233,17 +385,10 @@ class HostedRun:
         return self._run._outcome(self._run._session)
 
     def events(self) -> Iterator[Event]:
-        for event in self.poll():
-            if event is None:
-                threading.Event().wait(_POLL_SECONDS)
-            else:
-                yield event
+        return waiting_for(self.poll())
 
-    async def events_async(self) -> AsyncIterator[Event]:
-        for event in self.poll():
-            await asyncio.sleep(_POLL_SECONDS if event is None else 0)
-            if event is not None:
-                yield event
+    def events_async(self) -> AsyncIterator[Event]:
+        return waiting_for_async(self.poll())
 
     def poll(self) -> Iterator[Event | None]:
         """Yield the events, and None whenever the reader has caught up. It never blocks the run."""

@@ -70,7 +70,7 @@ async def start_on(
 class Run:
     """A handle on a run, for the trio loop that started it.
 
-    `id` is its folder, or a random name if it has none. Its log lines carry that as `run`.
+    `id` is the full path of its folder, or else a random name. Log lines carry it as `run`.
     """
 
     _session: Session
@@ -83,7 +83,7 @@ class Run:
         run_code: RunCode | None,
         clock: Clock | None,
     ) -> None:
-        self.id = str(job.run_dir or secrets.token_hex(6))
+        self.id = str(storage.path.parent) if isinstance(storage, File) else secrets.token_hex(6)
         self._clock = clock
         self._nursery, self._job, self._storage, self._run_code = nursery, job, storage, run_code
         self._stopped = trio.Event()

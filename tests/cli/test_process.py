@@ -71,7 +71,7 @@ def test_a_signal_gives_the_best_so_far(server, number, flags):
         assert (json.loads(out)["stop_reason"], json.loads(out)["best"]) == ("cancelled", quiz.SEED)
     else:
         assert "Best prompt: still the seed." in out and "flashevolve resume run" in out
-    assert fe.History("run").result().stop_reason == "interrupted"
+    assert fe.History("run").result().stop_reason == "cancelled"
 
 
 def test_a_signal_before_the_run_starts():

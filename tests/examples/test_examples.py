@@ -36,10 +36,14 @@ def test_the_recorded_run_replays_and_reports_with_no_model(tmp_path):
     assert "Ship it" in (tmp_path / "page.html").read_text("utf-8")
 
 
+KEYS = {"acme": "key-of-acme-0123456789", "zeta": "key-of-zeta-0123456789"}
+
+
 @contextlib.contextmanager
 def service(server, folder):
     """Ends with SIGKILL."""
-    command = [sys.executable, EXAMPLES / "service.py", "--model", "openai/m", "--runs", folder]
+    (keys := folder / "keys.json").write_text(json.dumps(KEYS))
+    command = [sys.executable, EXAMPLES / "service.py", "--keys", keys, "--runs", folder / "runs"]
     env = {**os.environ, "OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": ""}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -50,29 +54,48 @@ def service(server, folder):
             process.kill()
 
 
-def test_the_service_picks_its_jobs_up_after_a_kill(tmp_path):
+def lines_of(response):
+    return list(map(json.loads, response.iter_lines()))
+
+
+def test_one_replica_finishes_the_jobs_of_another_with_each_tenants_key(tmp_path):
     def seed_only(body):
         return HANG if "Use rule" in body["messages"][0]["content"] else quiz.answer(body)
 
     order = {"prompt": quiz.SEED, "train": quiz.rows("train", 30), "val": quiz.rows("val", 20)}
-    with serve(seed_only) as server:
-        with service(server, tmp_path) as client:
+    with serve(seed_only) as server, service(server, tmp_path) as second:
+        with service(server, tmp_path) as first:
             for bad in (order, [1], {**order, "max_metric_calls": 1}):
-                assert client.post("/jobs", json=bad).status_code == 400
-            assert client.get("/jobs/none").status_code == 404
+                assert first.post("/acme", json=bad).status_code == 400
             order["max_metric_calls"] = quiz.ENOUGH
-            assert client.post("/jobs", json=order, headers={"Origin": "null"}).status_code == 400
-            name = client.post("/jobs", json=order).json()["id"]
-            with client.stream("GET", f"/jobs/{name}/events") as stream:
-                assert json.loads(next(stream.iter_lines()))["event"] == "scored"
-            assert client.get(f"/jobs/{name}").json()["stop_reason"] is None
-        server.handler = quiz.answer
-        with service(server, tmp_path) as client:
-            lines = list(map(json.loads, client.get(f"/jobs/{name}/events").iter_lines()))
-            status = client.get(f"/jobs/{name}").json()
-    assert {"event": "resumed"} in lines
-    assert lines[-1]["reason"] == status["stop_reason"] == "max_metric_calls"
+            assert first.post("/acme", json=order, headers={"Origin": "null"}).status_code == 400
+            assert first.post("/nobody", json=order).status_code == 400
+            name = first.post("/acme", json=order).json()["id"]
+            other = first.post("/zeta", json={**order, "prompt": "Be zeta."}).json()["id"]
+            quiz.until(lambda: any("Be zeta." in str(each.body) for each in server.requests))
+            assert second.get(f"/zeta/{name}").status_code == 400
+            assert second.post(f"/zeta/{other}/cancel").json() == {"status": "cancelled"}
+            assert second.post(f"/zeta/{other}/unpause").status_code == 409
+            with second.stream("GET", f"/acme/{name}/events") as stream:
+                scored = next(json.loads(x) for x in stream.iter_lines() if '"Committed"' in x)
+            assert second.get(f"/acme/{name}").json()["stop_reason"] is None
+            quiz.until(lambda: server.hanging)
+            server.handler = quiz.answer
+        cursor = {"Last-Event-ID": str(scored["cursor"])}
+        rest = lines_of(second.get(f"/acme/{name}/events", headers=cursor))
+        status = second.get(f"/acme/{name}").json()
+        assert lines_of(second.get("/zeta")) == [{"id": other, "status": "cancelled"}]
+    assert rest[0]["cursor"] == scored["cursor"] + 1
+    assert "Resumed" in [record["events"][0]["type"] for record in rest]
+    assert rest[-1]["events"][-1]["reason"] == status["stop_reason"] == "max_metric_calls"
     assert status["best_score"] > 0
     asked = [[message["content"] for message in r.body["messages"]] for r in server.requests]
     assert sum(texts[0] == quiz.SEED and "val-" in texts[1] for texts in asked) == 20
-    fe.replay(tmp_path / name)
+    paid_by = {
+        texts[0]: r.headers["authorization"]
+        for texts, r in zip(asked, server.requests, strict=True)
+    }
+    assert paid_by[quiz.SEED] == paid_by[status["best"]["prompt"]] == f"Bearer {KEYS['acme']}"
+    assert paid_by["Be zeta."] == f"Bearer {KEYS['zeta']}"
+    assert KEYS["acme"] not in (tmp_path / "runs/acme" / name / "events.jsonl").read_text()
+    fe.replay(tmp_path / "runs/acme" / name)
