@@ -1,118 +1,118 @@
-"""How busy one process keeps several simulated GPU servers, and its CPU for each request.
+"""How many tokens each of several simulated GPU servers writes, beside one server alone.
 
-    python benchmarks/scale_servers.py [--servers 1 4] [--minutes 3] [--speed 2] [--apart]
+    python benchmarks/scale_servers.py [--servers 1 4] [--search paper] [--apart]
 
-GEPA runs the race's task against replicas of server.py, over HTTP on 127.0.0.1, with a log file.
-The work in flight is scaled to the servers: each brings 150 training rows, 300 validation rows and
-18 proposers. The servers' own books give the figures, with the first minute left out as warm-up.
-At --speed 2 the client's CPU time counts twice. It needs a quiet machine.
+The race's task runs against replicas of server.py's GPU, through the real gate and the real choice
+of a replica. Only the sockets are replaced, so that it runs on a virtual clock, and the machine's
+load cannot change a figure. Each server brings 150 training rows and 300 validation rows, and to
+the paper's search 18 proposers. A search comes in waves, so give it many minutes and seeds.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
+import json
 import os
+import random
 import statistics
-import tempfile
-import time
-import urllib.request
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from unittest import mock
 
-import race
+import httpx
 import scale_jobs
-import world
+import trio
+from ablate import VirtualServer
 
 import flashevolve as fe
 from flashevolve.adapters.gepa import prepare
+from flashevolve.adapters.models.http.connections import Connections
+from flashevolve.testing.simulation import run_seeded
 
-WARM_UP = 60.0  # simulated seconds
+FIRST_PORT = 8000
 
 
 class Load(NamedTuple):
-    """For each server, in simulated time. `busy` is the share of it with a request running."""
+    """Tokens a second for the mean server and the least used, and the winners' true quality."""
 
-    busy: float
-    tokens_per_second: float
-    requests_per_second: float
-    cpu_ms_a_request: float
+    mean: float
+    least: float
+    quality: float
 
 
-def job_for(urls: list[str], size: int, folder: str, seed: int) -> fe.Job:
+async def respond(server: VirtualServer, path: str, content: bytes | None) -> httpx.Response:
+    if path == "/metrics":
+        gauges = {"running": server.model.running, "waiting": server.model.waiting}
+        lines = (f"vllm:num_requests_{name} {len(each)}" for name, each in gauges.items())
+        return httpx.Response(200, text="\n".join(lines))
+    if content is None:
+        return httpx.Response(200, json={"data": [{"id": "sim"}]})
+    reply = await server.complete(fe.Request(tuple(json.loads(content)["messages"])))
+    usage = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.completion_tokens}
+    choices = [{"message": {"content": reply.text}}]
+    return httpx.Response(200, json={"choices": choices, "usage": usage})
+
+
+def job_for(servers: Sequence[VirtualServer], size: int, search: Any, seed: int) -> fe.Job:
+    world = servers[0].world
+    urls = [f"http://127.0.0.1:{FIRST_PORT + number}/v1" for number in range(len(servers))]
     return prepare(
         {"system_prompt": world.SEED_PROMPT},
         world.rows("train", 150 * size),
         world.rows("val", 300 * size),
         task_lm=fe.Model("hosted_vllm/sim", options={"base_url": urls, "api_key": "unused"}),
-        search="paper",
-        proposers=18 * size,
+        search=search,
+        proposers=18 * size if search == "paper" else None,
         max_metric_calls=10**8,
-        run_dir=folder,
         seed=seed,
     )
 
 
-def is_running(url: str) -> bool:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(url.removesuffix("/v1") + "/metrics") as response:
-        return float(response.readline().split()[-1]) > 0
+def measure(count: int, seed: int, options: argparse.Namespace) -> Load:
+    os.environ["WORLD_SEED"] = str(seed)
+    servers, seconds = [VirtualServer("gpu") for _ in range(count)], 60 * options.minutes
+    sizes = [1] * count if options.apart else [count]
+    jobs = [job_for(servers, size, options.search, 100 * n + seed) for n, size in enumerate(sizes)]
 
+    async def send(_: object, url: Any, content: bytes | None, __: object) -> httpx.Response:
+        return await respond(servers[url.port - FIRST_PORT], url.path, content)
 
-def totals(urls: list[str]) -> tuple[int, int, float]:
-    """Tokens, requests, and the CPU seconds of every thread but this one, which only watches."""
-    books = list(map(race.books, urls))
-    requests = sum(each.get("finished", 0) + each.get("aborted", 0) for each in books)
-    return sum(each["tokens"] for each in books), requests, time.process_time() - time.thread_time()
+    async def main() -> Load:
+        for number, server in enumerate(servers):
+            server.rng = random.Random(100 * number + seed)
+            await server.open()
+        async with trio.open_nursery() as nursery:
+            runs = [await fe.start(nursery, job) for job in jobs]
+            await trio.sleep(seconds)
+            results = [run.result() for run in runs]
+            nursery.cancel_scope.cancel()
+        assert not any(result.stop_reason for result in results), "a run stopped early"
+        rates = [server.model.tokens / seconds for server in servers]
+        qualities = (servers[0].world.quality(each.best["system_prompt"]) for each in results)
+        return Load(statistics.mean(rates), min(rates), statistics.mean(qualities))
 
-
-def watch(urls: list[str], options: argparse.Namespace) -> Load:
-    time.sleep(WARM_UP / options.speed)
-    before, began = totals(urls), time.monotonic()
-    samples: list[bool] = []
-    while (seconds := (time.monotonic() - began) * options.speed) < 60 * options.minutes - WARM_UP:
-        samples += map(is_running, urls)
-        time.sleep(0.25)
-    tokens, requests, cpu = (now - was for now, was in zip(totals(urls), before, strict=True))
-    seconds *= len(urls)
-    return Load(
-        statistics.mean(samples), tokens / seconds, requests / seconds, 1e3 * cpu / requests
-    )
-
-
-def measure(servers: int, seed: int, options: argparse.Namespace) -> Load:
-    with fe.short_gc_pauses(), contextlib.ExitStack() as stack:
-        urls = [
-            stack.enter_context(race.serving(dict(os.environ), options)) for _ in range(servers)
-        ]
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        host, sizes = stack.enter_context(fe.Host()), [1] * servers if options.apart else [servers]
-        runs = [
-            host.start(job_for(urls, size, f"{folder}/{number}", 100 * number + seed))
-            for number, size in enumerate(sizes)
-        ]
-        load = watch(urls, options)
-        assert not any(run.result().stop_reason for run in runs), "a run stopped early"
-        return load
+    with mock.patch.object(Connections, "send", send):
+        return run_seeded(main, seed)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--servers", type=int, nargs="+", default=[1, 4])
-    parser.add_argument("--minutes", type=float, default=3, help="simulated, and more than 1")
-    parser.add_argument("--speed", type=float, default=2, help="simulated seconds a second")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="the median is given")
+    parser.add_argument("--search", choices=["lessons", "paper"], default="lessons")
+    parser.add_argument("--minutes", type=float, default=6, help="simulated")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     parser.add_argument("--apart", action="store_true", help="a run for each server, sharing all")
-    parser.set_defaults(backend="gpu", faults=0)
     options = parser.parse_args()
-    print("servers   busy  tokens/s each  of the first  requests/s each  CPU ms each  could feed")
+    print("servers  tokens/s each           range  of the first  least used  quality")
     first = None
-    for servers in options.servers:
-        loads = [scale_jobs.in_a_fresh_process(measure, servers, s, options) for s in options.seeds]
-        busy, tokens, requests, cpu = map(statistics.median, zip(*loads, strict=True))
-        first = first or tokens
+    for count in options.servers:
+        # A process for each, since the world reads its seed on import.
+        loads = [scale_jobs.in_a_fresh_process(measure, count, x, options) for x in options.seeds]
+        mean, least, quality = map(statistics.median, zip(*loads, strict=True))
+        first, spread = first or mean, f"{min(loads).mean:,.0f} to {max(loads).mean:,.0f}"
         print(
-            f"{servers:7}  {busy:5.0%}  {tokens:13,.0f}  {tokens / first:12.0%}  {requests:15.1f}  "
-            f"{cpu:11.2f}  {1e3 / cpu / requests:10.0f}",
+            f"{count:7}  {mean:13,.0f}  {spread:>14}  {mean / first:12.0%}  {least:10,.0f}  "
+            f"{quality:7.2f}",
             flush=True,
         )
 

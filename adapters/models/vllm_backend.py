@@ -293,7 +293,7 @@ def read_gauges(metrics: str) -> tuple[int, int] | None:
 
 
 _PREFIX = 1024  # characters of the first message that decide where a request belongs
-_IMBALANCE = 1.25
+_IMBALANCE = 1.25  # over the least loaded replica, so that a popular prefix leaves none idle
 _SKIP_SECONDS = 10.0
 _ASK_SECONDS = 10.0
 
@@ -409,9 +409,9 @@ class HostedVllmBackend:
         healthy = [member for member in serving if member.skipped_until <= trio.current_time()]
         if len(healthy) <= 1:
             return min(serving, key=lambda member: member.skipped_until)
-        most = math.ceil(_IMBALANCE * (1 + sum(m.in_flight for m in healthy)) / len(healthy))
+        most = _IMBALANCE * min(member.in_flight for member in healthy)
         prefix = "".join(str(first.get("content"))[:_PREFIX] for first in request.messages[:1])
-        with_room = (member for member in healthy if member.in_flight < most)
+        with_room = (member for member in healthy if member.in_flight <= most)
         return max(with_room, key=lambda member: _affinity(member, prefix))
 
     async def _ask_all(self, question: Callable[[_Member], Awaitable[None]]) -> None:

@@ -9,7 +9,8 @@ reply has been seen to need, or when many requests were turned away. Otherwise i
 requests are waiting: steeply until the first cut, gently after it.
 
 A server that reports its queue needs no such guessing, which would take a large batch for a queue.
-The limit then keeps just enough requests waiting in it to fill each place as it comes free.
+The limit then keeps just enough requests waiting in it to fill each place as it comes free. Only
+a queue that lasts shows that the server is full, since even an idle one is slow to let a burst in.
 """
 
 from __future__ import annotations
@@ -64,7 +65,7 @@ class Capacity:
         self._fastest: dict[int, _Timing] = {}  # by the reply's order of length
         self._slowdowns: list[float] = []
         self._refusals = 0
-        self._running: deque[int] = deque(maxlen=_READINGS)
+        self._depths: deque[tuple[int, int]] = deque(maxlen=_READINGS)
         self._informed = False
 
     def reported(self, depth: tuple[int, int] | None, in_flight: int, *, saturated: bool) -> None:
@@ -73,11 +74,10 @@ class Capacity:
         self._informed = depth is not None and 2 * sum(depth) >= in_flight
         if depth is None or not self._informed:
             return
-        running, waiting = depth
-        self._running.append(running)
-        slots = max(self._running)  # a burst of requests takes a few steps to be let in
+        self._depths.append(depth)
+        slots, waiting = max(running for running, _ in self._depths), depth[1]
         spare = 2 + slots // 4
-        if waiting > 2 * spare and len(self._running) == _READINGS:
+        if sum(queued > 2 * spare for _, queued in self._depths) == _READINGS:
             self.limit = min(self.limit, max(slots, in_flight - waiting) + spare)
             self._steep = False
         elif saturated and waiting < spare / 2:

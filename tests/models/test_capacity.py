@@ -8,7 +8,7 @@ import trio
 
 from flashevolve import Reply, Request
 from flashevolve.errors import TransientError
-from flashevolve.models.gate import Gate
+from flashevolve.models.gate import START, Capacity, Gate
 from flashevolve.testing.simulation import run_seeded
 
 
@@ -68,6 +68,13 @@ def test_it_fills_a_queueing_server_and_keeps_its_queue_short(slots, requests):
 @pytest.mark.parametrize(("slots", "requests"), [(1, 200), (16, 600), (256, 3000)])
 def test_a_reported_queue_is_kept_shorter_still(slots, requests):
     assert slots < settled_limit(Reporting(slots), requests) <= 1.5 * slots + 4
+
+
+def test_a_burst_after_a_lull_is_not_taken_for_a_full_server():
+    capacity = Capacity()
+    for depth in [(3, 0), (2, 0), (1, 0), (2, 28), (30, 0)]:
+        capacity.reported(depth, sum(depth), saturated=False)
+    assert capacity.limit == START
 
 
 def test_a_report_that_leaves_most_requests_out_is_not_believed():

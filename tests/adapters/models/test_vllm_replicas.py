@@ -137,13 +137,13 @@ async def test_each_prompt_keeps_to_one_replica_and_all_are_used():
     assert sum(map(len, prompts)) == 50
 
 
-async def test_one_busy_prompt_spills_over_and_cancelling_disconnects():
-    async with replicas(3, handler=lambda _: HANG) as (backend, servers):
+async def test_one_busy_prompt_uses_every_replica_and_cancelling_disconnects():
+    async with replicas(6, handler=lambda _: HANG) as (backend, servers):
         async with trio.open_nursery() as nursery:
-            for _ in range(24):
+            for _ in range(30):
                 nursery.start_soon(backend.complete, prompted(0))
-            await until(lambda: sum(server.hanging for server in servers) == 24)
-            assert max(server.hanging for server in servers) == 10
+            await until(lambda: sum(server.hanging for server in servers) == 30)
+            assert {server.hanging for server in servers} <= {4, 5, 6}
             nursery.cancel_scope.cancel()
         await until(lambda: not any(server.hanging for server in servers))
 
