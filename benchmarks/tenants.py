@@ -44,7 +44,7 @@ SMALL_CALLS, SMALL_JOBS = 56, 9
 LARGE_CALLS_A_SECOND = 8  # of the time over which jobs arrive
 CONCURRENCY = 8  # for each key, on each replica
 LATENCY = 0.25, 0.75  # seconds
-LIMITED, LIMIT = "tenant-00", 12  # requests a second, of the 32 that two replicas would send
+LIMITED, LIMIT = "tenant-00", 16  # requests a second, of the 32 that two replicas would send
 MOST_SLOWDOWN = 3.0
 PATIENCE = 120  # seconds after the last job has arrived
 
