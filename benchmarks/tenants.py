@@ -40,8 +40,8 @@ from flashevolve.adapters import gepa
 from flashevolve.adapters.models.http.openai import OpenAIBackend
 from flashevolve.errors import ReplayDiverged
 
-SMALL_CALLS, SMALL_JOBS = 56, 9
-LARGE_CALLS_A_SECOND = 8  # of the time over which jobs arrive
+SMALL_CALLS, GAP = 56, 9.0  # seconds between a tenant's small jobs
+LARGE_CALLS = 72  # for each small job, so that the large one lasts as long as they arrive
 CONCURRENCY = 8  # for each key, on each replica
 LATENCY = 0.25, 0.75  # seconds
 LIMITED, LIMIT = "tenant-00", 16  # requests a second, of the 32 that two replicas would send
@@ -160,14 +160,13 @@ class Replica:
 
 
 def schedule(options: argparse.Namespace, rng: random.Random) -> Iterator[Order]:
-    gap = options.seconds / SMALL_JOBS
     for number in range(options.tenants):
-        tenant, first = f"tenant-{number:02}", rng.uniform(0, gap)
-        yield Order(first / 2, f"{tenant}/large", LARGE_CALLS_A_SECOND * options.seconds)
-        for job in range(SMALL_JOBS):
-            yield Order(first + job * gap, f"{tenant}/small-{job}", SMALL_CALLS)
+        tenant, first = f"tenant-{number:02}", rng.uniform(0, GAP)
+        yield Order(first / 2, f"{tenant}/large", LARGE_CALLS * options.small)
+        for job in range(options.small):
+            yield Order(first + job * GAP, f"{tenant}/small-{job}", SMALL_CALLS)
     for kill in range(options.kills):
-        yield Order((kill + 1) * options.seconds / (options.kills + 1), "kill", 0)
+        yield Order((kill + 1) * options.small * GAP / (options.kills + 1), "kill", 0)
 
 
 def wait_for_all(folder: Path) -> list[fe.RunStatus]:
@@ -267,7 +266,7 @@ def too_slow(alone: float, seconds: dict[str, float]) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--tenants", type=int, default=20, help="at least 2")
-    parser.add_argument("--seconds", type=int, default=80, help="over which the jobs arrive")
+    parser.add_argument("--small", type=int, default=9, help="jobs for each tenant")
     parser.add_argument("--kills", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

@@ -168,7 +168,7 @@ class _Walk:
                 yield path.stat().st_mtime
                 return
             yield hashlib.blake2b(source := path.read_bytes()).hexdigest()
-            for imported in _imported_files(ast.parse(source), path):
+            for imported in _imported_files(source, path):
                 yield from self._file(imported)
 
 
@@ -205,18 +205,25 @@ def _argument(step: dis.Instruction) -> str:
     return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
 
 
-def _imported_files(tree: ast.AST, path: Path) -> Iterator[Path]:
+def _imported_files(source: bytes, path: Path) -> Iterator[Path]:
     """Find the files that a module imports anywhere in its code, without importing them."""
-    for node in ast.walk(tree):
-        places = [str(path.parent), *sys.path]
+    for level, name in _imports_in(source):
+        places = [str(path.parents[level - 1])] if level else [str(path.parent), *sys.path]
+        if level or not (_is_ours(name) or _is_standard(name)):
+            yield from _files_of(name, places)
+
+
+@functools.lru_cache(maxsize=4096)  # a service starts many runs with the same code
+def _imports_in(source: bytes) -> list[tuple[int, str]]:
+    """Return the dotted name of each import, after the count of its leading dots."""
+    found = []
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom):
-            names = [f"{node.module or ''}.{each.name}".lstrip(".") for each in node.names]
-            places = [str(path.parents[node.level - 1])] if node.level else places
-        else:
-            names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
-        for name in names:
-            if getattr(node, "level", 0) or not (_is_ours(name) or _is_standard(name)):
-                yield from _files_of(name, places)
+            names = (f"{node.module or ''}.{each.name}".lstrip(".") for each in node.names)
+            found += [(node.level, name) for name in names]
+        elif isinstance(node, ast.Import):
+            found += [(0, each.name) for each in node.names]
+    return found
 
 
 def _files_of(name: str, places: list[str]) -> Iterator[Path]:
