@@ -21,8 +21,8 @@ ROUNDS = 5
 models, nearly all of the gain comes in the first few steps."""
 
 MOST_ROWS = 200
-"""The largest first trial. Its standard error is about 0.025, which is under the gains that
-hold on new rows."""
+"""The largest first trial, unless the validation is larger and the budget ample. Its standard error
+is about 0.025, which is under most gains that hold on new rows."""
 
 FEWEST_FAILURES = 8
 """The failed examples that a reflection should see, so that it can tell a pattern from an

@@ -210,7 +210,7 @@ class Schedule:
                 max(self._spare / (constants.ROUNDS + 1), constants.FEWEST_ROWS), self._spare / 2
             )
             is_short = config.compact and not config.examples
-            most = constants.FEWEST_ROWS if is_short else constants.MOST_ROWS
+            most = constants.FEWEST_ROWS if is_short else self._most_rows()
             rows = self._unseen_rows()[: int(max(1, min(size, most)))]
         elif not rows and len(search.rows) < len(config.task.train) and self._wants_more_rows():
             rows = self._unseen_rows()[: len(search.rows)]
@@ -220,6 +220,16 @@ class Schedule:
             return None
         data = {"candidate": search.head, "rows": unmet, "in_use": rows}
         return Work(stage="diagnose", data=data)
+
+    def _most_rows(self) -> float:
+        """Return the size of the first trial, which may be a validation's if the budget is ample.
+
+        A smaller trial cannot see the gains that a large validation can, and its rows go out
+        together, so it would take as long and leave servers idle.
+        """
+        calls = math.inf if self._context.calls_likely is None else self._context.calls_likely
+        ample = calls / (2 * constants.ROUNDS) - self._validation
+        return max(constants.MOST_ROWS, min(self._validation, ample))
 
     def _wants_more_rows(self) -> bool:
         is_stale = self._search.fruitless >= constants.PATIENCE - 1 and not self._config.compact

@@ -44,6 +44,14 @@ def test_parallel_edits_add_up_under_every_policy(staleness):
     assert simulation.result.metric_calls <= 400
 
 
+@pytest.mark.parametrize(("calls", "first_rows"), [(2000, 200), (10**6, 250)])
+def test_only_an_ample_budget_makes_a_trial_as_large_as_the_validation(calls, first_rows):
+    sets = {"trainset": topics.rows("train", 300), "valset": topics.rows("val", 250)}
+    simulation = searched(**sets, max_metric_calls=calls, task_lm=lambda _: "right")
+    started = (e for e in simulation.events if isinstance(e, ev.Started) and e.stage == "diagnose")
+    assert next(started).cost == first_rows
+
+
 def test_an_edit_that_breaks_other_rows_is_dropped():
     harmful = "Never trust arithmetic, just guess wildly."
 
