@@ -63,6 +63,7 @@ class Effects(Protocol):
     name: str
     run_key: object
     starts_tasks: bool = True
+    hints: tuple[str, ...] = ()
 
     def recall(self, kind: type[C], key: str, request: Json) -> C | None:
         """Return the recorded outcome of this call, or None if it has to be made."""
@@ -287,6 +288,15 @@ class Context:
         self._busy = False
         self._last_call: ev.Call | None = None
         self._random: random.Random | None = None
+
+    @property
+    def hints(self) -> tuple[str, ...]:
+        """The hints that the run's owner had sent when this stage started, oldest first."""
+        return self._effects.hints
+
+    def hint_after(self, first: str | None) -> str:
+        """Return the hint that the run began with, and then the later ones, a line for each."""
+        return "\n".join(filter(None, (first, *self.hints)))
 
     @property
     def random(self) -> random.Random:

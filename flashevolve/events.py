@@ -19,9 +19,9 @@ from flashevolve.values import Json
 
 __all__ = [
     "Amended", "Began", "Call", "Closing", "CodeCalled", "Committed", "Delivered", "Dropped",
-    "Effect", "Ended", "Event", "Failed", "Failure", "Finished", "Judged", "ModelCalled",
+    "Effect", "Ended", "Event", "Failed", "Failure", "Finished", "Hinted", "Judged", "ModelCalled",
     "Offered", "PoolRead", "Published", "Queued", "Repeated", "Resized", "Resumed", "Retracted",
-    "Sent", "Started", "Stopped", "Unpaused", "Unrecorded", "Upgraded",
+    "Sent", "Started", "Stopped", "Unpaused", "Unrecorded", "Upgraded", "Vetoed", "Withdrawn",
 ]  # fmt: skip
 
 RELEASE = "0.2.0"
@@ -138,6 +138,26 @@ class Unrecorded(Event):
 
     lost: Usage
     in_flight: Usage
+
+
+# Steering: what the run's owner asks of it
+
+
+@attrs.frozen
+class Hinted(Event):
+    """The owner gave advice, for every stage that starts from now on."""
+
+    text: str
+
+
+@attrs.frozen
+class Vetoed(Event):
+    """The owner ruled out the edit with this id."""
+
+    edit: int
+
+
+Steering: TypeAlias = Hinted | Vetoed
 
 
 # Effects: what a stage cannot recompute
@@ -350,6 +370,14 @@ class Amended(Event):
 class Retracted(Event):
     item: int
     serial: int
+
+
+@attrs.frozen
+class Withdrawn(Event):
+    """A member left the pool, since it held a vetoed edit. `named_best` is the best from now on."""
+
+    serial: int
+    named_best: int | None = None
 
 
 def stamp(event: Event, record: int, time: float) -> None:

@@ -26,6 +26,7 @@ class Result:
     `unrecorded_cost` estimate the requests that were sent and then cancelled, timed out or lost in
     a crash. They count against a cap beside `tokens` and `cost`.
 
+    `hints` and `vetoes`, which are ids of edits, are those that its owner sent while it ran.
     `scores_outdated` says that the run was resumed after its scoring code had changed.
     `release` is the version of FlashEvolve that last ran it.
     """
@@ -50,4 +51,6 @@ class Result:
     unrecorded_tokens: int = 0
     unrecorded_cost: float = 0.0
     scores_outdated: bool = False
+    hints: tuple[str, ...] = ()
+    vetoes: tuple[int, ...] = ()
     release: str = attrs.field(default=RELEASE, repr=False)

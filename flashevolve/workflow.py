@@ -236,6 +236,25 @@ class Workflow:
         """Return the state after any event but a call or delivery. `pool` already reflects it."""
         return state
 
+    def refusal_of_hints(self) -> str | None:
+        """Say why the run takes no hints. Return None if its stages pass on `ctx.hints`."""
+        return f"{type(self).__name__} takes no hints"
+
+    def refusal_of_veto(self, state: Any, edit: int) -> str | None:
+        """Say why the edit with this id cannot be vetoed. If it can, `reduce` gets a `Vetoed`."""
+        return (
+            f"{type(self).__name__} cannot take an edit out of its candidates. Only the default "
+            "search takes vetoes"
+        )
+
+    def is_vetoed(self, state: Any, artifact: Artifact) -> bool:
+        """Say whether an artifact holds a vetoed edit. It then leaves the pool, and cannot join."""
+        return False
+
+    def best_after_veto(self, state: Any) -> int | None:
+        """Return the serial of the member to name as the best, or None for the top mean."""
+        return None
+
     def settings_for(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
         """Return the field values for running under this policy or, with None, synchronously.
 

@@ -19,6 +19,7 @@ from flashevolve.adapters.ace.generator import Generator, RowAttempt
 from flashevolve.adapters.ace.playbook import Playbook
 from flashevolve.adapters.ace.roles import Prompts
 from flashevolve.budget import given, whole
+from flashevolve.context import Context
 from flashevolve.pool import Pool
 from flashevolve.rows.row import shown_input
 from flashevolve.tasks.guards import CopyCheck
@@ -56,9 +57,11 @@ class AceConfig(Workflow):
     learners: int = attrs.field(default=1, validator=_WHOLE)
     hint: str = ""
 
-    @property
-    def prompts(self) -> Prompts:
-        return Prompts(self.generator.instruction, self.hint)
+    def prompts(self, ctx: Context) -> Prompts:
+        return Prompts(self.generator.instruction, ctx.hint_after(self.hint))
+
+    def refusal_of_hints(self) -> None:
+        return None
 
     def objection(self, edit: BulletEdit) -> str | None:
         """Say why an edit may not enter the playbook, if it may not."""

@@ -209,7 +209,7 @@ class Reflect:
         config, row = self.config, self.config.task.train[attempt["row"]]
         cited = list(filter(None, map(playbook.get, attempt["cited"])))
         if not config.compact:
-            prompt_within = partial(config.prompts.reflector, row, attempt, cited)
+            prompt_within = partial(config.prompts(ctx).reflector, row, attempt, cited)
             schema = roles.REFLECTION_SCHEMA
             served = await ask_within(
                 ctx, "reflection", prompt_within, MAX_TEXT, images=images_of(row), schema=schema
@@ -219,7 +219,7 @@ class Reflect:
         tags: list[Tag] = [(b.id, "helpful" if attempt["right"] else "harmful") for b in judged]
         if attempt["right"]:
             return "", tags
-        prompt = config.prompts.compact_reflector(row, attempt, _COMPACT_LIMIT)
+        prompt = config.prompts(ctx).compact_reflector(row, attempt, _COMPACT_LIMIT)
         reply = await ctx.complete("reflection", prompt, max_tokens=_COMPACT_TOKENS)
         return roles.read_sentence(reply), tags
 
@@ -254,7 +254,7 @@ class Curate:
             f"The playbook takes about {playbook.tokens} of its {config.playbook_tokens} tokens."
         )
         reviewed = [(config.task.train[lesson["row"]], lesson) for lesson in lessons]
-        prompt_within = partial(config.prompts.curator, playbook, status, reviewed)
+        prompt_within = partial(config.prompts(ctx).curator, playbook, status, reviewed)
         prompt, reply, _ = await ask_within(
             ctx, config.curator, prompt_within, MAX_TEXT, schema=schema
         )
@@ -349,7 +349,7 @@ class Apply:
         text = texts[0]
         if len(texts) > 1 and not self.config.compact:
             try:
-                prompt = self.config.prompts.merger(texts)
+                prompt = self.config.prompts(ctx).merger(texts)
                 reply = await ctx.complete(self.config.curator, prompt, schema=roles.MERGE_SCHEMA)
                 text = roles.read_merged(reply)
             except (roles.Unusable, RequestRefused) as error:
@@ -372,7 +372,7 @@ class RepairEdits:
             return delta(step, stale, newest.serial, "A tiny model cannot repair edits.")
         config, schema = self.config, roles.REPAIR_SCHEMA
         try:
-            prompt = config.prompts.repairer(playbook, stale)
+            prompt = config.prompts(ctx).repairer(playbook, stale)
             reply = await ctx.complete(config.curator, prompt, schema=schema)
             edits, objections = await screened(config, roles.read_repair(reply, playbook, stale))
         except (roles.Unusable, RequestRefused) as error:

@@ -88,7 +88,9 @@ class ProposeWithTools:
         config = self.config
         tools = Tools(config, ctx, Archive.now(ctx, config.task))
         brief = proposer_brief(config, tools.archive, item.data["iteration"])
-        conversation = Conversation(proposer_rules(config), f"{brief} {_left(config.max_turns)}")
+        conversation = Conversation(
+            proposer_rules(config.hinted(ctx)), f"{brief} {_left(config.max_turns)}"
+        )
         idle = 0
         for left in reversed(range(config.max_turns)):
             reply = await conversation.ask(ctx)
@@ -149,7 +151,7 @@ class ProposeByAgent:
 
     async def __call__(self, ctx: Context, item: Item) -> Outcome:
         archive = Archive.now(ctx, self.config.task)
-        prompt = agent_prompt(self.config, archive, item.data["iteration"])
+        prompt = agent_prompt(self.config.hinted(ctx), archive, item.data["iteration"])
         run = in_process(self.agent.run, archive.files)
         listed = await ctx.call(run, prompt, self.config.candidates)
         return [candidate(x["source"], x, archive.member(x.get("base"))) for x in listed]
@@ -279,7 +281,7 @@ class ProposeCompactly:
             f"Task: {one_line(self.config.instruction, 300)}\n"
             f"Input: {one_line(row['input'], 300)}\nAnswer: {one_line(row['answer'], 60)}\n\n"
             "Write one short sentence of general advice for doing this task well."
-            + f" {self.config.hint}".rstrip()
+            + f" {ctx.hint_after(self.config.hint)}".rstrip()
         )
         sentence = re.match(r"[^.!?]{12,}[.!?]", await self._ask(ctx, prompt, _ADVICE_TOKENS))
         return sentence and {"advice": one_line(sentence[0].strip('"'), 300)}

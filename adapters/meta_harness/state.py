@@ -39,6 +39,13 @@ class HarnessConfig(Workflow):
     max_tries: int = attrs.field(default=3, validator=at_least(0))
     hint: str = ""
 
+    def hinted(self, ctx: Context) -> HarnessConfig:
+        """Return the settings with any hints that were sent during the run added to the first."""
+        return attrs.evolve(self, hint=ctx.hint_after(self.hint)) if ctx.hints else self
+
+    def refusal_of_hints(self) -> None:
+        return None
+
     def unconfined(self) -> list[str]:
         """Name what a resume would run outside a sandbox."""
         agent = [f"the command `{shlex.join(self.agent.command)}`"] if self.agent else []

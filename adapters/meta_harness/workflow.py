@@ -66,7 +66,7 @@ class RepairHarness:
         lines = "\n".join(map(scored_line, news))
         brief = repair_brief(archive, lines, notes["hypothesis"], stale.artifact[SOURCE])
         try:
-            reply = await Conversation(repair_rules(self.config), brief).ask(ctx)
+            reply = await Conversation(repair_rules(self.config.hinted(ctx)), brief).ask(ctx)
         except RequestRefused:
             return kept
         if (source := harness_in(reply)) and len(source) <= MAX_SOURCE:

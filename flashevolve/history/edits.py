@@ -100,7 +100,12 @@ class EditLog:
         records, winner = self._records, ResultFormat.in_notes(state.began.notes).winner(state.pool)
         held = {each for each in _listed(winner.data, "kept") if isinstance(each, int)}
         has_ended = state.stopped is not None and state.stopped.reason not in ev.CUT_SHORT
-        shown = [_settled(records[id], id in held, has_ended) for id in sorted(records)]
+        shown = [
+            attrs.evolve(records[id], status="dropped", reason="It was vetoed.")
+            if id in state.vetoes
+            else _settled(records[id], id in held, has_ended)
+            for id in sorted(records)
+        ]
         return [*shown, *_from_lessons(winner, first_id=max(records, default=-1) + 1)]
 
 

@@ -19,6 +19,9 @@ Four rules keep a run bounded:
 - Under a cap on tokens or cost, the seed is scored first, which gives a metric call its price. When
   only the reserve is left the run is *closing*: it admits nothing, and validates what it can.
 
+The owner may steer. A hint goes to each stage that starts later. After a veto, every member that
+holds the edit is withdrawn in the same record, so no stop or crash can leave it the winner.
+
 A built-in algorithm reads only the events of its own release. The records of any other are added
 up without it, and it starts from the pool that they leave, as it does in a fork.
 
@@ -37,7 +40,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from flashevolve import events as ev
-from flashevolve._util.diagnostics import describe_error
+from flashevolve._util.diagnostics import describe_error, redacted
 from flashevolve.budget import BORROWED, PRICE_MARGIN, exhausted, held_out_reserve
 from flashevolve.errors import ConfigError
 from flashevolve.items import Amend, Commit, Item, Work
@@ -64,7 +67,10 @@ Events: TypeAlias = Iterator[ev.Event]
 
 MAX_FAILURES_IN_A_ROW = 10
 MAX_FRUITLESS_ADMISSIONS = 40
+LONGEST_HINT = 4_000  # characters, since every later reflection pays for them
 GATHER_PATIENCE = 4  # admissions that the oldest item waits, for each item to be gathered
+
+VETOED = "it holds a vetoed edit"
 
 _NOT_REDUCED = (ev.Call, ev.Delivered, ev.Stopped, ev.Unrecorded, ev.Upgraded)
 _WITHOUT_CONSEQUENCES = (ev.Call, ev.Delivered, ev.Stopped, ev.Unrecorded, ev.PoolRead)
@@ -137,6 +143,28 @@ class Ledger:
         self.records += 1
         return record
 
+    def refusal(self, request: ev.Steering) -> str | None:
+        """Say why the run cannot honour a hint or a veto, if it cannot."""
+        if isinstance(request, ev.Vetoed):
+            if type(request.edit) is not int:
+                return f"a veto takes an edit's id, which is a whole number, got {request.edit!r}"
+            return self.workflow.refusal_of_veto(self._algorithm, request.edit)
+        if not (isinstance(text := request.text, str) and text.strip()):
+            return "a hint must be some text"
+        if len(text) > LONGEST_HINT:
+            return f"the hint has {len(text):,} characters, and the limit is {LONGEST_HINT:,}"
+        if redacted(text) != text:
+            return "the hint seems to hold a key, which would reach the log and the model"
+        if self.state.closing and not self.state.stopped:
+            return "the budget is left only for a last validation, so no reflection would hear it"
+        return self.workflow.refusal_of_hints()
+
+    def has_taken(self, request: ev.Steering) -> bool:
+        """Say whether the run has this hint or veto already, so that a sender may safely retry."""
+        if isinstance(request, ev.Hinted):
+            return request.text in self.state.hints
+        return request.edit in self.state.vetoes
+
     def final_stop(self, reason: str, detail: str = "") -> ev.Stopped:
         """Return the stop for a budget's end, or an error if a stage has never worked."""
         state = self.state
@@ -185,11 +213,25 @@ class Ledger:
                 yield from self._pass_on(self.state.live[cause.item], cause.work, split=True)
             case ev.Offered():
                 yield from self._publish(self.state.live[cause.item], cause.partial)
+            case ev.Vetoed():
+                yield from self._withdraw()
             case ev.Upgraded():
                 yield from self._drop_work() if cause.restarts else ()
                 return  # the resume that follows it settles
         if not self.state.stopped:
             yield from self._settle()
+
+    def _withdraw(self) -> Events:
+        pool, best = self.state.pool, self.workflow.best_after_veto(self._algorithm)
+        for member in pool.members[1:]:
+            is_held = any(live.serial == member.serial for live in self.state.live.values())
+            if not is_held and self._is_vetoed(member.artifact):  # else its item will retract it
+                yield ev.Withdrawn(member.serial, best)
+
+    def _is_vetoed(self, artifact: Artifact | None) -> bool:
+        if not (self.state.vetoes and artifact):
+            return False
+        return self.workflow.is_vetoed(self._algorithm, artifact)
 
     def _drop_work(self) -> Events:
         for live in list(self.state.live.values()):
@@ -205,10 +247,15 @@ class Ledger:
 
     def _finished(self, live: Live, finished: ev.Finished) -> Events:
         item = live.item
-        if finished.commit:
-            yield from self._commit(live, finished.commit)
+        if (commit := finished.commit) and not self._is_vetoed(item.artifact):
+            if commit.best in self.state.withdrawn:  # since the stage chose it
+                commit = attrs.evolve(commit, best=None)
+            yield from self._commit(live, commit)
             return
         yield from self._retract(live)
+        if commit:
+            yield ev.Dropped(item.id, VETOED)
+            return
         if finished.amend:
             yield self._amend(item, finished.amend)
             return
@@ -272,6 +319,8 @@ class Ledger:
         artifact = self.workflow.amend(self._algorithm, newest.artifact, amend.change)
         if artifact == newest.artifact:
             return ev.Dropped(item.id, f"it changes nothing in member {newest.serial}")
+        if self._is_vetoed(artifact):
+            return ev.Dropped(item.id, VETOED)
         spent = state.spend.metric_calls
         member = Member(state.next_serial, artifact, (newest.serial,), {}, True, spent)
         return ev.Amended(item.id, member)

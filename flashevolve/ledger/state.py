@@ -125,6 +125,7 @@ class Live:
     serial: int | None = None  # of its provisional member
     queued_at: int = 0  # in admissions
     read_version: int | None = None
+    hints: tuple[str, ...] = ()  # as they were when its stage started
     tape: Tape = attrs.Factory(Tape)
     pools: dict[str, Pool] = attrs.Factory(dict)
     states: dict[str, Any] = attrs.Factory(dict)  # the reducer's, which the ledger fills in
@@ -178,6 +179,9 @@ class State:
     workers: dict[str, int] = attrs.Factory(dict)
     since_review: Counter[str] = attrs.Factory(Counter)
     reviewed: float = 0.0
+    hints: tuple[str, ...] = ()
+    vetoes: tuple[int, ...] = ()
+    withdrawn: tuple[int, ...] = ()  # the members that held those edits
     stopped: ev.Stopped | None = None
     resumed_at: int = 0
     time: float = 0.0
@@ -286,6 +290,16 @@ class State:
             case ev.Retracted():
                 self.pool = self.pool.retract(event.serial)
                 self.live[event.item].serial = None
+            case ev.Hinted():
+                self.hints += (event.text,)
+            case ev.Vetoed():
+                self.vetoes += (event.edit,)
+            case ev.Withdrawn():
+                self.pool = attrs.evolve(
+                    self.pool.retract(event.serial), named_best=event.named_best
+                )
+                self.withdrawn += (event.serial,)
+                self.unscored.discard(event.serial)
             case ev.Resized():
                 self.workers.update(event.workers)
                 self.since_review.clear()
@@ -429,6 +443,8 @@ class State:
     def _started(self, event: ev.Started) -> None:
         live = self.live[event.item]
         live.running = True
+        if not live.tape:  # else it is being run again, and must ask what it asked before
+            live.hints = self.hints
         self._reserve(live, max(0, event.cost - live.tape.paid))
         if live.novel:
             live.novel, self.fruitless = False, 0
@@ -556,6 +572,8 @@ def result_of(state: State, run_dir: Path | None) -> Result:
         unrecorded_cost=state.unrecorded.cost,
         release=state.began.release,
         scores_outdated=state.scores_outdated,
+        hints=state.hints,
+        vetoes=state.vetoes,
         **attrs.asdict(state.spend),
     )
 

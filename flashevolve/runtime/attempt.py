@@ -25,6 +25,7 @@ class Attempt(Effects):
         self.stage = ledger.plan.stages[live.item.stage]
         self.item_id, self.run_key = live.item.id, ledger
         self.name = f"{ledger.workflow.random_seed}/{live.item.id}/{live.item.step}"
+        self.hints = live.hints
         self.abandoned = 0
         self.details: list[Json] = []
         self._bad_replies: list[ev.BadReply] = []
@@ -95,15 +96,15 @@ class Attempt(Effects):
 
     def _has_scored_parent(self) -> bool:
         item = self.live.item
-        twins = self._state.members_with(item.artifact)
-        return any(twin.serial in item.parents and not twin.provisional for twin in twins)
+        parents = map(self._state.pool.__getitem__, item.parents)
+        return any(each.artifact == item.artifact and not each.provisional for each in parents)
 
     def _problem(self, outcome: object) -> str | None:
         if isinstance(outcome, Commit):
             if self.live.item.artifact is None:
                 return "scored an item that has no artifact; pass one with Work(artifact=...)"
             best, pool = outcome.best, self._state.pool
-            if best in (None, "this") or (
+            if best in (None, "this", *self._state.withdrawn) or (
                 type(best) is int and best in pool and not pool[best].provisional
             ):
                 return None

@@ -134,6 +134,12 @@ class Session:
                 return "the run is stopping"
             case ev.Stopped(reason="paused"):
                 self.drain(request.reason)
+            case ev.Hinted() | ev.Vetoed():
+                if refusal := self.ledger.refusal(request):
+                    return refusal
+                if not self.ledger.has_taken(request):
+                    self.submit(request)
+                return str(self.write_error or "")
             case ev.Unpaused():
                 pass
             case _:

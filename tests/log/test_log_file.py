@@ -139,6 +139,9 @@ def test_a_log_in_the_first_format_still_reads_and_is_written_the_same():
         "Upgraded",
         "Closing",
         "Unpaused",
+        "Hinted",
+        "Vetoed",
+        "Withdrawn",
     }
     assert b"".join(map(encoder.encode, records)) == log.partition(b"\n")[2]
     assert History(FIRST_FORMAT).result().stop_reason

@@ -262,7 +262,7 @@ def _proposal(
     parent: Member,
     others: Sequence[Member],
     tried: Sequence[str],
-    rng: random.Random,
+    ctx: Context,
 ) -> list[Message]:
     """Return the messages. What is the same for every proposal comes first, for prompt caches."""
     program = program_in(parent.artifact)
@@ -281,7 +281,10 @@ def _proposal(
         user += ["# Changes that have been tried", "\n".join(tried)]
     whole = "each marked block in full, with its markers," if marked else "the whole new program"
     diffs = kind == "diff" or config.edits == "diff"
-    user += ["# Your task", rng.choice(_GOALS[kind]), _DIFF if diffs else _REWRITE.format(whole)]
+    if ctx.hints:
+        user += ["# What the program's owner asks", "\n".join(ctx.hints)]
+    goal = ctx.random.choice(_GOALS[kind])
+    user += ["# Your task", goal, _DIFF if diffs else _REWRITE.format(whole)]
     return [
         {"role": "system", "content": "\n\n".join(filter(None, system))},
         {"role": "user", "content": "\n\n".join(user)},
@@ -342,14 +345,14 @@ class Propose:
         shares = {k: n for k, n in _SHARES[self.config.edits].items() if others or k != "crossover"}
         [kind] = ctx.random.choices(list(shares), list(shares.values()))
         tried = _attempts(pool, parent, failures)
-        whole = _proposal(self.config, kind, parent, others, tried, ctx.random)
+        whole = _proposal(self.config, kind, parent, others, tried, ctx)
         simplest = next(iter(shares))
 
         def within(limit: int) -> list[Message]:
             """Leave out all but the parent, which cannot be cut."""
             if limit >= size_of(whole):
                 return whole
-            return _proposal(self.config, simplest, parent, [], [], ctx.random)
+            return _proposal(self.config, simplest, parent, [], [], ctx)
 
         messages, reply, _ = await ask_within(ctx, ROLE, within, size_of(whole))
         kind = kind if messages is whole else simplest
@@ -446,6 +449,9 @@ class ProgramSearch(ProgramConfig):
             return None
         parents = (member.serial,)
         return Work(artifact=member.artifact, parents=parents, data=_RESCORING, stage="evaluate")
+
+    def refusal_of_hints(self) -> None:
+        return None
 
     def stop_detail(self, memory: ProgramState, opening: AdmissionContext) -> str | None:
         if self.target_score is not None and opening.pool.best.mean >= self.target_score:

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from flashevolve.budget import whole
+from flashevolve.context import Context
 from flashevolve.log.serialization import USER_CODE
 from flashevolve.policies import EarlyStop, Full, Reflective, Reordering, Speculation
 from flashevolve.pool import Artifact
@@ -89,10 +90,16 @@ class PaperConfig(Workflow):
         adapted = isinstance(self.task, AdapterTask) and self.task.proposes
         return adapted or self.proposer is not None
 
-    @property
-    def requirements(self) -> str:
+    def refusal_of_hints(self) -> str | None:
+        if self.has_proposer:
+            return (
+                "a hint goes to the reflection model, and your own proposer writes this run's texts"
+            )
+        return None
+
+    def requirements(self, ctx: Context) -> str:
         """Return what the user requires of every new text, as lines to put before a prompt."""
-        lines = [f"The owner of the text asks: {self.hint}"] if self.hint else []
+        lines = [f"The owner of the text asks: {hint}" for hint in (self.hint, *ctx.hints) if hint]
         if cap := self.max_prompt_tokens:
             lines.append(f"The new text must be under {cap} tokens, or {cap * 2 // 3} words.")
         return "".join(f"{line}\n\n" for line in lines)

@@ -270,7 +270,7 @@ async def repair(config: PaperConfig, ctx: Context, item: Item) -> Outcome:
     async def carry_over(branch: Context, name: str) -> replies.Repaired:
         def prompt(limit: int) -> str:
             wording = _compact_repair_prompt if compact else _repair_prompt
-            return config.requirements + wording(base.artifact[name], edits[name], limit)
+            return config.requirements(ctx) + wording(base.artifact[name], edits[name], limit)
 
         compact = config.compact
         try:

@@ -115,8 +115,8 @@ async def propose(config: PaperConfig, ctx: Context, item: Item) -> Outcome:
         def prompt(limit: int) -> str:
             shown = parent[name], records[name], limit
             if compact:
-                return config.requirements + compact_reflection(*shown, item.id)
-            return config.requirements + _reflection(*shown, template)
+                return config.requirements(ctx) + compact_reflection(*shown, item.id)
+            return config.requirements(ctx) + _reflection(*shown, template)
 
         template = (config.templates or {}).get(name)
         compact = config.compact and template is None
