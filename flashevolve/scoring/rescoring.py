@@ -35,7 +35,7 @@ from flashevolve.metrics.base import Scaled
 from flashevolve.metrics.goal import Detail, Goal
 from flashevolve.metrics.judge import ROLE, Judge
 from flashevolve.metrics.selection import choose_metric, score_range
-from flashevolve.pool import Artifact, Member, Pool
+from flashevolve.pool import Artifact, Member
 from flashevolve.rows.dataset import Dataset
 from flashevolve.runtime import replaying
 from flashevolve.runtime.host import run, run_trio
@@ -434,7 +434,7 @@ def _rescored(
     elif missing:
         winner = None
     elif len(cards) > 1 and any(_differs(pool[serial], card) for serial, card in cards.items()):
-        winner = _winner(folder, workflow, pool, cards, scores)
+        winner = _winner(folder, workflow, state, cards, scores)
     return Rescored(
         replies=len(scores),
         members=members,
@@ -455,17 +455,17 @@ def _differs(member: Member, card: Scorecard) -> bool:
 
 
 def _winner(
-    folder: Path, workflow: Workflow, pool: Pool, cards: Mapping[int, Scorecard], scores: _Scores
+    folder: Path, workflow: Workflow, state: State, cards: Mapping[int, Scorecard], scores: _Scores
 ) -> int:
     if isinstance(workflow, WeighsEvidence):
-        ledger = Ledger(workflow)
+        ledger = Ledger(workflow, state.began.release)
         for record in Cursor(File(folder)).records():
             ledger.restore(record)
         return workflow.winner_by(ledger.algorithm, scores.goal, cards, scores.in_training)
 
     def rank(serial: int) -> tuple[float, float, float, int]:
-        card = cards[serial]
-        return -scores.goal.shortfall(card.details), card.score, pool[serial].tiebreak, -serial
+        card, tiebreak = cards[serial], state.pool[serial].tiebreak
+        return -scores.goal.shortfall(card.details), card.score, tiebreak, -serial
 
     return max(cards, key=rank)
 

@@ -1,4 +1,4 @@
-"""Defines an edit, and applies edits to a text.
+"""Defines an edit and a veto on one, and applies edits to a text.
 
 An edit is one idea, in one or more exact replacements. It is applied whole or not at all, and every
 other byte of the text stays as it was. Each replacement remembers the text on either side of it, so
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -16,12 +17,16 @@ import attrs
 
 from flashevolve._util.text import one_line
 from flashevolve.history.edits import EditRecord, TrialRecord
+from flashevolve.tasks.guards import words_of
 from flashevolve.values import Json
 
 Kind: TypeAlias = Literal["plain", "revision", "removal", "whole", "examples"]
 Status: TypeAlias = Literal["kept", "dropped", "waiting"]
 
 _LONGEST_SUMMARY = 160
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n")
+_TELLING_WORDS = 4  # a shorter sentence, such as a heading, may well belong to another idea too
+_ALIKE = 0.8  # the share of two sentences' words that both have, if one only rewords the other
 
 
 @attrs.frozen
@@ -81,6 +86,75 @@ class Edit:
     def reversed(self) -> Edit:
         changes = (Change(each.new, each.old, each.before, each.after) for each in self.changes)
         return attrs.evolve(self, changes=tuple(changes))
+
+
+@attrs.frozen
+class Veto:
+    """An edit that the owner has ruled out, with the `sentences` by which it is known again.
+
+    Those are the ones that it brought in, as plain words. A set of examples has one for each.
+    """
+
+    edit: Edit
+    sentences: tuple[str, ...]
+
+    @classmethod
+    def on(cls, edit: Edit, seed: Iterable[str]) -> Veto:
+        before = _plain("\n".join([edit.removed, *seed]))
+        new = [each for each in _brought_in(edit) if each not in before]
+        return cls(edit, tuple(filter(_is_telling, new)) or tuple(new))
+
+    def is_in(self, text: str) -> bool:
+        """Say whether a text has any of the sentences. A short one must stand alone."""
+        words, whole = _plain(text), set(_sentences(text))
+        return any(x in words if _is_telling(x) else x in whole for x in self.sentences)
+
+    def covers(self, edit: Edit) -> bool:
+        """Say whether an edit makes this change again, in part or in nearly the same words."""
+        own = self.edit
+        if (edit.component, edit.removed, edit.added) == (own.component, own.removed, own.added):
+            return True
+        if not own.added:
+            gone = _plain(own.removed)
+            return (
+                bool(gone.strip())
+                and gone in _plain(edit.removed)
+                and gone not in _plain(edit.added)
+            )
+        if self.is_in(edit.added):
+            return True
+        if "examples" in (own.kind, edit.kind):
+            return False
+        # Another revision of the same long sentence is like this one only in what both keep.
+        replaced = _sentences(own.removed)
+        return any(
+            _ALIKE <= _likeness(new, self.sentences) > _likeness(new, replaced)
+            for new in _brought_in(edit)
+        )
+
+
+def _plain(text: str) -> str:
+    return f" {' '.join(words_of(text))} "
+
+
+def _sentences(text: str) -> list[str]:
+    return [each for each in map(_plain, _SENTENCE_END.split(text)) if each.strip()]
+
+
+def _brought_in(edit: Edit) -> list[str]:
+    if edit.kind == "examples":
+        return list(map(_plain, edit.added.split("\n")))
+    kept = set(_sentences(edit.removed))
+    return [each for each in _sentences(edit.added) if each not in kept]
+
+
+def _is_telling(sentence: str) -> bool:
+    return len(sentence.split()) >= _TELLING_WORDS
+
+
+def _likeness(sentence: str, others: Iterable[str]) -> float:
+    words, rivals = set(sentence.split()), (set(each.split()) for each in others)
+    return max((len(words & each) / len(words | each) for each in rivals), default=0.0)
 
 
 class _Span(NamedTuple):

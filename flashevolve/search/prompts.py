@@ -18,7 +18,7 @@ from flashevolve.rows.templates import is_jinja
 from flashevolve.rows.tools import is_component
 from flashevolve.rows.variables import variables_in
 from flashevolve.search.constants import EXAMPLE_CHARACTERS
-from flashevolve.search.edits import Edit
+from flashevolve.search.edits import Edit, Veto
 from flashevolve.search.state import SearchConfig
 from flashevolve.tasks.guards import KEPT_PASSAGE, count_tokens
 from flashevolve.tasks.task import Trace
@@ -111,7 +111,13 @@ class Evidence:
     notes: Sequence[str]
 
 
-def rules(config: SearchConfig, artifact: Artifact, component: str) -> list[str]:
+def rules(
+    config: SearchConfig,
+    artifact: Artifact,
+    component: str,
+    hints: Sequence[str] = (),
+    vetoes: Sequence[Veto] = (),
+) -> list[str]:
     """List what the user requires of a component's new text."""
     seed, found = config.seed[component], []
     if len(artifact) > 1:
@@ -135,7 +141,19 @@ def rules(config: SearchConfig, artifact: Artifact, component: str) -> list[str]
         found.append(
             f"The whole prompt must be under {tokens} tokens, or about {tokens * 2 // 3} words."
         )
-    return [*found, f"The prompt's owner asks: {config.hint}"] if config.hint else found
+    if not config.compact:  # a tiny model would copy whatever it is shown
+        edits = [veto.edit for veto in vetoes if veto.edit.kind != "examples"]
+        found += map(_ruled_out, edits[-_MOST_LISTED:])
+    return [*found, *(f"The prompt's owner asks: {x}" for x in (config.hint, *hints) if x)]
+
+
+def _ruled_out(edit: Edit) -> str:
+    change = f"write: {edit.added}" if edit.added else f"take out: {edit.removed}"
+    idea = f" ({one_line(edit.summary, _GLIMPSE)})" if edit.summary else ""
+    return (
+        f"The prompt's owner has rejected an edit{idea}. Do not make it again, in any words. "
+        f"It would {one_line(change, 5 * _GLIMPSE)}"
+    )
 
 
 def reflection(

@@ -24,7 +24,7 @@ from flashevolve.search.constants import (
 )
 from flashevolve.search.edits import Edit, Kind
 from flashevolve.search.reading import Reading, read_reply
-from flashevolve.search.state import Attempt, Candidate, Search, SearchConfig, compose
+from flashevolve.search.state import VETOED, Attempt, Candidate, Search, SearchConfig, compose
 from flashevolve.tasks.guards import CopyCheck
 from flashevolve.tasks.reflection import MOST_IMAGES, ask, images_in
 from flashevolve.tasks.replies import UnusableReply
@@ -44,6 +44,12 @@ class Proposer:
         """Show the reflection model a candidate's failures, and pass on its edits."""
         search: Search = ctx.state()
         parent, component = search.candidates[item.data["candidate"]], item.data["component"]
+        if parent.is_vetoed:
+            nothing = Reading([], [])
+            dropped = await self._proposal(
+                search, item, parent.artifact, component, nothing, search.limit
+            )
+            return attrs.evolve(dropped, reason="its parent holds a vetoed edit")
         evidence = self.evidence(search, item)
         traces = _shown(parent, item)
         if not evidence.failed:
@@ -53,7 +59,7 @@ class Proposer:
             return await self._proposal(
                 search, item, parent.artifact, component, nothing, search.limit
             )
-        required = prompts.rules(self.config, parent.artifact, component)
+        required = prompts.rules(self.config, parent.artifact, component, ctx.hints, search.vetoes)
 
         def request(limit: int) -> str:
             if self.config.compact:  # a tiny model follows the last thing that it read
@@ -114,6 +120,7 @@ class Proposer:
         ids = itertools.count(search.first_id + _IDS_IN_AN_ITEM * item.id)
         edits = [attrs.evolve(x, id=next(ids), component=component) for x in reading.edits]
         faults = {edit.id: await self._fault(parent, edit, copies) for edit in edits}
+        faults |= {edit.id: VETOED for edit in edits if search.is_vetoed(edit)}
         usable = [edit for edit in edits if not faults[edit.id]]
         attempts = _attempts(usable, item.id)
         records = [
@@ -159,6 +166,7 @@ class Proposer:
         plain = [each for each in plain if not each.undo]
         later = [attrs.evolve(x, urgent=True) for x in sources if x not in plain]
         waiting = [search.edits[id] for each in plain for id in each.edits]
+        waiting = [edit for edit in waiting if not search.is_vetoed(edit)]
         names = list(dict.fromkeys(edit.component for edit in waiting))
 
         async def merge(branch: Context, name: str) -> Sequence[Edit]:
@@ -197,7 +205,7 @@ class Proposer:
     ) -> Sequence[Edit]:
         """Return the model's merged edits, or these as they stand if it gives none of use."""
         head = search.candidates[search.head].artifact
-        required = prompts.rules(self.config, head, component)
+        required = prompts.rules(self.config, head, component, ctx.hints, search.vetoes)
         request = functools.partial(prompts.merge, head[component], edits, required)
         try:
             reply, _ = await ask(ctx, request, search.limit, compact=False)
@@ -207,7 +215,7 @@ class Proposer:
             return edits
         merged = [attrs.evolve(edit, component=component) for edit in reading.edits]
         # A merge may take out nothing of the owner's.
-        merged = [x for x in merged if x.kind in ("plain", "whole")]
+        merged = [x for x in merged if x.kind in ("plain", "whole") and not search.is_vetoed(x)]
         merged = [x for x in merged if not await self._fault(head, x)]
         return merged if merged or not (reading.edits or reading.faults) else edits
 

@@ -3,6 +3,9 @@
 The *head* is the candidate that new edits build on. It moves to each candidate that passes its
 trial on the training rows, and moves back if validation shows that an ancestor was better.
 An *attempt* is a set of edits that wait to be tried together, on whatever the head is by then.
+
+A veto rules out every candidate that holds the edit or was built on one that does. The head moves
+back to before the edit, and the other edits that it loses are tried again from there.
 """
 
 from __future__ import annotations
@@ -28,7 +31,7 @@ from flashevolve.rows.prompt_files import ExampleForm
 from flashevolve.rows.row import EXAMPLES, examples_in
 from flashevolve.scoring.scorecard import Scorecard, goal_of
 from flashevolve.search.constants import CLEAR, MOST_FAILURES, NOISE
-from flashevolve.search.edits import Edit, apply
+from flashevolve.search.edits import Edit, Veto, apply
 from flashevolve.search.evidence import Comparison, changes, choose_winner, is_beaten
 from flashevolve.search.worked_examples import ExampleRows
 from flashevolve.tasks.guards import broken_template, too_long
@@ -37,6 +40,8 @@ from flashevolve.values import Json, at_least
 from flashevolve.workflow import StalenessPolicy, Workflow
 
 _REFLECTIVE: StalenessPolicy | None = Reflective()
+VETOED = "it makes a change that was vetoed"
+
 _REMEMBERED = 12  # notes on failed edits, which each reflection is shown
 
 
@@ -178,6 +183,8 @@ class Candidate:
     details: dict[Split, Details] = attrs.Factory(lambda: {"train": {}, "val": {}})
     serial: int | None = None
     has_passed: bool = False  # its trial
+    shows_noise: bool = False  # its trial ran in full, and is part of `Search.trials`
+    is_vetoed: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -256,6 +263,13 @@ class Search:
     has_restarted: bool = False
     example_sets: tuple[int, ...] = ()
     misses: int = 0
+    vetoes: tuple[Veto, ...] = ()
+    merged: dict[int, tuple[int, ...]] = attrs.Factory(dict)  # the edits that each went into
+    spoiled: tuple[int, ...] = ()  # merged from an edit that was vetoed meanwhile
+    restored: tuple[int, ...] = ()  # lost to a veto on another
+
+    def is_vetoed(self, edit: Edit) -> bool:
+        return edit.id in self.spoiled or any(veto.covers(edit) for veto in self.vetoes)
 
     def lineage(self, index: int | None) -> list[int]:
         """List a candidate and its ancestors, the newest first."""
@@ -269,7 +283,16 @@ class Search:
         return any(id in self.example_sets for id in attempt.edits)
 
     def index_of(self, artifact: Artifact | None) -> int | None:
-        return next((n for n, x in enumerate(self.candidates) if x.artifact == artifact), None)
+        found = (n for n, each in enumerate(self.candidates) if each.artifact == artifact)
+        return max(found, default=None)
+
+    def is_untried(self, artifact: Artifact) -> bool:
+        """Say whether an artifact needs a trial. To have lost to a vetoed one does not count."""
+        if (index := self.index_of(artifact)) is None:
+            return True
+        met = self.candidates[index]
+        is_open = met.serial is None and not (met.is_vetoed or met.has_passed)
+        return is_open and self.candidates[met.parent or 0].is_vetoed
 
     def validated(self, index: int, scores: Scores, details: Details) -> Search:
         both = self.candidates[index].details | {"val": details}
@@ -333,9 +356,9 @@ def compose(
     return result, refused
 
 
-def winner_of(config: SearchConfig, search: Search) -> int:
-    candidates, goal = search.candidates, config.goal
-    validated = [n for n, each in enumerate(candidates) if each.val]
+def winner_of(config: SearchConfig, search: Search, goal: Goal | None = None) -> int:
+    candidates, goal = search.candidates, goal or config.goal
+    validated = [n for n, each in enumerate(candidates) if each.val and not each.is_vetoed]
     if config.excess(candidates[0].artifact):  # any candidate within the cap is better
         validated = [n for n in validated if n]
     elif not candidates[0].val:
@@ -348,7 +371,8 @@ def winner_of(config: SearchConfig, search: Search) -> int:
     families = collections.defaultdict[int, list[Candidate]](list)
     for index, candidate in enumerate(candidates):
         for ancestor in search.lineage(index)[:-1]:
-            families[ancestor].append(candidate)
+            if not (candidate.is_vetoed or candidates[ancestor].is_vetoed):
+                families[ancestor].append(candidate)
     rivals = [each for n, each in families.items() if n != seed and short.get(n, 0) <= short[seed]]
     best = choose_winner(
         goal, candidates[seed], rivals, search.trials, shares_rows=config.shares_rows
@@ -380,6 +404,10 @@ def reduce(config: SearchConfig, search: Search, event: ev.Event) -> Search:
             return _ranked(config, _with_scores_of(event.member, search, index))
         case ev.Resumed(after_error=True):  # the rounds that failed say nothing of the prompt
             return attrs.evolve(search, fruitless=0)
+        case ev.Hinted():  # nor do those before a hint say what it will bring
+            return attrs.evolve(search, fruitless=0)
+        case ev.Vetoed():
+            return _vetoed(config, search, search.edits[event.edit])
         case ev.Dropped():
             trial = None if search.trial and search.trial.item == event.item else search.trial
             return attrs.evolve(search, trial=trial, queued=_without(search.queued, event.item))
@@ -455,6 +483,7 @@ def _restarted(search: Search) -> Search:
 def _reflected(search: Search, data: Json, stage: str) -> Search:
     edits = {each["id"]: Edit.from_json(each) for each in data["proposed"]}
     notes = [f"An edit was refused: {fault}." for fault in data["faults"]]
+    search = _merged(search, data) if stage == "repair" and edits else search
     return attrs.evolve(
         search,
         edits=search.edits | edits,
@@ -464,6 +493,18 @@ def _reflected(search: Search, data: Json, stage: str) -> Search:
         limit=data["limit"],
         replies=search.replies + 1,
     )
+
+
+def _merged(search: Search, data: Json) -> Search:
+    """Note what a repair merged. If some was vetoed meanwhile, its proposals go on apart."""
+    new = tuple(each["id"] for each in data["proposed"])
+    old = [each["id"] for each in data["edits"] if each["status"] == "dropped"]
+    search = attrs.evolve(search, merged=search.merged | dict.fromkeys(old, new))
+    if not any(search.is_vetoed(search.edits[id]) for id in old):
+        return search
+    sources = Attempt.from_json(data["attempt"]).sources
+    again = tuple(attrs.evolve(each, urgent=True) for each in sources)
+    return attrs.evolve(search, spoiled=search.spoiled + new, backlog=search.backlog + again)
 
 
 def _noting(search: Search, notes: Sequence[str]) -> tuple[str, ...]:
@@ -476,11 +517,15 @@ def _begin_trial(config: SearchConfig, search: Search, item: int, calls: int) ->
     if attempt.undo:
         edits = [edit.reversed() for edit in edits]
     repeats = {edit.id: "the prompt already says it" for edit in _repeats(search, edits)}
+    repeats |= {edit.id: VETOED for edit in edits if search.is_vetoed(edit)}
     artifact, refused = compose(config, head.artifact, [x for x in edits if x.id not in repeats])
+    for edit in (x for x in edits if x.id in refused and x.id in search.restored):
+        artifact, still = compose(config, artifact, [edit])  # it may build on the others
+        refused = {id: why for id, why in refused.items() if id != edit.id} | still
     refused |= repeats
     applied = tuple(edit.id for edit in edits if edit.id not in refused)
     candidate, candidates = None, search.candidates
-    if search.index_of(artifact) is None:
+    if search.is_untried(artifact):
         held = [x for x in head.edits if x not in applied and _is_in(artifact, search.edits.get(x))]
         if search.is_examples(attempt):  # one set takes the place of another
             held = [id for id in held if id not in search.example_sets]
@@ -526,7 +571,7 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
     trial = search.trial
     assert trial is not None
     search = attrs.evolve(search, trial=None, is_round_open=False)
-    if trial.candidate is None:
+    if trial.candidate is None or search.candidates[trial.candidate].is_vetoed:
         return search
     attempt, search = trial.attempt, with_runs(search, trial.candidate, data)
     parent = search.candidates[trial.parent]
@@ -535,7 +580,9 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
     if attempt.undo:
         search = attrs.evolve(search, undo_calls=search.undo_calls + len(data["met"]))
     else:
-        trials = search.trials + result if len(data["met"]) == len(trial.rows) else search.trials
+        is_whole = len(data["met"]) == len(trial.rows)
+        trials = search.trials + result if is_whole else search.trials
+        search = search.changing(trial.candidate, shows_noise=is_whole)
         records = search.records | {each["id"]: each for each in data["edits"]}
         search = attrs.evolve(search, records=records, trials=trials)
     pace = result.total / max(1, search.round_size) if lead > CLEAR else 0.0
@@ -580,7 +627,8 @@ def _parts(trial: Trial, *, urgent: bool) -> tuple[Attempt, ...]:
 def _ranked(config: SearchConfig, search: Search) -> Search:
     """Choose the winner. If an ancestor beats the head's last validated one, go back to it."""
     winner, head, candidates = winner_of(config, search), search.head, search.candidates
-    lineage = [n for n in search.lineage(head) if not config.excess(candidates[n].artifact)]
+    lineage = [n for n in search.lineage(head) if not candidates[n].is_vetoed]
+    lineage = [n for n in lineage if not config.excess(candidates[n].artifact)]
     checked, *earlier = [n for n in lineage if candidates[n].val] or [0]
     last = candidates[checked]
     rivals = (n for n in earlier if is_beaten(config.goal, last, candidates[n], search.trials))
@@ -597,3 +645,75 @@ def _ranked(config: SearchConfig, search: Search) -> Search:
     return attrs.evolve(
         search, winner=winner, head=head, fruitless=fruitless, candidates=candidates
     )
+
+
+# Vetoes
+
+
+def refusal_of_veto(search: Search, id: int) -> str | None:
+    """Say why a veto on the edit with this id could not be kept, if it could not."""
+    if id in search.candidates[0].edits:
+        return f"edit {id} is part of what this run started from. Take it out, and start a new run"
+    if (edit := search.edits.get(id)) is None:
+        return f"no edit {id} has been tried or waits for a trial; `flashevolve show` lists them"
+    successors = search.merged.get(id, ())
+    veto = Veto.on(edit, search.candidates[0].artifact.values())
+    if (
+        not successors
+        or search.is_vetoed(edit)
+        or any(veto.covers(search.edits[x]) for x in successors)
+    ):
+        return None
+    attempts = [*search.backlog, *search.queued.values()]
+    if any(id in each.edits for each in (*search.candidates, *attempts)):
+        return None
+    return (
+        f"the model has merged edit {id} with others, in new words. Veto whichever of these says "
+        f"the same: {', '.join(map(str, successors))}"
+    )
+
+
+def _vetoed(config: SearchConfig, search: Search, edit: Edit) -> Search:
+    veto = Veto.on(edit, search.candidates[0].artifact.values())
+    covered = {id for id, each in search.edits.items() if veto.covers(each)}
+    holders = _holders(search, veto, covered)
+    candidates = tuple(
+        attrs.evolve(each, is_vetoed=True) if index in holders else each
+        for index, each in enumerate(search.candidates)
+    )
+    # A reflection needs the head's examples, which few of its ancestors still have.
+    sound = (n for n in search.lineage(search.head) if not candidates[n].is_vetoed)
+    head = next(
+        n for n in sound if n in (0, search.head) or candidates[n].val or candidates[n].examples
+    )
+    lost = [id for id in candidates[search.head].edits if id not in candidates[head].edits]
+    trial = search.trial
+    in_trial = (
+        trial.applied if trial and trial.candidate in holders and not trial.attempt.undo else ()
+    )
+    sets = [[id for id in each if id not in covered] for each in (lost, in_trial)]
+    search = attrs.evolve(
+        search,
+        candidates=candidates,
+        head=head,
+        vetoes=(*search.vetoes, veto),
+        backlog=(*(Attempt(edits=each, urgent=True) for each in sets if each), *search.backlog),
+        restored=(*search.restored, *lost),
+        fruitless=search.fruitless if head == search.head else 0,
+    )
+    return attrs.evolve(search, winner=winner_of(config, search))
+
+
+def _holders(search: Search, veto: Veto, covered: set[int]) -> set[int]:
+    """Return the candidates that have a vetoed edit, or what later edits have made of it."""
+    found = set[int]()
+    for index, candidate in enumerate(search.candidates):
+        if candidate.parent is None:
+            continue
+        held, before = set(candidate.edits), set(search.candidates[candidate.parent].edits)
+        is_undone = held < before and bool(before & covered)
+        # One set of examples takes the place of another, and keeps nothing of it.
+        inherits = candidate.parent in found and not is_undone and veto.edit.kind != "examples"
+        if inherits or held & covered or any(map(veto.is_in, candidate.artifact.values())):
+            found.add(index)
+    return found

@@ -11,7 +11,7 @@ others that wait, or discarded.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -21,10 +21,13 @@ from flashevolve.context import Context
 from flashevolve.events import Event
 from flashevolve.history.edits import TrialRecord, edits_of
 from flashevolve.items import Amend, Commit, Drop, Item, Work
+from flashevolve.ledger.ledger import VETOED
+from flashevolve.metrics.goal import Goal
 from flashevolve.metrics.scoring import warn_of_range
 from flashevolve.pool import Artifact, Pool
 from flashevolve.rows.row import EXAMPLES
-from flashevolve.scoring.scorecard import details_in, member_data
+from flashevolve.scoring.rescoring import TrainingScores
+from flashevolve.scoring.scorecard import Scorecard, details_in, member_data
 from flashevolve.search import state
 from flashevolve.search.constants import (
     CLEAR,
@@ -34,8 +37,8 @@ from flashevolve.search.constants import (
     NOISE,
     QUORUM,
 )
-from flashevolve.search.edits import Change, Edit
-from flashevolve.search.evidence import Comparison
+from flashevolve.search.edits import Change, Edit, Veto
+from flashevolve.search.evidence import Comparison, changes
 from flashevolve.search.proposing import Proposer, within
 from flashevolve.search.schedule import Schedule
 from flashevolve.search.state import Attempt, Candidate, Search, SearchConfig, Trial
@@ -49,7 +52,7 @@ class EditSearch(SearchConfig):
     """Asks for edits that would mend the failures, and keeps those that raise the score."""
 
     scored_by = ("task",)
-    state_classes = (Search, Candidate, Attempt, Trial, Edit, Change, Comparison)
+    state_classes = (Search, Candidate, Attempt, Trial, Edit, Change, Veto, Comparison)
 
     def stages(self) -> Sequence[Stage]:
         live = self.max_live
@@ -91,6 +94,39 @@ class EditSearch(SearchConfig):
     def amend(self, search: Search, newest: Artifact, change: Json) -> Artifact:
         index: int = change["candidate"]
         return search.candidates[index].artifact
+
+    def refusal_of_hints(self) -> str | None:
+        return (
+            "this search only chooses examples, and asks for no reflection"
+            if self.examples_only
+            else None
+        )
+
+    def refusal_of_veto(self, search: Search, edit: int) -> str | None:
+        return state.refusal_of_veto(search, edit)
+
+    def is_vetoed(self, search: Search, artifact: Artifact) -> bool:
+        return search.candidates[search.index_of(artifact) or 0].is_vetoed
+
+    def best_after_veto(self, search: Search) -> int | None:
+        winner = search.candidates[search.winner]
+        return winner.serial if winner.val else None
+
+    def winner_by(
+        self, search: Search, goal: Goal, cards: Mapping[int, Scorecard], training: TrainingScores
+    ) -> int:
+        """Choose the winner as the run did, from another metric's scores of the same replies."""
+        candidates, trials = list[Candidate](), Comparison()
+        for each in search.candidates:
+            train = training(each.artifact, each.train)
+            val = cards.get(-1 if each.serial is None else each.serial, Scorecard(goal, {}, {}))
+            details: Json = {"train": train.details, "val": val.details}
+            new = attrs.evolve(each, train={**train.scores}, val={**val.scores}, details=details)
+            if each.shows_noise and each.parent is not None:
+                trials += Comparison.of(changes(goal, new, candidates[each.parent], "train"))
+            candidates.append(new)
+        search = attrs.evolve(search, candidates=tuple(candidates), trials=trials)
+        return candidates[state.winner_of(self, search, goal)].serial or 0
 
     def settings_for(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
         usual = attrs.fields(SearchConfig).max_live.default
@@ -157,6 +193,8 @@ class EditSearch(SearchConfig):
                 ctx, self.task, artifact, "train", unshown, records_for=[*artifact]
             )
             search, report = ctx.state(), self._report(met, traces)
+            if search.candidates[trial.candidate].is_vetoed:
+                return Drop(VETOED, {"edits": records})
             tried = state.with_runs(search, trial.candidate, report).candidates[trial.candidate]
             result = self.compared(tried, search.candidates[trial.parent])
             nearer = self.nearer_floors(tried, search.candidates[trial.parent])
@@ -251,11 +289,13 @@ class EditSearch(SearchConfig):
     def _unscored_count(self, search: Search, item: Item, spare: int | None) -> int:
         return len(self._unscored_rows(search, item))
 
-    async def validate(self, ctx: Context, item: Item) -> Commit:
+    async def validate(self, ctx: Context, item: Item) -> Commit | Drop:
         """Score a candidate on the validation rows that it has not met, and name the winner."""
         search: Search = ctx.state()
         index = search.index_of(item.artifact) or 0
         candidate, rows = search.candidates[index], self._unscored_rows(search, item)
+        if candidate.is_vetoed:
+            return Drop(VETOED)
         is_seed = not index and not candidate.val
         names = [*candidate.artifact] if self.shares_rows else None
         traces = await all_runs(ctx, self.task, candidate.artifact, "val", rows, records_for=names)

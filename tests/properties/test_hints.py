@@ -1,4 +1,4 @@
-"""Every algorithm passes a hint to its later reflections, or says why it cannot honour a request."""
+"""Every algorithm passes a hint to its later reflections, and refuses what it cannot honour."""
 
 import threading
 from pathlib import Path

@@ -61,6 +61,16 @@ def test_a_metric_that_now_raises_is_said_not_to_have_run(capsys):
         fe.replay("run", rescore=True)
 
 
+def test_the_default_search_keeps_its_seed_against_a_lead_within_noise(capsys):
+    command(capsys, f"{SEARCHES['default']} {OWN}")
+
+    def nearly_flat(row, reply):
+        return float(row["input"].startswith("val question 0") and row["answer"] in reply)
+
+    found = fe.replay("run", metric=nearly_flat).rescored
+    assert found.members[-1].after > found.members[0].after and found.winner == 0
+
+
 def test_rows_that_both_train_and_validate_are_scored_from_their_trials(capsys):
     line = SEARCHES["default"].replace("--val val.jsonl", "--val train.jsonl")
     command(capsys, f"{line} {OWN}")
