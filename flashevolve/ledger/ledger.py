@@ -155,7 +155,7 @@ class Ledger:
             return f"the hint has {len(text):,} characters, and the limit is {LONGEST_HINT:,}"
         if redacted(text) != text:
             return "the hint seems to hold a key, which would reach the log and the model"
-        if self.state.closing and not self.state.stopped:
+        if self.state.closing:
             return "the budget is left only for a last validation, so no reflection would hear it"
         return self.workflow.refusal_of_hints()
 

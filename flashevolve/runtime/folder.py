@@ -32,14 +32,17 @@ from flashevolve import events as ev
 from flashevolve._util.diagnostics import describe_error
 from flashevolve.errors import ConfigError, LogLocked, LogWriteFailed, NotTaken
 from flashevolve.history.history import History
+from flashevolve.ledger.ledger import Ledger
 from flashevolve.log.codec import as_json, from_json, outline_of
 from flashevolve.log.files import LOG_NAME, Cursor, File, Folder, Writer, open_privately
+from flashevolve.runtime.replaying import recorded_workflow
 from flashevolve.values import Json
 
 T = TypeVar("T")
 
 REQUESTS = "requests"
 POLL_SECONDS = 0.05
+STOPPING = "the run is stopping"
 
 Status: TypeAlias = Literal[
     "running", "waiting", "paused", "cancelled", "failed", "finished", "unreadable"
@@ -240,6 +243,52 @@ class RunFolder(History):
     def unpause(self, timeout: float | None = None) -> RunStatus:
         """Let a host of its folder take up a run that is paused, has failed or awaits a retry."""
         return self._bring_to("waiting", ev.Unpaused(), timeout)
+
+    def hint(self, text: str, timeout: float | None = None) -> RunStatus:
+        """Give advice to every reflection that starts from now on, or raise `NotTaken`."""
+        return self._steer(ev.Hinted(text), timeout)
+
+    def veto(self, edit: int, timeout: float | None = None) -> RunStatus:
+        """Rule out the edit with this id, which `edits` gives, or raise `NotTaken`."""
+        return self._steer(ev.Vetoed(edit), timeout)
+
+    def _steer(self, request: ev.Steering, timeout: float | None) -> RunStatus:
+        """Ask the run's writer, or if it has none just now, become it."""
+        deadline = _deadline(timeout)
+        while True:
+            if not self.is_live():
+                with contextlib.suppress(LogLocked):
+                    self._steer_as_writer(request)
+                    return self.status()
+            elif (refusal := self._ask(request, deadline)) not in (None, STOPPING):
+                if refusal:
+                    raise NotTaken(refusal, "running")
+                return self.status()
+            time.sleep(POLL_SECONDS)
+            self._check(deadline)
+
+    def _steer_as_writer(self, request: ev.Steering) -> None:
+        """Decide on a request as the run would. That imports its workflow, as a replay does."""
+        if (found := self.status()).status in ("finished", "unreadable"):
+            raise _not_taken(found)
+        workflow = recorded_workflow(self.run_dir, None)
+        if workflow is None or self.result().release != ev.RELEASE:
+            raise NotTaken("another release wrote this run. Resume it first", found.status)
+        with contextlib.closing(File(self.run_dir)) as log:
+            log.lock(create=False)
+            if (found := recorded_status(log, self.run_dir)).status == "finished":
+                raise _not_taken(found)
+            ledger, cursor = Ledger(workflow), Cursor(log)
+            for record in cursor.records():
+                ledger.restore(record)
+            if refusal := ledger.refusal(request):
+                raise NotTaken(refusal, found.status)
+            # A ledger that has stopped starts no work, which is for a resume to do.
+            stop = [] if ledger.state.stopped else [ev.Stopped("interrupted", "its process died")]
+            writer = Writer(cursor, time.time)
+            for cause in () if ledger.has_taken(request) else (*stop, request):
+                writer.append(ledger.decide(cause, ledger.state.time))
+            log.sync()
 
     def send(self, request: ev.Event, timeout: float | None = None) -> None:
         """Hand an event to the live run, and return once it has taken it, or raise `NotTaken`.

@@ -350,6 +350,12 @@ class HostedRun:
             with contextlib.suppress(FlashEvolveError):  # it has ended, or has no folder
                 stop(RunFolder(self.id))
 
+    def hint(self, text: str) -> None:
+        self._host._call(lambda: self._run.hint(text))
+
+    def veto(self, edit: int) -> None:
+        self._host._call(lambda: self._run.veto(edit))
+
     def send(self, request: Event) -> None:
         self._host._call(lambda: self._run.send(request))
 

@@ -119,6 +119,14 @@ class Run:
         """Stop now, abandoning the calls in flight."""
         self._session.stop("cancelled", "on request")
 
+    def hint(self, text: str) -> None:
+        """Give advice to every reflection that starts from now on, or raise `NotTaken`."""
+        self.send(ev.Hinted(text))
+
+    def veto(self, edit: int) -> None:
+        """Rule out the edit with this id, or raise `NotTaken`."""
+        self.send(ev.Vetoed(edit))
+
     def send(self, request: ev.Event) -> None:
         """Hand an event to the run, as `RunFolder.send` does, or raise `NotTaken`."""
         if stop := self._session.ledger.state.stopped:

@@ -33,7 +33,7 @@ from flashevolve.runtime.dispatch import (
     must_wait_for_seed,
     unanswered_seed,
 )
-from flashevolve.runtime.folder import REQUESTS, answer_requests
+from flashevolve.runtime.folder import REQUESTS, STOPPING, answer_requests
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.spans import spans_if_wanted
 from flashevolve.usercode import Reserve, RunCode, Threads, in_process, off_the_loop
@@ -131,7 +131,7 @@ class Session:
             case ev.Stopped(reason="cancelled"):
                 self.stop(request.reason, request.detail)
             case _ if self.stopping and not self._will_close:
-                return "the run is stopping"
+                return STOPPING
             case ev.Stopped(reason="paused"):
                 self.drain(request.reason)
             case ev.Hinted() | ev.Vetoed():

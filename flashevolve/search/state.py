@@ -664,8 +664,8 @@ def refusal_of_veto(search: Search, id: int) -> str | None:
         or any(veto.covers(search.edits[x]) for x in successors)
     ):
         return None
-    attempts = [*search.backlog, *search.queued.values()]
-    if any(id in each.edits for each in (*search.candidates, *attempts)):
+    sets = [each.edits for each in (*search.backlog, *search.queued.values())]
+    if any(id in edits for edits in (*sets, *(each.edits for each in search.candidates))):
         return None
     return (
         f"the model has merged edit {id} with others, in new words. Veto whichever of these says "

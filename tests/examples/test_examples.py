@@ -23,7 +23,7 @@ def test_own_workflow_runs_and_replays(tmp_path):
 
     assert python(EXAMPLES / "own_workflow.py").startswith("0.50 -> ")
     assert fe.History(tmp_path / "runs/spam").result().best_score > 0.5
-    assert "agrees" in python("-m", "flashevolve", "replay", "runs/spam")
+    assert "agree with all" in python("-m", "flashevolve", "replay", "runs/spam")
 
 
 def test_the_recorded_run_replays_and_reports_with_no_model(tmp_path):

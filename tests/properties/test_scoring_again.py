@@ -65,7 +65,8 @@ def test_the_default_search_keeps_its_seed_against_a_lead_within_noise(capsys):
     command(capsys, f"{SEARCHES['default']} {OWN}")
 
     def nearly_flat(row, reply):
-        return float(row["input"].startswith("val question 0") and row["answer"] in reply)
+        number, is_right = int(row["input"].split()[2]), row["answer"] in reply
+        return float(is_right if number < 2 else number == 2 and not is_right)
 
     found = fe.replay("run", metric=nearly_flat).rescored
     assert found.members[-1].after > found.members[0].after and found.winner == 0

@@ -63,7 +63,7 @@ def test_a_run_leaves_a_patch_and_resumes_replays_and_reports(command):
     assert "a-key-for-this-test" not in Path("run/events.jsonl").read_text()
     Path.cwd().rename(Path.cwd().with_name("moved"))
     assert "combined_score 3" in command("resume run --max-metric-calls 6")
-    assert "agrees" in command("replay run")
+    assert "agree with all" in command("replay run")
     command("report run")
     assert "combined_score 4" in command("fork run --max-metric-calls 3 --staleness sync")
     subprocess.run(["git", "apply", "run/best.diff"], check=True, capture_output=True)
