@@ -105,7 +105,7 @@ class Schedule:
                 wanted.append(trial.candidate)
         for index in wanted:
             candidate = search.candidates[index]
-            if not candidate.val and candidate.artifact not in busy:
+            if not (candidate.val or candidate.is_vetoed or candidate.artifact in busy):
                 return self._validate(index)
         return None
 
@@ -162,6 +162,8 @@ class Schedule:
         }
         rng = random.Random(f"{config.random_seed}/examples/{self._next_id()}")
         drawn = config.example_rows.draw(head.artifact, config.examples, rng, replies)
+        for veto in self._search.vetoes:
+            drawn = [each for each in drawn if not veto.is_in(edit_of(0, [each], "").added)]
         while drawn and config.excess(with_examples(head.artifact, drawn)):
             drawn.pop()
         return drawn
