@@ -72,8 +72,8 @@ GATHER_PATIENCE = 4  # admissions that the oldest item waits, for each item to b
 
 VETOED = "it holds a vetoed edit"
 
-_NOT_REDUCED = (ev.Call, ev.Delivered, ev.Stopped, ev.Unrecorded, ev.Upgraded)
-_WITHOUT_CONSEQUENCES = (ev.Call, ev.Delivered, ev.Stopped, ev.Unrecorded, ev.PoolRead)
+_NOT_REDUCED = (ev.Call, ev.Delivered, ev.Stopped, ev.Unpaused, ev.Unrecorded, ev.Upgraded)
+_WITHOUT_CONSEQUENCES = (ev.Call, ev.Delivered, ev.Stopped, ev.Unpaused, ev.Unrecorded, ev.PoolRead)
 
 
 class Ledger:

@@ -16,9 +16,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import json
 import math
 import os
+import random
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -54,6 +56,9 @@ _ANSWER_SECONDS = 30.0
 _TELLING = ("Began", "Resumed", "Started", "Stopped", "Unpaused")
 """The events that tell whether a run has stopped. Late replies may follow a stop; these cannot."""
 
+_PROGRESS = ("ModelCalled", "CodeCalled", "Stopped", "Unpaused")
+_DEATHS_BY_CHANCE = 2
+
 _CHANGED_FROM: dict[Status, tuple[Status, ...]] = {
     "paused": ("waiting",),
     "cancelled": ("waiting", "paused"),
@@ -83,9 +88,9 @@ class RunStatus:
     """Where a run stands, as its lock and the end of its log tell.
 
     A run is `waiting` for a host if its process died or shut down, if it was unpaused, or if it
-    met an outage, in which case a host tries it again at `retry_at`. It has `failed` if someone
-    must mend something first. `cursor` is the number of its last record, which was written at
-    `updated`. Logs before format 5 have no such time.
+    met an outage. After an outage or repeated deaths, hosts leave it until `retry_at`. It has
+    `failed` if someone must mend something first. `cursor` is the number of its last record, which
+    was written at `updated`. Logs before format 5 have no such time.
     """
 
     run_dir: Path
@@ -133,12 +138,31 @@ def recorded_status(log: File, folder: Path) -> RunStatus:
         return RunStatus(folder, "unreadable")
     found = RunStatus(folder, "waiting", None, last.number, _moment(last.wall_time))
     if (event := telling[-1])["type"] != "Stopped":
-        return found
+        return _after(found, _wait_after_deaths(log, last.number))
     reason = "interrupted" if event == _OLD_SHUTDOWN else event["reason"]
-    stop, retry_at = ev.Stopped(reason, retry_in=event.get("retry_in")), None
-    if found.updated and stop.retry_in is not None:
-        retry_at = found.updated + timedelta(seconds=stop.retry_in)
-    return attrs.evolve(found, status=status_after(stop), stop_reason=reason, retry_at=retry_at)
+    stop = ev.Stopped(reason, retry_in=event.get("retry_in"))
+    return _after(attrs.evolve(found, status=status_after(stop), stop_reason=reason), stop.retry_in)
+
+
+def _after(found: RunStatus, seconds: float | None) -> RunStatus:
+    if found.updated is None or seconds is None:
+        return found
+    return attrs.evolve(found, retry_at=found.updated + timedelta(seconds=seconds))
+
+
+def _wait_after_deaths(log: File, cursor: int) -> float | None:
+    """Return how long to leave a run whose process keeps dying before the run gets anywhere.
+
+    The run may be the cause, and would kill each replica in turn. The waits double, and differ
+    from run to run, so the runs that only shared its process soon get ahead without it.
+    """
+    records = filter(None, map(outline_of, log.lines_from_the_end()))
+    causes = (event["type"] for record in records for event in record.events[:1])
+    deaths = [*itertools.takewhile(lambda cause: cause not in _PROGRESS, causes)].count("Resumed")
+    if deaths <= _DEATHS_BY_CHANCE:
+        return None
+    spread = random.Random(f"{log.path.parent.name}/{cursor}").uniform(1, 2)
+    return spread * 2.0 ** min(deaths, 20)
 
 
 def _moment(seconds: float | None) -> datetime | None:

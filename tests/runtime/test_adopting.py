@@ -1,10 +1,12 @@
 """Hosts that share a folder of runs."""
 
 import asyncio
+import contextlib
 import contextvars
 import shutil
 import sys
 import threading
+import time
 from collections import Counter
 
 import attrs
@@ -19,8 +21,10 @@ import flashevolve as fe
 from flashevolve import events as ev
 from flashevolve.errors import ConfigError, ModelUnavailable, RunFailed, TransientError
 from flashevolve.log.codec import Encoder
+from flashevolve.log.files import File
 from flashevolve.runtime import host as hosting
 from flashevolve.runtime import session
+from flashevolve.runtime.running import _load
 from flashevolve.testing import simulate
 
 
@@ -227,6 +231,25 @@ def test_a_host_resumes_a_run_after_an_outage_once_it_is_due(tmp_path, monkeypat
             assert app.loaded == ["marker"]
             folder.unpause()
         until_finished(job.run_dir)
+
+
+def test_runs_that_keep_dying_are_left_for_longer_and_not_adopted_together(tmp_path):
+    def waits(folder):
+        for _ in range(6):
+            with contextlib.closing(log := File(folder.run_dir)):
+                _load(attrs.evolve(job_of(last=6), run_dir=folder.run_dir), log, time.time)
+            found = folder.status()
+            yield found.retry_at and (found.retry_at - found.updated).total_seconds()
+
+    first, second = (list(waits(killed(tmp_path / name))) for name in "ab")
+    assert first[:2] == [None, None] and first[2:] != second[2:]
+    assert all(2**deaths <= wait <= 2 * 2**deaths for deaths, wait in enumerate(first[2:], 3))
+    with fe.Host(tmp_path, load=(app := Application())):
+        sweep_again(tmp_path)
+        fe.RunFolder(tmp_path / "a").unpause()
+        until_finished(tmp_path / "a")
+    assert app.loaded == ["marker", "a"]
+    fe.replay(tmp_path / "a", workflow=job_of(last=6).workflow)
 
 
 def test_a_host_needs_a_folder_and_a_function_together(tmp_path):
