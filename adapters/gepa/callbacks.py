@@ -328,7 +328,10 @@ class EditTranslator(Translator):
 
     def _follow(self, event: ev.Event, number: int, item: Item | None) -> None:
         members = len(self._view.members)
-        if isinstance(event, ev.Queued) and not event.item.step:
+        if isinstance(event, ev.Withdrawn):  # so that no stopper goes by a vetoed score
+            self._pool = attrs.evolve(self._pool.retract(event.serial), named_best=event.named_best)
+            self._view = self._user_data.view(self._pool)
+        elif isinstance(event, ev.Queued) and not event.item.step:
             self._waiting[number] = None
         elif isinstance(event, ev.Dropped | ev.Committed | ev.Amended):
             self._waiting.pop(number, None)

@@ -4,9 +4,9 @@ import pytest
 import topics
 from topics import RULES, SEED, fenced, hinted, shown_prompt
 
-from flashevolve import History
+from flashevolve import History, RunFolder
 from flashevolve import events as ev
-from flashevolve.adapters.gepa import prepare
+from flashevolve.adapters.gepa import optimize, prepare
 from flashevolve.errors import NotTaken
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.log.files import Cursor, Memory, Writer
@@ -103,6 +103,27 @@ def test_the_edits_that_a_veto_takes_with_it_come_back_without_a_reflection(tmp_
     assert (edits[id].status, edits[id].reason) == ("dropped", "It was vetoed.")
     assert sum(edit.status == "kept" for edit in edits.values()) == len(RULES) - 1
     assert History(tmp_path).result(at=run.result.pool.version).vetoes == (id,)
+
+
+def test_gepas_result_and_callbacks_leave_out_what_was_vetoed(tmp_path):
+    vetoed, seen = [], []
+
+    def vetoing(request):
+        if kept := [x for x in History(tmp_path).edits() if x.status == "kept" and not vetoed]:
+            RunFolder(tmp_path).veto(kept[0].id)
+            vetoed.append(kept[0].added)
+        return stubborn(request)
+
+    class Watcher:
+        def on_optimization_end(self, event):
+            seen.extend(event["final_state"].program_candidates)
+
+    call = {"reflection_lm": vetoing, "max_metric_calls": 700, "staleness": "sync"}
+    result = optimize(
+        **topics.CALL | call, search="lessons", callbacks=[Watcher()], run_dir=tmp_path
+    )
+    assert result.candidates == seen and len(seen) > 1
+    assert all(vetoed[0] not in each["prompt"] for each in seen)
 
 
 def rewording(request):
