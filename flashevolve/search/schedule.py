@@ -51,12 +51,10 @@ class Schedule:
         return self._naming() or self._early_validation() or self._diagnosis() or self._searching()
 
     def last_work(self) -> Work | None:
-        """Validate the head, then any of its ancestors that might beat it, and name the winner."""
-        search = self._search
-        unscored = [n for n in search.lineage(search.head) if not search.candidates[n].val]
+        """Validate the head if it has no score and the budget allows, or else name the winner."""
         left = self._context.calls_left
-        if unscored and unscored[0] == search.head and (left is None or left >= self._validation):
-            return self._validate(search.head)
+        if not self._head.val and (left is None or left >= self._validation):
+            return self._validate(self._search.head)
         return self._naming()
 
     def stop_detail(self) -> str:

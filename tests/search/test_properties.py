@@ -54,6 +54,11 @@ class Library:
             for n, subject in enumerate(subjects)
         ]
 
+    def job(self, **settings):
+        train, val = self.rows("train"), self.rows("val")
+        models = {"task_lm": self.answer, "reflection_lm": self.reflect}
+        return prepare({"prompt": SEED}, train, val, **models, **settings)
+
     def answer(self, messages):
         prompt, asked = messages[0]["content"], messages[-1]["content"]
         floor = dict(RULE.findall(prompt)).get(subject := asked.split()[-1], "lobby")
@@ -85,15 +90,7 @@ class Library:
 @functools.cache
 def searched(seed):
     library = Library(seed)
-    job = prepare(
-        {"prompt": SEED},
-        library.rows("train"),
-        library.rows("val"),
-        task_lm=library.answer,
-        reflection_lm=library.reflect,
-        max_metric_calls=library.budget,
-        seed=seed,
-    )
+    job = library.job(max_metric_calls=library.budget, seed=seed)
     return library, simulate(job, seed=seed)
 
 
@@ -173,14 +170,6 @@ def test_the_figures_for_an_edit_were_measured(seed):
 def test_a_run_of_each_habit_replays(tmp_path):
     for seed in range(5):
         library = Library(seed)
-        job = prepare(
-            {"prompt": SEED},
-            library.rows("train"),
-            library.rows("val"),
-            task_lm=library.answer,
-            reflection_lm=library.reflect,
-            max_metric_calls=120,
-            run_dir=tmp_path / str(seed),
-        )
+        job = library.job(max_metric_calls=120, run_dir=tmp_path / str(seed))
         result = flashevolve.run(job)
         assert flashevolve.replay(job.run_dir).calls == result.model_calls
