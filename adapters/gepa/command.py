@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
-
 from flashevolve.adapters.gepa.api import prepare
 from flashevolve.adapters.gepa.user_adapter import on_rows
 from flashevolve.algorithm import Brief, Effort, FlagGroup
@@ -15,7 +13,7 @@ from flashevolve.pool import Artifact
 from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.search.command import SearchAlgorithm
 from flashevolve.search.workflow import EditSearch
-from flashevolve.tasks.task import AdapterTask, prompt_task
+from flashevolve.tasks.task import AdapterTask
 from flashevolve.values import Json
 from flashevolve.workflow import Plan, Workflow
 
@@ -52,12 +50,9 @@ class GepaAlgorithm(SearchAlgorithm):
         ).workflow
 
     def scoring(self, workflow: Any, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
-        task = workflow.task
-        if isinstance(task, AdapterTask):
-            return Evaluation(seed=artifact, task=on_rows(task, rows))
-        metric = task.evaluator if task.metric is None else task.metric
-        task = prompt_task(rows, None, metric, seed=workflow.seed, names=("rows", "rows"))
-        return Evaluation(seed=artifact, task=attrs.evolve(task, train=[]))
+        if isinstance(workflow.task, AdapterTask):
+            return Evaluation(seed=artifact, task=on_rows(workflow.task, rows))
+        return super().scoring(workflow, artifact, rows)
 
     def effort(self, workflow: Workflow) -> Effort:
         if isinstance(workflow, EditSearch):

@@ -33,6 +33,14 @@ COMMANDS = {
         "--prompt-file --model --reflection-model --input --answer --metric --rubric-file --hint "
         "--test --max-cost --run-dir --dry-run",
     ),
+    "shrink": _command(
+        "make a prompt shorter, and no worse",
+        "shrink",
+        "optimize:optimize",
+        "tickets.csv --prompt-file prompt.md --model PROVIDER/NAME",
+        "--prompt-file --model --reflection-model --margin --input --answer --metric "
+        "--rubric-file --test --max-cost --run-dir --dry-run",
+    ),
     "resume": _command(
         "carry on a run, perhaps on a larger budget",
         "resume",

@@ -36,11 +36,14 @@ class ResultFormat:
     Members cannot be compared then: the run's score is the mean of all rows, and the newest wins.
 
     `score_range` has the user's worst and best scores, which the run holds as 0 and 1.
+
+    A run with a `margin` looks for a shorter artifact, which may lose that share of the scale.
     """
 
     noun: str = "prompt"
     online: bool = False
     score_range: tuple[float, float] | None = None
+    margin: float | None = None
 
     def as_notes(self) -> dict[str, Json]:
         return {"terms": attrs.asdict(self, filter=lambda _, value: value is not None)}
@@ -49,8 +52,9 @@ class ResultFormat:
     def in_notes(cls, notes: Json) -> ResultFormat:
         match notes:
             case {"terms": {"noun": str(noun), "online": bool(online)}}:
-                scale = notes["terms"].get("score_range")
-                return cls(noun=noun, online=online, score_range=scale and (scale[0], scale[1]))
+                scale, margin = map(notes["terms"].get, ("score_range", "margin"))
+                scale = scale and (scale[0], scale[1])
+                return cls(noun=noun, online=online, score_range=scale, margin=margin)
         return cls()
 
     @overload

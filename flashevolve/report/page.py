@@ -128,6 +128,8 @@ def tone(decided: Decision) -> str:
     found = decided.comparison
     if decided.action == "undecided" or found is None:
         return "plain"
+    if decided.action == "ship":
+        return "good"
     return "unsure" if not found.is_clear else "good" if found.gain > 0 else "bad"
 
 

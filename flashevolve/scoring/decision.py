@@ -11,7 +11,7 @@ from flashevolve.history.result_format import ResultFormat, online_scores, why_s
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
 from flashevolve.scoring import statistics
-from flashevolve.scoring.held_out import HeldOut
+from flashevolve.scoring.held_out import CallCost, HeldOut
 from flashevolve.scoring.scorecard import Breakdown, Scorecard
 
 _FEW_ROWS, _MOST_ROWS_TO_SUGGEST = 30, 10_000
@@ -29,7 +29,10 @@ class Decision:
 
 
 def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decision:
-    """Ship the winner only if it beats the seed on held-out rows by more than noise."""
+    """Ship the winner only if it beats the seed on held-out rows by more than noise.
+
+    A shorter winner need only be shown to be no worse.
+    """
     seed, winner = result.pool.members[0], form.winner(result.pool)
     if seed.provisional and not tested:
         return Decision("undecided", "No decision yet", "The seed has not been scored.")
@@ -54,6 +57,8 @@ def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decisi
         reason += f" They are a random part of the {every:,}, since the budget paid for no more."
     if tested.unscored:
         reason += f" Another {tested.unscored:,} got no verdict."
+    if form.margin is not None:
+        return _of_shorter(seed.artifact, winner.artifact, tested, form, reason)
     if tested.folds:
         reason += f" The chance that it is better is about {_odds(tested.chance_better)}."
     if tested.folds and (missed := _missed(Scorecard.of(winner).breakdown())):
@@ -78,6 +83,45 @@ def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decisi
         units = "rows" if found.groups == found.rows else "groups"
         reason += f" With so few {units}, the size of the gain is rough."
     return Decision("ship", "Ship it", reason, found)
+
+
+def _of_shorter(
+    seed: Artifact, winner: Artifact, tested: HeldOut, form: ResultFormat, reason: str
+) -> Decision:
+    """Ship a shorter winner if it is cheaper, and the rows rule out a loss as large as the margin."""
+    assert form.margin is not None and tested.most_loss is not None
+    found, margin, saved = tested.comparison, abs(form.shown_change(form.margin)), saving(tested)
+    shorter = f"It is {1 - length(winner) / length(seed):.0%} shorter"
+    if saved and (saved.cost or saved.tokens) <= 0:
+        reason = f"{shorter}, but its held-out calls cost no less than the seed's. {reason}"
+        return Decision("keep_seed", "Keep the seed", reason, found)
+    if saved:
+        dollars = f", or ${words.money(saved.cost)}," if saved.cost else ""
+        shorter += f", which saves {saved.tokens:,.0f} tokens{dollars} in 1,000 calls"
+    reason, most = f"{shorter}. {reason}", f"{math.ceil(1000 * tested.most_loss) / 1000:.3f}"
+    if missed := _missed(tested.best_breakdown):
+        return Decision("keep_seed", "Keep the seed", f"{reason} The winner's {missed}", found)
+    if tested.most_loss < margin:
+        reason += f" With 95% confidence it loses at most {most}, within the margin of {margin:g}."
+        return Decision("ship", "Ship it", reason, found)
+    reason += f" It may lose up to {most}, and the margin is {margin:g}."
+    if (slack := form.margin + found.gain) <= 0:
+        return Decision("keep_seed", "Keep the seed", reason, found)
+    # The bound's distance from the estimate falls with the square root of the rows, or faster.
+    reach = form.margin * tested.most_loss / margin + found.gain
+    needed = found.groups * (reach / slack) ** 2 * 2 if found.fixed or found.broken else 0
+    needed = 10 * math.ceil(max(needed, statistics.rows_to_rule_out(form.margin)) / 10)
+    if found.groups < needed <= _MOST_ROWS_TO_SUGGEST:
+        units = "rows" if found.groups == found.rows else "groups"
+        reason += f" It takes about {needed:,} held-out {units} to settle that."
+    return Decision("keep_seed", "Keep the seed for now", reason, found)
+
+
+def saving(tested: HeldOut | None) -> CallCost | None:
+    """Return how much less 1,000 calls take with the winner than with the seed, as measured."""
+    if not (tested and (was := tested.seed_call) and (now := tested.best_call)):
+        return None
+    return CallCost(1000 * (was.tokens - now.tokens), 1000 * (was.cost - now.cost))
 
 
 def _by_floors(tested: HeldOut, reason: str) -> Decision | None:
@@ -124,6 +168,8 @@ def _why_unbeaten(result: Result, form: ResultFormat) -> str:
     )
     if not result.proposals:
         return f"No other {form.noun} was proposed. {why}"
+    if form.margin is not None:
+        return f"{reason}, no shorter {form.noun} has done as well on the validation rows. {why}"
     # These caps can stop a candidate halfway, and its scores so far may have been the best.
     is_cut_short = result.stop_reason in ("max_tokens", "max_cost", "minutes")
     if is_cut_short and len(result.pool.confirmed) == 1:

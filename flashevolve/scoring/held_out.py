@@ -88,7 +88,8 @@ class HeldOut:
     the paired test. `seed_call` and `best_call` are known if the run has a folder. `means` has the
     score of every member that was tested, by serial, and `scorings` the runs that scored the seed
     and the winner. The breakdowns have named scores and classes, and `mended` names the scores
-    whose floor the seed misses, and on which the winner is clearly better.
+    whose floor the seed misses, and on which the winner is clearly better. After `shrink`,
+    `most_loss` is the largest loss that the rows do not rule out, with 95% confidence.
 
     After a cross-validation in `folds`, the winner's figures are those of the folds' winners, each
     on its own fold, and `scorings` and the totals include the folds' searches.
@@ -114,6 +115,7 @@ class HeldOut:
     best_breakdown: Breakdown | None = attrs.field(kw_only=True, hash=False, repr=False)
     mended: tuple[str, ...] = ()
     folds: int = 0
+    most_loss: float | None = None
     cards: tuple[Scorecard, Scorecard] = attrs.field(kw_only=True, eq=False, repr=False)
 
     @property
@@ -403,7 +405,8 @@ def _compare(notes: Json, result: Result, scorings: list[Result]) -> HeldOut | N
         for serial, member in tested.items()
         if shared <= _reached(member) and (card := Scorecard.of(member).on(cards[0])).scores
     }
-    reached = len(_reached(seed) & _reached(best))
+    reached = len(both := _reached(seed) & _reached(best))
+    loss = None if form.margin is None else _most_loss(cards, both, groups)
     return _held_out(
         form,
         cards,
@@ -415,7 +418,20 @@ def _compare(notes: Json, result: Result, scorings: list[Result]) -> HeldOut | N
         scorings=(of_seed, of_best),
         unscored=reached - len(shared),
         unpaid=len(rows) - reached,
+        most_loss=loss and abs(form.shown_change(loss)),
     )
+
+
+def _most_loss(cards: tuple[Scorecard, Scorecard], rows: set[int], groups: Sequence[str]) -> float:
+    """Bound the winner's loss on the rows that were run. One with no verdict counts as lost."""
+    seed, best = cards
+    scores = [*seed.scores.values(), *best.scores.values()]
+    largest = max(1.0, max(scores) - min(scores))
+    gains = {n: best.scores[n] - seed.scores[n] if n in best.scores else -largest for n in rows}
+    least = statistics.least_gain(gains, groups, largest)
+    if best.goal.by_class:  # which is no mean of the rows, and has a bootstrap of its own
+        least = min(least, best.against(seed).interval[0])
+    return max(0.0, -least)
 
 
 def _held_out(

@@ -21,7 +21,7 @@ Z = 1.959964
 _LEVEL = 0.05
 _FIRST_T_QUANTILES = (12.706, 4.303, 3.182, 2.776)  # for 1 to 4 degrees of freedom
 _MOST_EXACT_ROWS, _MOST_EXACT_SUMS = 200, 5_000
-_DIGITS, _DRAWS = 9, 2_000
+_DIGITS, _DRAWS, _BOUND_DRAWS = 9, 2_000, 20_000
 
 
 @attrs.frozen
@@ -163,6 +163,34 @@ def ratio_interval(
     first, *second = (tops / bottoms).mean(axis=1)
     low, high = np.quantile(first - sum(second), [_LEVEL / 2, 1 - _LEVEL / 2])
     return float(low), float(high)
+
+
+def least_gain(
+    gains: Mapping[int, float], groups: Sequence[Hashable] = (), largest: float = 1.0
+) -> float:
+    """Return the one-sided 95% lower bound of the mean gain. No row can lose more than `largest`.
+
+    Student's bound is far too hopeful when few rows change, which is the usual case between two
+    prompts that are nearly as good. This is Gaffke's: the Bayesian bootstrap, with one more group
+    that has the worst loss. If rows can only stay or fail, it is Clopper and Pearson's exact bound.
+    """
+    import numpy as np  # not for commands that only read a run
+
+    parts = _grouped(list(gains.values()), [groups[row] for row in gains] if groups else ())
+    kinds = Counter((round(math.fsum(part), _DIGITS), float(len(part))) for part in parts)
+    size = len(gains) / len(parts)
+    kinds[-largest * size, size] += 1
+    random, (totals, sizes) = np.random.default_rng(0), np.zeros((2, _BOUND_DRAWS))
+    for (total, rows), count in sorted(kinds.items()):
+        weights = random.gamma(count, size=_BOUND_DRAWS)
+        totals += total * weights
+        sizes += rows * weights
+    return float(np.quantile(totals / sizes, _LEVEL))
+
+
+def rows_to_rule_out(loss: float) -> int:
+    """Return the fewest unchanged rows that can rule out a loss of this share of the scale."""
+    return math.ceil(math.log(_LEVEL) / math.log1p(-loss)) + 1  # one for the bootstrap's own error
 
 
 def largest_change(scores: Sequence[float]) -> float:

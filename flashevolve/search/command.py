@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -9,11 +10,14 @@ import attrs
 from flashevolve.algorithm import Algorithm, Brief, Effort
 from flashevolve.models.model import is_small
 from flashevolve.policies import Reflective
+from flashevolve.pool import Artifact
+from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.search.constants import FEWEST_ROWS, MOST_ROWS
 from flashevolve.search.workflow import EditSearch
 from flashevolve.tasks.guards import warn_if_too_long
 from flashevolve.tasks.preparing import staleness_policy, with_strict_metric
 from flashevolve.tasks.task import prompt_task
+from flashevolve.values import Json
 from flashevolve.workflow import Workflow
 
 
@@ -38,6 +42,11 @@ class SearchAlgorithm(Algorithm):
     def loaded(self, workflow: Any) -> Workflow:
         strict: Workflow = attrs.evolve(workflow, task=with_strict_metric(workflow.task))
         return strict
+
+    def scoring(self, workflow: Any, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
+        metric = workflow.task.evaluator if workflow.task.metric is None else workflow.task.metric
+        task = prompt_task(rows, None, metric, seed=workflow.seed, names=("rows", "rows"))
+        return Evaluation(seed=artifact, task=attrs.evolve(task, train=[]))
 
     def effort(self, workflow: Workflow) -> Effort:
         assert isinstance(workflow, EditSearch)

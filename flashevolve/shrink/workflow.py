@@ -1,0 +1,418 @@
+"""Searches for the shortest prompt that is no worse: it removes blocks, then tightens the rest.
+
+Removal is group testing. A group of blocks is taken out, and the prompt is run on the rows. If the
+score holds, the whole group goes. If the score moves either way, the group is halved, until the
+blocks that matter stand alone. The longest group is always tried next, since it saves the most.
+
+Each trial is compared row by row with the last prompt that passed, and with the seed. The second
+comparison keeps many small losses, each within noise, from adding up. A trial may use half of the
+margin against the seed, which leaves the other half for the held-out rows' own error.
+
+The reflection model then rewrites what is left in fewer words, and a rewrite meets the same trial.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import attrs
+
+from flashevolve._util.text import count, count_tokens
+from flashevolve.context import Context
+from flashevolve.errors import ConfigError, RequestRefused
+from flashevolve.events import Event, Finished, Queued
+from flashevolve.items import Commit, Drop, Item, Work
+from flashevolve.metrics.goal import Detail
+from flashevolve.pool import Artifact, Member, Pool, fingerprint
+from flashevolve.rows.row import fenced, turns_in
+from flashevolve.scoring.scorecard import details_in, member_data
+from flashevolve.search import prompts
+from flashevolve.search.constants import CLEAR, FEWEST_FAILURES, FEWEST_ROWS, NOISE, PATIENCE
+from flashevolve.search.evidence import Comparison
+from flashevolve.search.state import SearchConfig
+from flashevolve.shrink.blocks import Outline, Range
+from flashevolve.tasks.guards import CopyCheck
+from flashevolve.tasks.reflection import ask
+from flashevolve.tasks.replies import UnusableReply, read_instruction
+from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, require_verdicts
+from flashevolve.values import Json
+from flashevolve.workflow import AdmissionContext, BudgetSpent, Stage, StalenessPolicy, Workflow
+
+Mark: TypeAlias = Literal["needed", "harmful", "no_effect", "protected", "untested"]
+
+_WORTH_A_REWRITE = 0.1  # of the prompt; a smaller saving does not repay the risk of new words
+_SHORTEST_TO_TIGHTEN = 40  # tokens, which is a sentence or two
+_BATCH_GROWTH = 2
+
+_TIGHTEN = """\
+The prompt of an AI system is paid for on every call, so its owner wants it shorter. Rewrite it in \
+far fewer words, so that the system behaves exactly as it does now. The system may be a much \
+weaker model than you.
+- Keep every rule and exception, the order in which they apply, and the required form of the \
+answer. Keep names, labels and figures exactly as they are written.
+- Say each thing once. Merge the rules that overlap, and cut what only explains or insists. Drop \
+an example if a rule says the same, and else put its telling words into the rule.
+- Add nothing of your own. Keep the prompt's language, and write words that a person can read, \
+with no private abbreviations.
+{rules}
+Answer with the whole new prompt in one fenced block. It has {words} now.
+
+The prompt:
+{current}
+
+{failure}"""
+
+_FAILED = """\
+An earlier rewrite got the examples below wrong, which the prompt above gets right. Find what it \
+lost, and keep that, without quoting an example.
+
+The earlier rewrite:
+{rewrite}
+
+{examples}"""
+
+
+@attrs.frozen(kw_only=True)
+class Verdict:
+    """What became of the `group` of blocks that a `part` of the outline had left.
+
+    The counts are of the `rows` that were run, and of those that got `better` and `worse`.
+    """
+
+    part: Range = attrs.field(converter=lambda part: Range(*part))
+    group: tuple[int, ...] = attrs.field(converter=tuple[int, ...])
+    mark: Mark = "untested"
+    is_removed: bool = False
+    reason: str = "Its trial did not finish."
+    rows: int = 0
+    better: int = 0
+    worse: int = 0
+
+
+@attrs.frozen
+class Progress:
+    """The search's state.
+
+    `runs` has the rows that each prompt has been run on, by its fingerprint, so that none is paid
+    for twice. `noise` sums the trials that passed. `rewrites` has the outcome of each request to
+    tighten. `committed` counts the verdicts that the pool knows of.
+    """
+
+    verdicts: tuple[Verdict, ...] = ()
+    runs: Mapping[str, Sequence[Json]] = attrs.Factory(dict)
+    noise: Comparison = attrs.Factory(Comparison)
+    rewrites: tuple[Json, ...] = ()
+    is_rewritten: bool = False
+    committed: int = 0
+
+    @property
+    def removed(self) -> set[int]:
+        return {place for each in self.verdicts if each.is_removed for place in each.group}
+
+
+class _Judgement(NamedTuple):
+    mark: Mark
+    reason: str
+    found: Comparison
+
+
+@attrs.frozen(kw_only=True)
+class Shrink(Workflow):
+    """Shortens a prompt, on the task's validation rows, which must be in a random order.
+
+    `margin` is the loss that the held-out rows must rule out, as a share of the scale. Unless it
+    `tightens`, no reflection model is asked.
+    """
+
+    scored_by = ("task",)
+    state_classes = (Progress, Verdict, Comparison)
+
+    task: PromptTask
+    margin: float
+    tightens: bool = True
+    hint: str | None = None
+    max_live: int = 1
+
+    @functools.cached_property
+    def _owner(self) -> SearchConfig:
+        """What the prompt's owner requires of any new text, as in the default search."""
+        return SearchConfig(seed=self.seed, task=self.task, hint=self.hint)
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        return Outline.of(self.seed, self._owner.whole_components)
+
+    def stages(self) -> Sequence[Stage]:
+        return [Stage(self.tighten), Stage(self.trial, cost=len(self.task.val), reserve=self._cost)]
+
+    def settings_for(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
+        raise ConfigError("shrink runs one trial at a time, so no staleness policy applies to it")
+
+    # The state
+
+    def initial_state(self, pool: Pool) -> Progress:
+        data = pool.best.data
+        if not data:
+            return Progress()
+        # A fork goes on from its best member. Another release may have found other blocks.
+        if list(map(tuple, data["blocks"])) != list(self.outline.blocks):
+            return Progress(is_rewritten=True)
+        verdicts = tuple(Verdict(**each) for each in data["verdicts"])
+        return Progress(verdicts, is_rewritten=data["is_rewritten"], committed=len(verdicts))
+
+    def reduce(self, state: Progress, event: Event, pool: Pool) -> Progress:
+        match event:
+            # Work is recorded as it begins, so that work which fails is not begun again.
+            case Queued(item=Item(step=0, data={"part": part, "group": group})):
+                verdicts = (*state.verdicts, Verdict(part=part, group=group))
+                return attrs.evolve(state, verdicts=verdicts)
+            case Queued(item=Item(step=0, data={"component": component})):
+                return attrs.evolve(state, rewrites=(*state.rewrites, {"component": component}))
+            case Finished(commit=Commit(data=data)):
+                after = _with_trial(state, data["trial"]) if data["trial"] else state
+                return attrs.evolve(after, committed=len(after.verdicts))
+            case Finished(data={"trial": trial}):
+                return _with_trial(state, trial)
+        return state
+
+    # What to do next
+
+    def admit(self, state: Progress, opening: AdmissionContext) -> Work | None:
+        best, trials = opening.pool.best, self._trials_left(opening)
+        if opening.live or best.provisional or trials < 1:
+            return None
+        component = self._to_tighten(state, best.artifact)
+        # The rewrites keep their trials, or half of all, however many groups are left.
+        every = trials + opening.calls_spent / len(self.task.val)
+        spare = trials - (min(PATIENCE, every // 2) if component else 0)
+        if spare >= 1 and (verdict := self._next_group(state)):
+            artifact = self.outline.without({*state.removed, *verdict.group})
+            can_halve = spare > 2 * len(verdict.group).bit_length()
+            data = {"part": verdict.part, "group": verdict.group, "can_halve": can_halve}
+            return Work(stage="trial", artifact=artifact, parents=[best.serial], data=data)
+        return Work(parents=[best.serial], data={"component": component}) if component else None
+
+    def conclude(self, state: Progress, opening: AdmissionContext) -> Work | None:
+        """Give the best member the verdicts that came after it, since readers look there."""
+        best = opening.pool.best
+        if opening.live or state.committed == len(state.verdicts):
+            return None
+        return Work(stage="trial", artifact=best.artifact, parents=[best.serial], data={})
+
+    def stop_detail(self, state: Progress, context: AdmissionContext) -> str | None:
+        best = context.pool.best
+        if best.provisional:
+            return None
+        if self._next_group(state) or self._to_tighten(state, best.artifact):
+            return BudgetSpent(f"a trial takes up to {count(len(self.task.val), 'metric call')}")
+        if next(self._pending(state), None):
+            return "the budget left some blocks untested; to go on, shrink the winner with --from"
+        return "nothing more can be removed"
+
+    def _trials_left(self, opening: AdmissionContext) -> float:
+        limits = (opening.calls_left, opening.calls_likely, opening.calls_in_time)
+        return min((x for x in limits if x is not None), default=1e9) / len(self.task.val)
+
+    def _next_group(self, state: Progress) -> Verdict | None:
+        pending = () if state.is_rewritten else self._pending(state)
+        return max(pending, key=lambda each: self.outline.size(each.group), default=None)
+
+    def _pending(self, state: Progress) -> Iterator[Verdict]:
+        """Yield the parts that have not been tried, and whose larger parts have all failed."""
+        tried, removed = {each.part for each in state.verdicts}, state.removed
+        parts = [Range(0, len(self.outline.blocks))] if self.outline.blocks else []
+        while parts:
+            if not (group := self.outline.removable(part := parts.pop(), removed)):
+                continue
+            if part not in tried:
+                yield Verdict(part=part, group=group)
+            elif part.stop - part.first > 1:
+                parts += self.outline.halves(part)
+
+    def _to_tighten(self, state: Progress, best: Artifact) -> str | None:
+        """Name the longest component that a rewrite may yet shorten."""
+        least = max(_SHORTEST_TO_TIGHTEN, _WORTH_A_REWRITE * _tokens(best))
+        for name in sorted(best, key=lambda name: -len(best[name])) if self.tightens else ():
+            asked = [each for each in state.rewrites if each["component"] == name]
+            is_spent = len(asked) >= PATIENCE or any(each.get("is_tight") for each in asked)
+            is_reply = any(role == "assistant" for role, _ in turns_in({name: ""}))
+            is_prose = name not in self._owner.whole_components and not is_reply
+            if is_prose and not is_spent and count_tokens(best[name]) >= least:
+                return name
+        return None
+
+    def _cost(self, state: Progress, item: Item, spare: int | None) -> int:
+        if item.data == {}:
+            return 0
+        return len(self.task.val) - len(state.runs.get(fingerprint(item.artifact or {}), ()))
+
+    # The stages
+
+    async def tighten(self, ctx: Context, item: Item) -> Work | Drop:
+        """Have the reflection model say all of one component in fewer words."""
+        best, name = ctx.pool().best.artifact, item.data["component"]
+        *earlier, _ = (each for each in ctx.state().rewrites if each["component"] == name)
+        last, current = earlier[-1] if earlier else {}, best[name]
+        rules = prompts.rules(self._owner, best, name)
+        rules += [f"An earlier rewrite was refused, since {x}." for x in last.get("faults", ())]
+        broken = last.get("broken", [])
+
+        def request(limit: int) -> str:
+            titles = [f"Example {number}" for number in range(1, len(broken) + 1)]
+            shown = prompts.examples(broken, titles, limit - 2 * len(current) - len(_TIGHTEN))
+            return _TIGHTEN.format(
+                rules="".join(f"- {rule}\n" for rule in rules),
+                words=f"about {count(count_tokens(current), 'token')}",
+                current=fenced(current),
+                failure=shown and _FAILED.format(rewrite=fenced(last["text"]), examples=shown),
+            ).rstrip()
+
+        try:
+            reply, _ = await ask(ctx, request, None, compact=False, component=name)
+            text = read_instruction(reply, parent=current)
+        except RequestRefused as error:
+            return Drop(f"the request was refused: {error}", {"trial": {"is_tight": True}})
+        except UnusableReply as error:
+            ctx.report_bad_reply("malformed", str(error))
+            return Drop(str(error))
+        artifact = {**best, name: text.replace("\n", "\r\n") if "\r\n" in current else text}
+        if count_tokens(text) > (1 - _WORTH_A_REWRITE) * count_tokens(current):
+            return Drop("the rewrite is hardly shorter", {"trial": {"is_tight": True}})
+        copies = CopyCheck(map(prompts.input_of, broken), current)
+        if fault := self._owner.objection(artifact, name) or copies(text):
+            return Drop(fault, {"trial": {"faults": [fault]}})
+        return Work(artifact=artifact, data=item.data)
+
+    async def trial(self, ctx: Context, item: Item) -> Commit | Drop:
+        """Run a shorter prompt until it plainly fails, or has met every row and is no worse."""
+        state: Progress = ctx.state()
+        pool, artifact = ctx.pool(), item.artifact or {}
+        if item.data == {}:
+            data = {**pool.best.data, **self._findings(state), "trial": None}
+            return Commit({}, data, extend=True, overall=pool.best.overall)
+        changed = (name for name in artifact if artifact[name] != self.seed[name])
+        faults = (self._owner.objection(artifact, name) for name in changed)
+        if fault := next(filter(None, faults), None):
+            verdict = {"mark": "protected", "reason": f"It cannot go, since {fault}."}
+            return Drop(f"not run, since {fault}", {"trial": {"verdict": verdict}}, done=True)
+        runs, records = list(state.runs.get(fingerprint(artifact), ())), dict[int, Json]()
+        while len(runs) < len(self.task.val) and not self._has_lost(state, runs, pool.best):
+            stop = max(FEWEST_ROWS, _BATCH_GROWTH * len(runs)) if item.parents else None
+            rows = range(len(self.task.val))[len(runs) : stop]
+            for run, record in await ctx.map(functools.partial(self._run, artifact), rows):
+                records[len(runs)] = record
+                runs.append(run)
+        require_verdicts(len(runs) - len(_scores(runs)), len(runs))
+        trial: Json = {"of": fingerprint(artifact), "runs": runs}
+        if not item.parents:
+            return self._commit(state, trial)
+        mark, reason, found = self._judge(state, runs, pool)
+        group = item.data.get("group", ())
+        # A gain comes from some of the group, and may hide a loss from others.
+        passed = mark == "no_effect" or (
+            mark == "harmful" and not (len(group) > 1 and item.data["can_halve"])
+        )
+        trial["noise"] = attrs.asdict(found) if passed else {}
+        if group:
+            counts = {"rows": found.rows, "better": found.better, "worse": found.worse}
+            trial["verdict"] = {"mark": mark, "is_removed": passed, "reason": reason, **counts}
+        elif not passed:
+            before = _scores(pool.best.data["runs"])
+            lost = [row for row, now in _scores(runs).items() if now < before.get(row, now)]
+            broken = [records[row] for row in lost if row in records][:FEWEST_FAILURES]
+            trial |= {"broken": broken, "text": artifact[item.data["component"]]}
+        if passed:
+            return self._commit(state, trial)
+        rows_changed = f"{found.better} of {count(found.rows, 'row')} got better"
+        return Drop(f"{rows_changed}, and {found.worse} worse. {reason}", {"trial": trial})
+
+    async def _run(self, artifact: Artifact, ctx: Context, row: int) -> tuple[Json, Json]:
+        """Return a row's score, bill and details, and what a reflection would be shown of it."""
+        trace = await self.task.run(ctx, artifact, "val", row)
+        used = ctx.used.get("task")
+        run = {"score": trace["score"], "bill": (used.cost or used.tokens) if used else 0}
+        if trace["score"] is not None:
+            run["detail"] = details_in(self.task, "val", [trace])[row]
+        return run, trace["records"][ANY_COMPONENT][0]
+
+    def _commit(self, state: Progress, trial: Json) -> Commit:
+        runs, goal = trial["runs"], self._owner.goal
+        trial = {**trial, "is_rewrite": "noise" in trial and "verdict" not in trial}
+        data = self._findings(_with_trial(state, trial)) | member_data(goal, _details(runs))
+        data |= {"runs": runs, "trial": {**trial, "runs": None}}
+        return Commit(_scores(runs), data, best="this", overall=goal.overall(_details(runs)))
+
+    def _findings(self, state: Progress) -> dict[str, Json]:
+        verdicts = list(map(attrs.asdict, state.verdicts))
+        blocks = list(map(list, self.outline.blocks))
+        return {"blocks": blocks, "verdicts": verdicts, "is_rewritten": state.is_rewritten}
+
+    # Judging a trial
+
+    def _compared(self, runs: Sequence[Json], reference: Member) -> Comparison:
+        goal, earlier = self._owner.goal, reference.data["runs"]
+        if goal.name and goal.by_class:
+            return Comparison.of(goal.changes(goal.name, _details(runs), _details(earlier)))
+        old = _scores(earlier)
+        return Comparison.of({n: x - old[n] for n, x in _scores(runs).items() if n in old})
+
+    def _has_lost(self, state: Progress, runs: Sequence[Json], best: Member) -> bool:
+        """Say whether the rows so far show a loss that the others need not confirm."""
+        if not runs:
+            return False
+        found = self._compared(runs, best)
+        if state.noise.rows:
+            return found.lead(state.noise) < -CLEAR
+        return _is_clear_by_signs(found) and found.total < 0
+
+    def _judge(self, state: Progress, runs: Sequence[Json], pool: Pool) -> _Judgement:
+        goal, best = self._owner.goal, pool.best
+        found, in_all = self._compared(runs, best), self._compared(runs, pool.members[0])
+        earlier = best.data["runs"]
+        bills = Comparison.of({n: x["bill"] - earlier[n]["bill"] for n, x in enumerate(runs)})
+        if len(runs) < len(self.task.val) or found.lead(state.noise) <= -CLEAR:
+            return _Judgement("needed", "The score fell.", found)
+        if in_all.gain < -self.margin / 2 or in_all.lead(state.noise) < -NOISE:
+            return _Judgement("needed", "The score fell below the seed's.", found)
+        if goal.shortfall(_details(runs)) > goal.shortfall(_details(earlier)):
+            return _Judgement("needed", "A score fell below its floor.", found)
+        if bills.total > 0 and _is_clear_by_signs(bills):
+            return _Judgement("needed", "The calls cost more.", found)
+        if found.lead(state.noise) >= CLEAR:
+            return _Judgement("harmful", "The score rose.", found)
+        reason = "That is within noise." if found.squares else "No row tests it."
+        return _Judgement("no_effect", reason, found)
+
+
+def _is_clear_by_signs(found: Comparison) -> bool:
+    """Say whether a change is clear even if all of its rows' changes are taken for noise."""
+    return found.total**2 >= CLEAR**2 * found.squares > 0
+
+
+def _with_trial(state: Progress, trial: Json) -> Progress:
+    """Record the outcome of the latest work, which is a removal, a rewrite or the seed's run."""
+    if runs := trial.get("runs"):
+        state = attrs.evolve(state, runs={**state.runs, trial["of"]: runs})
+    state = attrs.evolve(state, noise=state.noise + Comparison(**trial.get("noise", {})))
+    if verdict := trial.get("verdict"):
+        *earlier, last = state.verdicts
+        return attrs.evolve(state, verdicts=(*earlier, attrs.evolve(last, **verdict)))
+    if not state.rewrites:
+        return state
+    rewrites = (*state.rewrites[:-1], {**state.rewrites[-1], **trial, "runs": None})
+    is_rewritten = state.is_rewritten or trial.get("is_rewrite", False)
+    return attrs.evolve(state, rewrites=rewrites, is_rewritten=is_rewritten)
+
+
+def _scores(runs: Sequence[Json]) -> dict[int, float]:
+    return {row: run["score"] for row, run in enumerate(runs) if run["score"] is not None}
+
+
+def _details(runs: Sequence[Json]) -> dict[int, Detail]:
+    return {row: run["detail"] for row, run in enumerate(runs) if "detail" in run}
+
+
+def _tokens(artifact: Artifact) -> int:
+    return sum(map(count_tokens, artifact.values()))
