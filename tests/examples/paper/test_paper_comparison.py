@@ -100,8 +100,12 @@ def test_a_real_slice_scores_what_the_model_knows(name, folder, server, capsys):
     flags = f"--model openai/m --modes sync --max-metric-calls {len(rows.val)} --json"
     assert main([name, "--data", str(world.shared(folder)), *flags.split()]) == 0
     run = json.loads(capsys.readouterr().out)["sync"]
-    assert (run["seed_score"], run["held_out"]["rows"]) == (0.5, len(rows.test))
-    assert run["held_out"]["seed_score"] == 0
+    assert (run["seed_score"], run["held_out"]) == (0.5, None)  # the seed won, so none is paid for
+    models = dict.fromkeys(("task", "reflection"), fe.Model("openai/m"))
+    job = modes.job_for(tasks.load(name, world.shared(folder)), "sync", models)
+    job = attrs.evolve(job, notes={**(job.notes or {}), "algorithm": ALGORITHMS[name]})
+    tested = fe.score_held_out(job, fe.History(run["run_dir"]).result(), rows.test)
+    assert (tested.seed_score, tested.rows) == (0, len(rows.test))
 
 
 def test_an_outage_ends_the_comparison_and_the_same_command_carries_on(command, server):
