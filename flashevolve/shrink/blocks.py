@@ -28,7 +28,8 @@ _WHOLE = (
     re.compile(r"^\|.*\n\|[-:| ]+\r?$", re.M),  # the head of a table
     re.compile(r"<[a-z][\w-]*+>[^<>\n]*+</[a-z][\w-]*+>"),
     re.compile(r'"[^"\n]*+"|“[^”\n]*+”|\([^()\n]*+\)|`[^`\n]++`'),
-    re.compile(r"\b(?:e\.g|i\.e|vs|cf|Mr|Mrs|Ms|Dr|No)\. +\S|^[ \t]*+\w{1,3}\. +\S", re.M),
+    re.compile(r"\b(?:e\.g|i\.e|vs|cf|Mr|Mrs|Ms|Dr|No)\. +\S"),
+    re.compile(r"^[ \t#*]*+(?:[A-Za-z]?\d{1,3}|[A-Za-z]|[IVX]++)\. +\S", re.M),  # a list's number
 )
 # A line that ends in mid-sentence was wrapped, if the next goes on in lower case.
 _WRAPPED = re.compile(r"^(?=.{50,}([\w,;]\r?\n[ \t]*+(?![\w-]++[:.)] )[a-z]))", re.M)

@@ -54,3 +54,27 @@ def test_equal_prompts_seldom_look_different(rows):
 def test_the_interval_of_a_gain_stays_within_the_scale():
     assert compared([1] * 9 + [0]).interval == pytest.approx((0.674, 1), abs=1e-3)
     assert compared([10] * 9 + [0]).interval == pytest.approx((6.74, 11.26), abs=1e-2)
+
+
+@pytest.mark.parametrize(("rows", "lost", "exact"), [(100, 0, 0.0295), (100, 3, 0.0757)])
+def test_the_least_gain_is_clopper_and_pearsons_if_rows_can_only_fail(rows, lost, exact):
+    gains = {row: -float(row < lost) for row in range(rows)}
+    assert statistics.least_gain(gains) == pytest.approx(-exact, abs=0.0007)
+
+
+@pytest.mark.parametrize("margin", [0.005, 0.01, 0.03, 0.05, 0.1, 0.3])
+def test_the_rows_that_are_asked_for_do_rule_out_the_loss(margin):
+    rows = statistics.rows_to_rule_out(margin)
+    assert statistics.least_gain(dict.fromkeys(range(rows), 0.0)) > -margin
+    assert statistics.least_gain(dict.fromkeys(range(int(0.85 * rows)), 0.0)) < -margin
+
+
+@pytest.mark.parametrize(("flips", "size"), [(0, 1), (0.02, 1), (0.1, 1), (0.02, 5)])
+def test_a_loss_as_large_as_the_margin_passes_at_most_one_time_in_twenty(flips, size):
+    rng, passed = random.Random(0), 0
+    groups = [row // size for row in range(120 * size)]
+    for _ in range(400):
+        changes = rng.choices([1, -1, 0], [flips, flips + 0.03, 0.97 - 2 * flips], k=120)
+        gains = {row: changes[group] for row, group in enumerate(groups)}
+        passed += statistics.least_gain(gains, groups) > -0.03
+    assert passed <= 20
