@@ -140,6 +140,14 @@ class Algorithm:
     def add_arguments(self, group: FlagGroup) -> None:
         """Add the algorithm's own flags to `optimize`."""
 
+    def divided(self, brief: Brief) -> Dataset:
+        """Return the rows, if the algorithm needs them in other sets than the usual ones."""
+        return brief.dataset
+
+    def validation_rows(self, metric_calls: int) -> int | None:
+        """Return the most validation rows that suit a cap on metric calls, if there is a limit."""
+        return None
+
     def workflow(self, brief: Brief) -> Workflow:
         """Return the search that `optimize` runs."""
         raise ConfigError("this algorithm has a command of its own. See: flashevolve --help")

@@ -3,7 +3,7 @@
 import argparse
 import pkgutil
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flashevolve._util import registry
@@ -36,7 +36,7 @@ COMMANDS = {
     "shrink": _command(
         "make a prompt shorter, and no worse",
         "shrink",
-        "optimize:optimize",
+        "optimize:shrink",
         "tickets.csv --prompt-file prompt.md --model PROVIDER/NAME",
         "--prompt-file --model --reflection-model --margin --input --answer --metric "
         "--rubric-file --test --max-cost --run-dir --dry-run",
@@ -81,14 +81,19 @@ COMMANDS = {
 }
 
 
-def optimize(parser: ArgumentParser) -> None:
-    flags.add_data_flags(parser, required=False)
+def _add_prompt(parser: ArgumentParser) -> Callable[..., object]:
     add = parser.add_argument_group("the prompt").add_argument
     add("--prompt-file", type=path, metavar="FILE", help="the prompt to start from")
     add("--prompt", type=text, metavar="TEXT", help="the same, as text")
     add("--tools", type=path, metavar="FILE", help="tools to offer with every row")
     add("--from", type=path, metavar="DIR", help="start from this run's winner and its settings")
     add("--hint", type=text, metavar="TEXT", help='for every rewrite, as in "keep it formal"')
+    return add
+
+
+def optimize(parser: ArgumentParser) -> None:
+    flags.add_data_flags(parser, required=False)
+    add = _add_prompt(parser)
     add("--max-prompt-tokens", type=whole, metavar="N", help="refuse any prompt that is longer")
     add = parser.add_argument
     add("--config", metavar="FILE", help="settings in TOML, named as these flags; flags win")
@@ -102,6 +107,23 @@ def optimize(parser: ArgumentParser) -> None:
     parser.set_defaults(seed=None)  # so that --from can tell whether it was given
     flags.add_model_flags(parser, DEFAULT_MODEL)
     flags.add_code_flags(parser)
+
+
+def shrink(parser: ArgumentParser) -> None:
+    flags.add_data_flags(parser, required=True)
+    _add_prompt(parser)
+    add = parser.add_argument
+    margin = "the loss in score that the held-out rows must rule out; default: 0.03 of the scale"
+    add("--margin", type=flags.amount, metavar="X", help=margin)
+    add("--dry-run", action="store_true", help="show what would be run, and call no model")
+    add("--test", metavar="FILE", help="held-out examples; by default most of DATA")
+    add("--seed", type=int, help="for the split")
+    add("--run-dir", metavar="DIR", help="where to keep the run; default: a new folder in runs/")
+    flags.add_budget(parser)
+    flags.add_model_flags(parser, DEFAULT_MODEL)
+    flags.add_code_flags(parser)
+    unused = dict.fromkeys(("val", "folds", "staleness", "max_prompt_tokens"))
+    parser.set_defaults(algorithm="shrink", **unused)
 
 
 def folder(parser: ArgumentParser) -> None:
@@ -188,7 +210,7 @@ def _policy(typed: str) -> object:
 
 def installed_commands() -> dict[str, Command]:
     added = {name: registry.load("commands", name, hint="") for name in registry.names("commands")}
-    return {"optimize": COMMANDS["optimize"], **added, **COMMANDS}
+    return {"optimize": COMMANDS["optimize"], "shrink": COMMANDS["shrink"], **added, **COMMANDS}
 
 
 def parser_of(name: str, command: Command) -> Parser:

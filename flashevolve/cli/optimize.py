@@ -1,4 +1,4 @@
-"""`flashevolve optimize`: turns its flags into a job, and runs or previews it."""
+"""`flashevolve optimize` and `shrink`: turns their flags into a job, and runs or previews it."""
 
 from __future__ import annotations
 
@@ -66,7 +66,8 @@ class EarlierRun:
         state = state_of(History(folder))
         notes, info = state.began.notes, RunInfo.of(state.began.notes)
         require_search(notes, folder)
-        _require_optimize(info.algorithm, folder)
+        if not info.format.margin:
+            _require_optimize(info.algorithm, folder)
         winner = info.format.winner(state.pool).artifact
         seen = frozenset([*info.seen, *keys_of(_searched_rows(state.began.workflow))])
         files = PromptFile.in_notes(notes), PromptFile.in_notes(notes, of_tools=True)
@@ -74,7 +75,9 @@ class EarlierRun:
 
     @property
     def settings(self) -> dict[str, Json]:
-        return {"algorithm": self.info.algorithm, **self.info.settings}
+        settings = {"algorithm": self.info.algorithm, **self.info.settings}
+        # A shortened prompt can be improved, and by any algorithm.
+        return settings | {"algorithm": None} if self.info.format.margin else settings
 
     def fill(self, options: argparse.Namespace, names: Iterable[str]) -> None:
         """Give the flags that were not set their earlier values."""
@@ -164,6 +167,12 @@ def optimize(options: argparse.Namespace) -> Answer:
     return drive(job)
 
 
+def shrink(options: argparse.Namespace) -> Answer:
+    if not (options.prompt_file or options.prompt or vars(options)["from"]):
+        raise ConfigError("name the prompt to shorten, with --prompt-file FILE")
+    return optimize(options)
+
+
 def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
     earlier = EarlierRun.read(folder) if (folder := vars(options)["from"]) else None
     scoring = inputs.Scoring.of(options)
@@ -215,6 +224,7 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
         components=components,
         file=file,
     )
+    brief = attrs.evolve(brief, dataset=(dataset := algorithm.divided(brief)))
     workflow = algorithm.workflow(brief)
     if earlier and dict(workflow.seed) != dict(earlier.winner):
         raise ConfigError(f"{options.algorithm} cannot start from the winner of {earlier.folder}")
@@ -251,18 +261,20 @@ def _validation_rows(job: Job, brief: Brief, algorithm: Algorithm) -> int | None
         size: int | None = state_of(History(job.run_dir or "")).began.notes.get("validation_rows")
         return size
     rows, is_priced = brief.dataset.val, job.budget.caps_usage and not brief.options.dry_run
-    if not is_priced or brief.dataset.is_whole or len(rows) <= 2 * _LEAST_ROWS:
-        return None
+    most = job.budget.metric_calls and algorithm.validation_rows(job.budget.metric_calls)
+    most = most if most and most < len(rows) else None
+    if not is_priced or brief.dataset.is_whole or (most or len(rows)) <= 2 * _LEAST_ROWS:
+        return most
     # What even the smallest run would refuse is refused before any call.
     beginning(attrs.evolve(job, workflow=algorithm.workflow(_validating_on(brief, _LEAST_ROWS))))
     try:
         with diagnostics_as_notes():
             price = held_out.price_of_a_row(job, rows)
     except RunFailed:
-        return None  # the run will meet the same error, and can be resumed from it
+        return most  # the run will meet the same error, and can be resumed from it
     calls = job.budget.usage.times(price)
-    if calls >= _VALIDATIONS * len(rows):
-        return None
+    if calls >= _VALIDATIONS * (most or len(rows)):
+        return most
     each = f"A row takes about {_amount(price)}"
     if calls < _LEAST_VALIDATIONS * _LEAST_ROWS:
         least = _amount(price * (_VALIDATIONS * _LEAST_ROWS))

@@ -16,7 +16,7 @@ from flashevolve.history.result_format import ResultFormat, why_stopped
 from flashevolve.pool import Member
 from flashevolve.result import Result
 from flashevolve.rows.row import as_sent, shown_input
-from flashevolve.scoring.decision import Decision, decide, length, price_of_winning
+from flashevolve.scoring.decision import Decision, decide, length, price_of_winning, saving
 from flashevolve.scoring.held_out import HeldOut
 from flashevolve.scoring.scorecard import Breakdown, Scorecard
 from flashevolve.values import Json, plain
@@ -140,6 +140,7 @@ class RunSummary:
             ],
             "files": list(map(str, self.files)),
             "version": result.pool.version,
+            "saving": plain(saving(self.held_out)),
             "held_out": self.held_out and _held_out_json(self.held_out),
         }
 

@@ -88,7 +88,7 @@ def decide(result: Result, form: ResultFormat, tested: HeldOut | None) -> Decisi
 def _of_shorter(
     seed: Artifact, winner: Artifact, tested: HeldOut, form: ResultFormat, reason: str
 ) -> Decision:
-    """Ship a shorter winner if it is cheaper, and the rows rule out a loss as large as the margin."""
+    """Ship a shorter winner if it is cheaper, and the rows rule out a loss of the margin."""
     assert form.margin is not None and tested.most_loss is not None
     found, margin, saved = tested.comparison, abs(form.shown_change(form.margin)), saving(tested)
     shorter = f"It is {1 - length(winner) / length(seed):.0%} shorter"
@@ -102,7 +102,8 @@ def _of_shorter(
     if missed := _missed(tested.best_breakdown):
         return Decision("keep_seed", "Keep the seed", f"{reason} The winner's {missed}", found)
     if tested.most_loss < margin:
-        reason += f" With 95% confidence it loses at most {most}, within the margin of {margin:g}."
+        loss = f"at most {most}" if tested.most_loss else "nothing"
+        reason += f" With 95% confidence it loses {loss}, and the margin is {margin:g}."
         return Decision("ship", "Ship it", reason, found)
     reason += f" It may lose up to {most}, and the margin is {margin:g}."
     if (slack := form.margin + found.gain) <= 0:

@@ -98,8 +98,10 @@ def _marked(verdict: Verdict | None, is_protected: bool) -> tuple[Mark, str]:
         return verdict.mark, verdict.reason
     others = len(verdict.group) - 1
     company = f" and {count(others, 'other block')}" if others else ""
-    changes = f"{verdict.better} of {count(verdict.rows, 'row')} got better and {verdict.worse} worse"
-    evidence = f"Without it{company}, {changes}. {verdict.reason}"
+    rows = count(verdict.rows, "row")
+    changes = f"{verdict.better} of {rows} got better and {verdict.worse} worse"
+    changes = changes if verdict.better or verdict.worse else f"none of {rows} changed"
+    evidence = f"Without it{company}, {changes}. {verdict.reason}".rstrip()
     if others and not verdict.is_removed:
         return "untested", f"{evidence} It was not tried alone."
     return verdict.mark, evidence
@@ -152,13 +154,10 @@ def _share(margin: float | None, metric: object) -> float:
     worst, best = data.score_range(metric) or (0, 1)
     if margin is None:
         return USUAL_MARGIN
-    if isinstance(margin, bool) or not (
-        isinstance(margin, int | float) and 0 < margin < abs(best - worst)
-    ):
-        raise ConfigError(
-            f"the margin is a loss in score, above 0 and under {abs(best - worst):g}, got {margin!r}"
-        )
-    return margin / abs(best - worst)
+    span = abs(best - worst)
+    if not (isinstance(margin, int | float) and 0 < margin < span):
+        raise ConfigError(f"the margin is a loss, above 0 and under {span:g}, got {margin!r}")
+    return margin / span
 
 
 def _workflow(
@@ -183,10 +182,11 @@ class ShrinkAlgorithm(SearchAlgorithm):
     """`flashevolve shrink`, which takes the rows, prompts and models that `optimize` does."""
 
     has_own_command = True
-    can_start_from = True
 
     def divided(self, brief: Brief) -> Dataset:
         rows, options = brief.dataset, brief.options
+        if "margin" not in options:
+            raise ConfigError("this algorithm has a command of its own: flashevolve shrink")
         # A set that the user gave stays as it is, and so does one that no earlier run has seen.
         test = rows.test if options.test or brief.start else None
         every = rows.used if test is None else [*rows.train, *rows.val]
@@ -216,7 +216,9 @@ class ShrinkAlgorithm(SearchAlgorithm):
             f"fails, and {rows:,} at most."
         )
         likely, limit = (least + rows) / 2, 2 * blocks + 2
-        return Effort(likely=likely, least=least, most=rows, basis=basis, reflections=0.1, limit=limit)
+        return Effort(
+            likely=likely, least=least, most=rows, basis=basis, reflections=0.1, limit=limit
+        )
 
     def summary(
         self, result: Result, held_out: Mapping[int, float]
@@ -229,7 +231,9 @@ def _described(blocks: Sequence[MarkedBlock], result: Result) -> Iterator[str]:
     if not blocks:
         return
     marks = Counter(block.mark.replace("no_effect", "with no effect") for block in blocks)
-    rewritten = " What was left was then rewritten." if result.pool.best.data["is_rewritten"] else ""
+    rewritten = (
+        " What was left was then rewritten." if result.pool.best.data["is_rewritten"] else ""
+    )
     yield f"Blocks: {', '.join(f'{n:,} {mark}' for mark, n in marks.most_common())}.{rewritten}"
     titles = {
         "harmful": "Removed, since the score rose without it:",

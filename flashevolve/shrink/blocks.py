@@ -41,7 +41,7 @@ _PLAIN_HEADING_LEVEL = 7
 
 
 class Block(NamedTuple):
-    """The text from `start` to `end` of a component. One that `is_protected` can never be removed."""
+    """The text from `start` to `end` of a component. One that `is_protected` always stays."""
 
     component: str
     start: int

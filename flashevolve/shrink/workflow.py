@@ -1,8 +1,9 @@
 """Searches for the shortest prompt that is no worse: it removes blocks, then tightens the rest.
 
 Removal is group testing. A group of blocks is taken out, and the prompt is run on the rows. If the
-score holds, the whole group goes. If the score moves either way, the group is halved, until the
-blocks that matter stand alone. The longest group is always tried next, since it saves the most.
+score holds, the whole group goes. If it moves either way, or gains hide losses, the group is
+halved, until the blocks that matter stand alone. The longest group is always tried next, since it
+saves the most.
 
 Each trial is compared row by row with the last prompt that passed, and with the seed. The second
 comparison keeps many small losses, each within noise, from adding up. A trial may use half of the
@@ -14,6 +15,7 @@ The reflection model then rewrites what is left in fewer words, and a rewrite me
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -74,6 +76,10 @@ The earlier rewrite:
 {examples}"""
 
 
+def _as_range(part: Sequence[int]) -> Range:
+    return Range(*part)
+
+
 @attrs.frozen(kw_only=True)
 class Verdict:
     """What became of the `group` of blocks that a `part` of the outline had left.
@@ -81,7 +87,7 @@ class Verdict:
     The counts are of the `rows` that were run, and of those that got `better` and `worse`.
     """
 
-    part: Range = attrs.field(converter=lambda part: Range(*part))
+    part: Range = attrs.field(converter=_as_range)
     group: tuple[int, ...] = attrs.field(converter=tuple[int, ...])
     mark: Mark = "untested"
     is_removed: bool = False
@@ -310,10 +316,10 @@ class Shrink(Workflow):
             return self._commit(state, trial)
         mark, reason, found = self._judge(state, runs, pool)
         group = item.data.get("group", ())
-        # A gain comes from some of the group, and may hide a loss from others.
-        passed = mark == "no_effect" or (
-            mark == "harmful" and not (len(group) > 1 and item.data["can_halve"])
-        )
+        passed = mark != "needed"
+        if passed and len(group) > 1:  # only some of its blocks may gain, and hide others' loss
+            is_mixed = _loses_more_than_usual(state, found, group)
+            passed = not (is_mixed or (mark == "harmful" and item.data["can_halve"]))
         trial["noise"] = attrs.asdict(found) if passed else {}
         if group:
             counts = {"rows": found.rows, "better": found.better, "worse": found.worse}
@@ -326,13 +332,13 @@ class Shrink(Workflow):
         if passed:
             return self._commit(state, trial)
         rows_changed = f"{found.better} of {count(found.rows, 'row')} got better"
-        return Drop(f"{rows_changed}, and {found.worse} worse. {reason}", {"trial": trial})
+        return Drop(f"{rows_changed}, and {found.worse} worse. {reason}".rstrip(), {"trial": trial})
 
     async def _run(self, artifact: Artifact, ctx: Context, row: int) -> tuple[Json, Json]:
         """Return a row's score, bill and details, and what a reflection would be shown of it."""
         trace = await self.task.run(ctx, artifact, "val", row)
         used = ctx.used.get("task")
-        run = {"score": trace["score"], "bill": (used.cost or used.tokens) if used else 0}
+        run: Json = {"score": trace["score"], "bill": (used.cost or used.tokens) if used else 0}
         if trace["score"] is not None:
             run["detail"] = details_in(self.task, "val", [trace])[row]
         return run, trace["records"][ANY_COMPONENT][0]
@@ -382,13 +388,22 @@ class Shrink(Workflow):
             return _Judgement("needed", "The calls cost more.", found)
         if found.lead(state.noise) >= CLEAR:
             return _Judgement("harmful", "The score rose.", found)
-        reason = "That is within noise." if found.squares else "No row tests it."
+        reason = "That is within noise." if found.squares else ""
         return _Judgement("no_effect", reason, found)
 
 
 def _is_clear_by_signs(found: Comparison) -> bool:
     """Say whether a change is clear even if all of its rows' changes are taken for noise."""
     return found.total**2 >= CLEAR**2 * found.squares > 0
+
+
+def _loses_more_than_usual(state: Progress, found: Comparison, group: Sequence[int]) -> bool:
+    """Say whether clearly more rows got worse than do under changes to other parts of a prompt."""
+    others = (x for x in state.verdicts if x.rows == found.rows and not {*group} & {*x.group})
+    usual: float = min((each.worse for each in others), default=0)
+    if state.noise.rows:
+        usual = found.rows * state.noise.worse / state.noise.rows
+    return found.worse > usual + CLEAR * math.sqrt(usual)
 
 
 def _with_trial(state: Progress, trial: Json) -> Progress:

@@ -31,6 +31,7 @@ CORE = {
     "algorithm": ["tasks"],
     "scoring": ["algorithm"],
     "search": ["scoring", "policies"],
+    "shrink": ["search", "data"],
     "report": ["scoring"],
     "cli": ["report", "testing", "data", "__init__"],
     "__init__": ["scoring"],

@@ -32,7 +32,10 @@ def test_of_34_lines_it_keeps_the_4_that_matter(seed):
     result = shrunk(prompt, seed=seed)
     assert result.prompt.split("\n") == [line for line in prompt.split("\n") if line in RULES]
     assert len(result.prompt) < len(prompt) / 4
-    assert (marked(result, "needed"), marked(result, "no_effect")) == (sorted(RULES), sorted(ADVICE))
+    assert (marked(result, "needed"), marked(result, "no_effect")) == (
+        sorted(RULES),
+        sorted(ADVICE),
+    )
     assert (result.decision, result.held_out.comparison.gain) == ("ship", 0)
     assert result.saving.tokens == pytest.approx(250 * (len(prompt) - len(result.prompt)), rel=0.02)
     assert result.run.stop_reason == "finished"
@@ -42,6 +45,15 @@ def test_a_harmful_line_is_told_from_its_neighbours():
     result = shrunk("\n".join([*ADVICE[:3], RULES[0], HARMFUL, *ADVICE[3:6], *RULES[1:]]))
     assert marked(result, "harmful") == [HARMFUL]
     assert result.prompt == "\n".join(RULES)
+
+
+@pytest.mark.parametrize("calls", [96, 3000])
+def test_a_gain_from_one_line_does_not_pay_for_the_loss_of_another(calls):
+    searched = [row for row in desk.rows(400) if "lawyer" in row["input"]][:6]
+    searched += [row for row in desk.rows(400) if "refund" in row["input"]][:6]
+    prompt = "\n".join([HARMFUL, RULES[0], *ADVICE[:2]])
+    result = shrunk(prompt, searched, test=desk.rows(600)[400:], max_metric_calls=calls)
+    assert result.prompt == RULES[0]
 
 
 def test_a_rule_that_one_row_needs_stays():
@@ -135,7 +147,9 @@ def test_no_prompt_meets_a_row_twice_and_no_group_is_on_both_sides():
 
     rows = [{**row, "desk": n // 2} for n, row in enumerate(desk.rows(340))]
     job = prepare(rows, LONG, task_lm=desk.model, group="desk")
-    searched, held = ({x["desk"] for x in each} for each in (job.workflow.task.val, job.notes["test"]))
+    searched, held = (
+        {x["desk"] for x in each} for each in (job.workflow.task.val, job.notes["test"])
+    )
     assert len(held) >= 100 and not searched & held
     assert shrunk(task_lm=counting).decision == "ship" and max(asked.values()) == 1
 
@@ -188,7 +202,7 @@ def test_a_fork_goes_on_from_what_was_found(tmp_path):
 def test_the_margin_is_on_the_metrics_own_scale():
     graded = data.Scaled(lambda row, reply: 5 if reply == row["answer"] else 1, 1, 5)
     result = shrunk(metric=graded, margin=0.2)
-    assert result.decision == "ship" and "within the margin of 0.2" in result.reason
+    assert result.decision == "ship" and "the margin is 0.2" in result.reason
     assert 0.08 < result.held_out.most_loss < 0.13
     for margin in (0, -1, 4, "small", float("nan")):
         with pytest.raises(ConfigError, match="margin"):

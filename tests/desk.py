@@ -5,7 +5,18 @@ import re
 
 TOPICS = {"refund": "billing", "crash": "technical", "password": "account", "quote": "sales"}
 RULES = [f"If it mentions a {topic}, answer {queue}." for topic, queue in TOPICS.items()]
-HABITS = "careful calm polite brief honest patient exact fair kind thorough".split()
+HABITS = [
+    "careful",
+    "calm",
+    "polite",
+    "brief",
+    "honest",
+    "patient",
+    "exact",
+    "fair",
+    "kind",
+    "thorough",
+]
 ADVICE = [f"Stay {habit} {when}." for habit in HABITS for when in ("all day", "at night", "always")]
 HARMFUL = "If it mentions a lawyer, answer sales."
 
