@@ -213,7 +213,7 @@ class Attempt:
 class Trial:
     """An attempt under way. `candidate` is None if none of its edits could be applied.
 
-    `refused` says why, for each that could not.
+    `refused` says why, for each that could not. The `rows` are run in this order.
     """
 
     item: int
@@ -392,7 +392,7 @@ def reduce(config: SearchConfig, search: Search, event: ev.Event) -> Search:
         case ev.Finished(stage="diagnose"):
             return with_runs(search, event.data["candidate"], event.data)
         case ev.Finished(stage="propose" | "repair"):
-            return _reflected(search, event.work[0].data if event.work else event.data)
+            return _reflected(search, event.work[0].data if event.work else event.data, event.stage)
         case ev.Finished(stage="trial"):
             return _end_trial(config, search, event.amend.change if event.amend else event.data)
         case ev.Amended() if (index := search.index_of(event.member.artifact)) is not None:
@@ -480,7 +480,7 @@ def _restarted(search: Search) -> Search:
     )
 
 
-def _reflected(search: Search, data: Json) -> Search:
+def _reflected(search: Search, data: Json, stage: str) -> Search:
     edits = {each["id"]: Edit.from_json(each) for each in data["proposed"]}
     notes = [f"An edit was refused: {fault}." for fault in data["faults"]]
     search = _merged(search, data) if stage == "repair" and edits else search
