@@ -710,10 +710,17 @@ def _holders(search: Search, veto: Veto, covered: set[int]) -> set[int]:
     for index, candidate in enumerate(search.candidates):
         if candidate.parent is None:
             continue
-        held, before = set(candidate.edits), set(search.candidates[candidate.parent].edits)
+        parent = search.candidates[candidate.parent]
+        held, before = set(candidate.edits), set(parent.edits)
         is_undone = held < before and bool(before & covered)
         # One set of examples takes the place of another, and keeps nothing of it.
         inherits = candidate.parent in found and not is_undone and veto.edit.kind != "examples"
-        if inherits or held & covered or any(map(veto.is_in, candidate.artifact.values())):
+        sound = search.candidates[0] if candidate.parent in found else parent
+        if inherits or held & covered or veto.is_in(_new_lines(candidate.artifact, sound.artifact)):
             found.add(index)
     return found
+
+
+def _new_lines(artifact: Artifact, earlier: Artifact) -> str:
+    known = {line for text in earlier.values() for line in text.split("\n")}
+    return "\n".join(x for text in artifact.values() for x in text.split("\n") if x not in known)
