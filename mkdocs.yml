@@ -19,6 +19,7 @@ nav:
   - Guides:
       - guides/improve-a-prompt.md
       - guides/use-a-judge.md
+      - guides/make-it-cheaper.md
       - guides/gate-in-ci.md
       - guides/improve-an-agent.md
       - guides/evolve-a-program.md

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from flashevolve.runtime.running import Run, start
     from flashevolve.runtime.startup import fork
     from flashevolve.scoring.held_out import HeldOut, cross_validate, hold_out, score_held_out
+    from flashevolve.scoring.teacher import TaughtRows, ask_teacher
     from flashevolve.scoring.rescoring import replay
     from flashevolve.usercode import ModelHandle, in_process
     from flashevolve.workflow import (
@@ -74,10 +75,12 @@ __all__ = [
     "Stage",
     "StageLoad",
     "Staleness",
+    "TaughtRows",
     "ToolCall",
     "TrialRecord",
     "Work",
     "Workflow",
+    "ask_teacher",
     "cross_validate",
     "fork",
     "hold_out",
@@ -95,6 +98,7 @@ _HOMES = (
     "runtime.folder", "models.model", "usercode", "context", "runtime.job",
     "runtime.startup", "runtime.running", "runtime.host",
     "runtime.collector", "scoring.held_out", "history.edits", "scoring.rescoring",
+    "scoring.teacher",
 )  # fmt: skip
 
 

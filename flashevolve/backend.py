@@ -128,6 +128,8 @@ class Backend(Protocol):
     - `default_concurrency`: the limit on requests in flight when the user sets none.
     - `default_max_tokens`: the limit on a reply when the request sets none.
     - `ignores_max_tokens`: if true, it cannot limit a reply.
+    - `passes_caps`: why it may spend more than a cap allows. A cap on cost is then refused.
+    - `unconfined()`: names the commands that it runs, which a resume asks the user about.
     - `takes_tools`: if true, it sends a request's `tools`. No other backend is given any.
     - `priced_as`: the `provider/model` under which to look up its price.
     - `http_request(request, adjustments)`: the `HttpRequest` that it would send.

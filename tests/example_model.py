@@ -39,6 +39,7 @@ def answer(body):
     if "```" in last:
         current = re.search(r"^(`{3,})\w*\n(.*?)\n\1$", last, re.S | re.M)[2]
         return 200, completion(f"````\n{current.removesuffix(LESSON).strip()}\n\n{LESSON}\n````")
-    if LESSON not in first["content"] and "urgent:" not in first["content"]:
+    is_able = body["model"] == "gpt-6.2-sol"
+    if not is_able and LESSON not in first["content"] and "urgent:" not in first["content"]:
         return 200, completion("I do not know.")
     return 200, completion(next((right for asked, right in ANSWERS if asked in last), "Gladly!"))

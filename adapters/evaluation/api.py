@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
@@ -19,7 +20,7 @@ from flashevolve.history.result_format import ResultFormat, why_stopped
 from flashevolve.log.files import Folder
 from flashevolve.metrics.judge import rubric_text
 from flashevolve.metrics.scoring import judge_models
-from flashevolve.models.model import ModelLike
+from flashevolve.models.model import ModelLike, as_model
 from flashevolve.pool import Artifact
 from flashevolve.result import Result
 from flashevolve.rows.dataset import group_label, groups_of
@@ -30,7 +31,9 @@ from flashevolve.runtime.startup import by_todays_code
 from flashevolve.scoring import statistics as noise
 from flashevolve.scoring.decision import change
 from flashevolve.scoring.evaluation import Evaluation, Outcome
+from flashevolve.scoring.held_out import CallCost, less
 from flashevolve.scoring.scorecard import Breakdown, Floor, Scorecard
+from flashevolve.scoring.teacher import Agreement, Teacher, Teaching, against_teacher
 from flashevolve.tasks.inputs import metric_name
 from flashevolve.tasks.task import PromptTask, prompt_task
 from flashevolve.values import Json, plain
@@ -78,6 +81,11 @@ class VariantScore:
     unscored: tuple[int, ...] = attrs.field(default=(), repr=False)
     breakdown: Breakdown | None = attrs.field(default=None, repr=False, hash=False)
 
+    @property
+    def call(self) -> CallCost:
+        """What one of its calls took, on average."""
+        return CallCost(self.tokens / len(self.rows), self.cost / len(self.rows))
+
 
 @attrs.frozen
 class Check:
@@ -94,7 +102,8 @@ class EvalResult:
     """The scores of an evaluation, on the metric's own scale. `run` has its totals.
 
     Of two variants, the first given is the `baseline` and the second the `candidate`. `comparison`
-    then holds the paired test, on a scale where higher is better.
+    then holds the paired test, on a scale where higher is better. `teaching` is the record of any
+    teacher that gave the answers, whose calls are not in `run`.
     """
 
     candidate: VariantScore
@@ -103,6 +112,7 @@ class EvalResult:
     checks: tuple[Check, ...]
     form: ResultFormat = attrs.field(repr=False)
     run: Result = attrs.field(repr=False)
+    teaching: Teaching | None = attrs.field(default=None, repr=False, hash=False)
 
     @property
     def mean(self) -> float:
@@ -111,6 +121,8 @@ class EvalResult:
     @property
     def is_complete(self) -> bool:
         """Whether every row has a verdict."""
+        if self.teaching and self.teaching.failed:
+            return False
         return not (self.candidate.unscored or (self.baseline and self.baseline.unscored))
 
     @property
@@ -130,6 +142,15 @@ class EvalResult:
             f"The paired test gives p = {found.p_value:.2g}."
         )
 
+    @property
+    def closeness(self) -> str:
+        """How close the candidate comes to the teacher, in words, or nothing if there is none."""
+        if not self.teaching:
+            return ""
+        scored = self.candidate
+        found = Agreement(scored.mean, scored.interval, scored.call)
+        return against_teacher(self.teaching, scored.name, found)
+
     def as_json(self) -> dict[str, Json]:
         found = self.comparison
         comparison = found and {
@@ -143,7 +164,8 @@ class EvalResult:
         fields = {"passed": self.passed, "mean": self.mean, "checks": self.checks}
         variants = {"candidate": self.candidate, "baseline": self.baseline}
         scale = {"score_range": self.form.score_range}
-        return dict(plain({**fields, **scale, "comparison": comparison, **variants}))
+        teacher = {"teacher": self.teaching.as_json(self.run.run_dir)} if self.teaching else {}
+        return dict(plain({**fields, **scale, "comparison": comparison, **variants, **teacher}))
 
 
 def read(result: Result, notes: Json, events: Iterable[ev.Event]) -> EvalResult | None:
@@ -193,10 +215,14 @@ def read(result: Result, notes: Json, events: Iterable[ev.Event]) -> EvalResult 
         checks.append(_is_no_worse(comparison))
     checks += [_meets(x, card) for x in candidate.breakdown.floors] if candidate.breakdown else []
     unscored = sorted({*candidate.unscored, *(baseline.unscored if baseline else ())})
-    if checks and unscored:  # any of them could tip the gate, so it says nothing else
-        message = f"{len(unscored):,} of {count(len(rows), 'row')} got no verdict."
+    teaching = Teaching.in_notes(notes)
+    unanswered = teaching.failed if teaching else 0
+    if checks and (unscored or unanswered):  # any could tip the gate, so it says nothing else
+        lacking = "no answer from the teacher, or no verdict" if unanswered else "no verdict"
+        every = count(len(rows) + unanswered, "row")
+        message = f"{len(unscored) + unanswered:,} of {every} got {lacking}."
         checks = [Check("every row is scored", False, message, tuple(unscored))]
-    return EvalResult(candidate, baseline, comparison, tuple(checks), form, result)
+    return EvalResult(candidate, baseline, comparison, tuple(checks), form, result, teaching)
 
 
 def _meets(floor: Floor, card: Scorecard) -> Check:
@@ -237,6 +263,7 @@ def evaluate(
     model: ModelLike | Sequence[ModelLike],
     *,
     metric: Any = None,
+    teacher: ModelLike | None = None,
     tools: Sequence[Mapping[str, Any]] = (),
     min_score: float | None = None,
     fail_if_worse: bool = False,
@@ -253,13 +280,16 @@ def evaluate(
     Rows with one value in the column `group` count as one
     observation. The same call with the same `run_dir` resumes, and if the metric has changed it
     scores the recorded replies again. Raises `RunFailed` unless every row is run.
-    A prompt may be a list of messages. `tools` are offered with every row.
+    A prompt may be a list of messages. `tools` are offered with every row. With a `teacher`, the
+    answers are its replies under the first prompt, and the budget covers those too.
     """
     prompts, models = _components(prompt), _listed(model)
     notes: dict[str, Json] = {}
+    budget = budget or Budget()
     if isinstance(rows, str | os.PathLike):
         dataset = data.load(
             os.fspath(rows),
+            answer=None if teacher is None else "",
             prompt=together(prompts),
             tools=tools,
             rubric=rubric_text(getattr(metric, "rubric", "")),
@@ -267,7 +297,8 @@ def evaluate(
             split=False,
             group=group,
         )
-        metric = metric or data.choose_metric(None, dataset)[1]
+        if teacher is None:
+            metric = metric or data.choose_metric(None, dataset)[1]
         rows, notes["places"] = dataset.val, list(map(dataset.place_of, dataset.val))
     elif group is not None:
         if not all(group in row for row in rows):
@@ -275,10 +306,19 @@ def evaluate(
         notes["groups"] = [group_label(row[group]) for row in rows]
     if tools and "places" not in notes:
         rows = [{**row, "tools": tools} for row in rows]
+    if teacher is not None:
+        folder = Path(run_dir).expanduser() if run_dir else None
+        schema = getattr(metric, "schema", None)
+        asked = Teacher(as_model(teacher), prompts[0], schema, budget.usage, folder, needs_all=True)
+        taught = asked.teach(rows, metric)
+        rows, metric = taught.rows, taught.metric
+        notes = {name: [each[place] for place in taught.places] for name, each in notes.items()}
+        notes |= taught.teaching.as_notes()
+        budget = budget if folder else less(budget, taught.spent)  # a folder keeps count itself
     workflow, roles = plan(rows, prompts, models, metric)
     names = ["the first", "the second"] if workflow.variants > 1 else ["the prompt"]
     notes |= gate_notes(workflow, names, min_score, fail_if_worse)
-    job = Job(workflow, roles, budget=budget or Budget(), run_dir=run_dir, notes=notes)
+    job = Job(workflow, roles, budget=budget, run_dir=run_dir, notes=notes)
     with Host() as host:
         run = host.start(by_todays_code(job))
         result = run.wait()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import json
 import re
@@ -37,11 +38,15 @@ from flashevolve.history.history import History
 from flashevolve.history.result_format import RunInfo
 from flashevolve.log.files import save
 from flashevolve.models.model import Model
+from flashevolve.pool import Artifact
 from flashevolve.result import Result
+from flashevolve.rows.prompt_files import PromptFile
 from flashevolve.rows.row import together
 from flashevolve.rows.tools import tools_of
 from flashevolve.runtime.job import Job
+from flashevolve.scoring import teacher
 from flashevolve.scoring.evaluation import Evaluation
+from flashevolve.scoring.held_out import CallCost
 from flashevolve.tasks.task import PromptTask
 from flashevolve.values import Json
 
@@ -162,12 +167,34 @@ def _planned(options: argparse.Namespace) -> tuple[Job, data.Dataset]:
     of_tools = inputs.read_tools_file(str(options.tools)) if options.tools else None
     tools = inputs.offered_tools(*files, of_tools)
     scoring = inputs.Scoring.of(options)
+    if options.teacher_model:
+        inputs.without_answers(options)
     more = {"tools": tools, "strict": any(files), "split": False}
     more["is_jinja"] = any(file.is_jinja for file in files if file)
     dataset = inputs.load(options, scoring, together(prompts), **more)
     if not (prompts or dataset.system_prompt or any(map(tools_of, dataset.val))):
         raise ConfigError("name the prompt to score, with --prompt-file FILE or --prompt TEXT")
-    metric_name, metric = scoring.metric_for(dataset, options)
+    prompts, dear = prompts or [{"prompt": dataset.system_prompt}], None
+    if options.teacher_model:  # of two prompts, the first is the one in use
+        model = inputs.as_in_production(Model(options.teacher_model), next(iter(files), None))
+        dear = teacher.Teacher(
+            inputs.teacher_model(options, model, options.model and options.model[-1]),
+            prompts[0],
+            scoring.schema,
+            flags.budget_asked(options).usage,
+            flags.run_dir(options),
+            needs_all=True,
+        )
+    return inputs.planned(options, scoring, dataset, dear, functools.partial(_job, prompts, files))
+
+
+def _job(
+    prompts: Sequence[Artifact],
+    files: Sequence[PromptFile | None],
+    options: argparse.Namespace,
+    scored: inputs.Scored,
+) -> tuple[Job, data.Dataset]:
+    dataset, metric, given = scored.dataset, scored.metric, options.prompts or []
     sources = options.model or [DEFAULT_MODEL]
     tasks = [inputs.suited(Model(source), metric) for source in sources]
     if any(file and file.contents.settings for file in files):  # each variant has its own
@@ -177,9 +204,7 @@ def _planned(options: argparse.Namespace) -> tuple[Job, data.Dataset]:
     tasks = [flags.with_settings({"task": task}, options)["task"] for task in tasks]
     if len(set(sources)) > 1:
         tasks[0] = attrs.evolve(tasks[0], price=options.baseline_price)
-    workflow, roles = plan(
-        dataset.val, prompts or [{"prompt": dataset.system_prompt}], tasks, metric
-    )
+    workflow, roles = plan(dataset.val, prompts, tasks, metric)
     models = {"task": tasks[-1], **({"baseline": tasks[0]} if "baseline" in roles else {})}
     if "judge" in roles:
         source = options.judge_model or sources[0]
@@ -187,15 +212,17 @@ def _planned(options: argparse.Namespace) -> tuple[Job, data.Dataset]:
         judge = {"judge": Model(source, price=prices.get(source))}
         unpriced = argparse.Namespace(**{**vars(options), "price": None})  # it is the task's
         models |= flags.with_settings(judge, unpriced)
-    notes = gate_notes(workflow, _names(given, sources), options.min_score, options.fail_if_worse)
-    notes |= {"metric": metric_name, "places": list(map(dataset.place_of, dataset.val))}
+    names = _names(given, sources, has_teacher=bool(options.teacher_model))
+    notes = gate_notes(workflow, names, options.min_score, options.fail_if_worse)
+    notes |= {"metric": scored.metric_name, "places": list(map(dataset.place_of, dataset.val))}
+    notes |= scored.notes
     job = new_job(options, workflow, models, notes, default=Budget())
     dry_run.require_tools(job, dataset.val)
     return job, dataset
 
 
-def _names(prompts: Sequence[Path | str], models: Sequence[str]) -> list[str]:
-    """Name each variant by what sets it apart."""
+def _names(prompts: Sequence[Path | str], models: Sequence[str], *, has_teacher: bool) -> list[str]:
+    """Name each variant by what sets it apart from the other, or from the teacher."""
     labels = [
         str(each) if isinstance(each, Path) else f'"{one_line(each, 24)}"' for each in prompts
     ]
@@ -203,7 +230,7 @@ def _names(prompts: Sequence[Path | str], models: Sequence[str]) -> list[str]:
     names = [" on ".join(parts) for parts in zip(*differing, strict=True)]
     if len(names) > len(set(names)):
         return [f"{name} ({place})" for place, name in enumerate(names, 1)]
-    return names or labels or ["the prompt"]
+    return names or (list(models) if has_teacher else labels) or ["the prompt"]
 
 
 def _preview(job: Job, dataset: data.Dataset) -> Answer:
@@ -241,7 +268,11 @@ def summarize(result: Result, notes: Json) -> Answer:
         return failure._replace(text=summary.table(ending), fields={**failure.fields, **totals})
     opening = [f"{'Passed' if c.passed else 'Failed'}: {c.message}" for c in found.checks]
     paragraphs = [
-        "\n".join(textwrap.fill(each, _WIDTH) for each in (*opening, found.verdict) if each),
+        "\n".join(
+            textwrap.fill(each, _WIDTH)
+            for each in (*opening, found.closeness, found.verdict)
+            if each
+        ),
         summary.table(_scores(found, notes)),
         *_row_lists(found),
         summary.table(line for line in ending if line[0] != "Stopped"),
@@ -259,7 +290,11 @@ def _scores(found: EvalResult, notes: Json) -> Iterator[summary.Line]:
         for heading, texts in breakdown.lines(first, "the first").items():
             yield from summary.labelled(heading, texts)
     yield from summary.labelled("No verdict", (_unscored(x) for x in variants if x.unscored))
-    yield from summary.labelled("Per call", (_per_call(x, rows) for x in variants if x.tokens))
+    calls = [_per_call(x.call, x.name) for x in variants if x.tokens]
+    if teaching := found.teaching:
+        yield "Teacher", teaching.describe()
+        calls.append(_per_call(teaching.call, f"{teaching.name}, the teacher"))
+    yield from summary.labelled("Per call", calls)
     scale = found.form.score_range
     ends = ", from {:g}, the worst, to {:g}".format(*scale) if scale else ""
     yield "Metric", f"{notes.get('metric', 'as given')}{ends}, on {words.count(rows, 'row')}"
@@ -274,9 +309,9 @@ def _unscored(scored: VariantScore) -> str:
     return f"{words.count(len(scored.unscored), 'row')}, left out of the score  {scored.name}"
 
 
-def _per_call(scored: VariantScore, rows: int) -> str:
-    price = f", ${words.money(1000 * scored.cost / rows)} for 1,000 calls" if scored.cost else ""
-    return f"{scored.tokens / rows:,.0f} tokens{price}  {scored.name}"
+def _per_call(call: CallCost, name: str) -> str:
+    price = f", ${words.money(1000 * call.cost)} for 1,000 calls" if call.cost else ""
+    return f"{call.tokens:,.0f} tokens{price}  {name}"
 
 
 def _row_lists(found: EvalResult) -> Iterator[str]:

@@ -275,7 +275,7 @@ class ClaudeCodeBackend(_ProgramBackend):
 
     def _reply(self, ended: CommandResult) -> Reply:
         results = (each for each in _json_lines(ended.stdout) if field(each, "type") == "result")
-        result = next(results, {})
+        result: Json = next(results, {})
         text, status = result.get("result"), result.get("api_error_status")
         counted, stopped = usage_in(result), result.get("stop_reason")
         if stopped == "refusal":
@@ -351,7 +351,8 @@ class CodexBackend(_ProgramBackend):
         return _without("CODEX_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL")
 
     def _reply(self, ended: CommandResult) -> Reply:
-        text, problem, usage = "", "", None
+        text, problem = "", ""
+        usage: Json = None
         for event in _json_lines(ended.stdout):
             match event:
                 case {"item": {"type": "agent_message", "text": str(text)}}:

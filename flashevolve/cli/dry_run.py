@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 
 from flashevolve import data
-from flashevolve._util.text import clip, count_tokens, money
+from flashevolve._util.text import clip, count, count_tokens, money
 from flashevolve.algorithm import Brief, Effort, algorithm_of
 from flashevolve.backend import Message
 from flashevolve.budget import Budget, CallPrice, Outside, Usage, held_out_reserve
@@ -32,6 +32,7 @@ from flashevolve.rows.tools import tools_of
 from flashevolve.runtime import host
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.startup import beginning
+from flashevolve.scoring import teacher
 from flashevolve.values import Json
 from flashevolve.workflow import Plan, Workflow
 
@@ -108,16 +109,28 @@ def held_out_cost(job: Job) -> str:
 def usage(job: Job, rows: Sequence[Row], calls: int) -> str:
     """Estimate in words the tokens and the cost of so many metric calls on these rows."""
     tokens, cost = _metric_call(job, rows)
-    price = f" and ${money(calls * cost)}" if cost else ""
-    return f"about {float(f'{calls * tokens:.2g}'):,.0f} tokens{price}"
+    return _about(calls * tokens, calls * cost)
+
+
+def _about(tokens: float, cost: float) -> str:
+    price = f" and ${money(cost)}" if cost else ""
+    return f"about {float(f'{tokens:.2g}'):,.0f} tokens{price}"
+
+
+def _teachers_part(job: Job) -> teacher.Estimate | None:
+    noted = job.notes.get("teacher_estimate")
+    return teacher.Estimate(**noted) if noted else None
 
 
 def _affordable(
     job: Job, seed: int, calls: float, call: tuple[int, float], effort: Effort
 ) -> int | None:
     price = Usage(*call)
-    outside = Outside(len(RunInfo.of(job.notes).test))
-    usage = job.budget.usage - held_out_reserve(job.budget.usage, outside, CallPrice(price, price))
+    info, asked = RunInfo.of(job.notes), _teachers_part(job)
+    taught = Usage(asked.tokens, asked.cost) * (1 / max(1, len(info.folds))) if asked else Usage()
+    outside = Outside(len(info.test), taught)
+    usage = job.budget.usage - taught
+    usage -= held_out_reserve(job.budget.usage, outside, CallPrice(price, price))
     # Each cap, with what one metric call and one reflection take of it.
     caps = [
         (job.budget.metric_calls, 1.0, 0.0),
@@ -196,6 +209,7 @@ def preview(
         "budget": attrs.asdict(whole_budget(job)),
         "folds": len(RunInfo.of(job.notes).folds),
         "request": request,
+        **({"teacher": asked._asdict()} if (asked := _teachers_part(job)) else {}),
         **({"tools": tools} if tools else {}),
         "warnings": dataset.warnings,
         "error": None,
@@ -254,6 +268,11 @@ def _plan_lines(job: Job, dataset: data.Dataset) -> Iterator[summary.Line]:
         if model.source != task or role == "judge"
     ]
     yield "Model", f"{task}{''.join(others)}"
+    if asked := _teachers_part(job):
+        text = f"{asked.model}, {count(asked.calls, 'call')}: {_about(asked.tokens, asked.cost)}"
+        if asked.unasked:
+            text += f". Its part of the budget leaves about {count(asked.unasked, 'row')} out"
+        yield from summary.labelled("Teacher", textwrap.wrap(text, _WIDTH))
     budget = summary.budget_text(whole_budget(job)) + held_out_cost(job)
     yield from summary.labelled("Budget", textwrap.wrap(budget, _WIDTH))
 

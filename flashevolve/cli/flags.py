@@ -6,14 +6,18 @@ import argparse
 import contextlib
 import json
 import math
+import os
+import time
 from argparse import ArgumentParser
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 
 if TYPE_CHECKING:
+    from flashevolve.budget import Budget
     from flashevolve.models.model import Model
     from flashevolve.runtime.job import Job
     from flashevolve.usercode import Executor
@@ -101,6 +105,24 @@ def add_budget(parser: ArgumentParser) -> None:
     add("--max-cost", type=amount, metavar="X", help="the most to spend, in dollars")
 
 
+def budget_asked(options: argparse.Namespace) -> Budget:
+    from flashevolve.budget import Budget  # not for `--help`
+
+    return Budget(
+        metric_calls=options.max_metric_calls,
+        tokens=options.max_tokens,
+        cost=options.max_cost,
+        minutes=options.minutes,
+    )
+
+
+def run_dir(options: argparse.Namespace) -> Path:
+    """Return the run's folder, and name a new one if the flags give none."""
+    if not options.run_dir:  # the suffix keeps apart commands that start in the same second
+        options.run_dir = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    return Path(options.run_dir).expanduser()
+
+
 # The flags that name the rows, and say how a reply is scored.
 
 
@@ -118,7 +140,10 @@ def add_data_flags(parser: ArgumentParser, *, required: bool) -> None:
     add("--input", action="append", type=text, default=[], metavar="COL", help="may be repeated")
     add("--answer", type=text, metavar="COL", help="the right answers; '' if there are none")
     add("--group", type=text, metavar="COL", help="rows with one value here stay together")
+    teacher = "take the answers from this model's replies, so that rows need none"
+    parser.add_argument("--teacher-model", metavar="NAME", help=teacher)
     add_scoring(parser)
+    _add_settings(parser, "teacher")
 
 
 def add_scoring(parser: ArgumentParser) -> None:
@@ -203,7 +228,7 @@ def _resources(typed: str) -> dict[str, float]:
 
 DEFAULT_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_PREFIXES = {"task": "", "reflection": "reflection-", "judge": "judge-"}
+_PREFIXES = {"task": "", "reflection": "reflection-", "judge": "judge-", "teacher": "teacher-"}
 _USES = {
     "reflection": "writes the new prompts; default: --model",
     "judge": "scores replies where a model is the metric; default: --reflection-model",
@@ -235,7 +260,7 @@ READ_AS_JSON = frozenset({_temperature, _share, _switch, _fields})
 def add_model_flags(
     parser: argparse.ArgumentParser,
     default: str = "as recorded",
-    roles: Collection[str] = tuple(_PREFIXES),
+    roles: Collection[str] = ("task", "reflection", "judge"),
     model_action: str = "store",
     uses: Mapping[str, str] = _USES,
 ) -> None:
@@ -250,14 +275,18 @@ def add_model_flags(
         add(f"--{what}-per-minute", type=whole, metavar="N", help="a limit for each key")
     add("--timeout", type=amount, metavar="S", help="for one call; default: 1200")
     for role in roles:
-        prefix = _PREFIXES[role]
-        add = parser.add_argument_group(f"settings of the {role} model").add_argument
-        add(f"--{prefix}reply-tokens", type=whole, metavar="N", help="the limit on one reply")
-        add(f"--{prefix}temperature", type=_temperature, metavar="T", help="0 is greedy")
-        add(f"--{prefix}top-p", type=_share, metavar="P", help="sample from this top share")
-        add(f"--{prefix}thinking", type=_switch, metavar="on|off", help="reasoning before a reply")
-        add(f"--{prefix}extra-body", type=_fields, metavar="JSON", help="more fields to send")
-        add(f"--{prefix}price", type=price, metavar="IN,OUT", help="of a million tokens")
+        _add_settings(parser, role)
+
+
+def _add_settings(parser: argparse.ArgumentParser, role: str) -> None:
+    prefix = _PREFIXES[role]
+    add = parser.add_argument_group(f"settings of the {role} model").add_argument
+    add(f"--{prefix}reply-tokens", type=whole, metavar="N", help="the limit on one reply")
+    add(f"--{prefix}temperature", type=_temperature, metavar="T", help="0 is greedy")
+    add(f"--{prefix}top-p", type=_share, metavar="P", help="sample from this top share")
+    add(f"--{prefix}thinking", type=_switch, metavar="on|off", help="reasoning before a reply")
+    add(f"--{prefix}extra-body", type=_fields, metavar="JSON", help="more fields to send")
+    add(f"--{prefix}price", type=price, metavar="IN,OUT", help="of a million tokens")
 
 
 def named_models(
@@ -291,6 +320,9 @@ def with_settings(
     if "task" not in models and len({str(model.source) for model in models.values()}) == 1:
         shared |= given(price=_flag(options, "task", "price"))
     prices: dict[str, Any] = {}
+    for role in ("reflection", "judge", "teacher"):  # a teacher and its run are set up apart
+        if name := _flag(options, role, "model"):
+            prices[name] = prices.get(name) or _flag(options, role, "price")
     for role, model in models.items():
         own = _flag(options, "task" if role in forwarded else role, "price")
         prices[str(model.source)] = prices.get(str(model.source)) or own

@@ -6,11 +6,14 @@ import argparse
 import codecs
 import contextlib
 import dataclasses
+import functools
+import io
 import os
 import re
 import shlex
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 
@@ -18,21 +21,32 @@ from flashevolve import data
 from flashevolve._util.diagnostics import describe_error
 from flashevolve._util.registry import PolicyName
 from flashevolve._util.text import count_tokens
+from flashevolve.cli import flags
+from flashevolve.cli.progress import TICK_SECONDS, Progress, diagnostics_as_notes, shown
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.log.loading import import_code
 from flashevolve.metrics.base import PureMetric
 from flashevolve.metrics.judge import rubric_text
-from flashevolve.models.model import Model, is_small
+from flashevolve.metrics.selection import METRIC_NAMES
+from flashevolve.models.model import Model, connect, is_small
 from flashevolve.pool import Artifact
 from flashevolve.rows import readers
+from flashevolve.rows.examples import MetricName
 from flashevolve.rows.prompt_files import PromptFile, contents_of
 from flashevolve.rows.row import turns_in
 from flashevolve.rows.templates import is_jinja
 from flashevolve.rows.tools import read_tools
+from flashevolve.runtime.host import HostedRun
+from flashevolve.runtime.job import Job
+from flashevolve.runtime.startup import beginning
+from flashevolve.scoring import teacher
 from flashevolve.values import Json
 from flashevolve.workflow import StalenessPolicy
 
+T = TypeVar("T")
+
+_NEED_ANSWERS = set(METRIC_NAMES) - {"judge"}
 _TOKENS_AROUND_A_LABEL = 8
 _FILE_NAME = re.compile(r"\S+\.(md|txt|prompty?|j2|jinja2?|json|ya?ml)", re.IGNORECASE)
 
@@ -99,10 +113,10 @@ def _laid_out(name: str, what: str) -> tuple[str, PromptFile]:
     mark = "\ufeff" if content.startswith(codecs.BOM_UTF8) else ""
     newline = "\r\n" if b"\r\n" in content else "\n"
     path = Path(os.path.abspath(Path(name).expanduser()))  # noqa: PTH100
-    shown = (
+    label = (
         path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else path.name
     )
-    return text, PromptFile(shown, mark, newline)
+    return text, PromptFile(label, mark, newline)
 
 
 def _read(name: str, what: str) -> tuple[bytes, str]:
@@ -189,6 +203,98 @@ def load(
     return dataset
 
 
+class Scored(NamedTuple):
+    """Rows that are ready to run, how they are scored, and what a run's notes should add."""
+
+    dataset: data.Dataset
+    scoring: Scoring
+    metric_name: str
+    metric: Any
+    notes: dict[str, Json]
+
+
+@attrs.frozen
+class _ComparedWithTeacher(PureMetric):
+    """Stands in for a metric until there are replies to make it from."""
+
+    def describe(self, row: Mapping[str, Any]) -> str:
+        return "By its agreement with the teacher's reply to the same request."
+
+
+def without_answers(options: argparse.Namespace) -> None:
+    """Have the rows read with no answers, since a teacher will give them."""
+    if options.answer:
+        raise ConfigError("the teacher gives the answers, so leave out --answer or --teacher-model")
+    options.answer = ""
+
+
+def teacher_model(options: argparse.Namespace, model: Model, task: str | None) -> Model:
+    """Return the teacher with its flags' settings. `task` names the model that has --price."""
+    roles = {teacher.ROLE: model, "task": Model(task or flags.DEFAULT_MODEL)}
+    return flags.with_settings(roles, options)[teacher.ROLE]
+
+
+def planned(
+    options: argparse.Namespace,
+    scoring: Scoring,
+    dataset: data.Dataset,
+    asked: teacher.Teacher | None,
+    plan: Callable[[argparse.Namespace, Scored], tuple[Job, T]],
+) -> tuple[Job, T]:
+    """Return the plan for some rows, once they have their metric and any teacher's answers."""
+    if asked is None:
+        return plan(options, Scored(dataset, scoring, *scoring.metric_for(dataset, options), {}))
+    name = scoring.metric or ("judge" if scoring.rubric else "json" if scoring.schema else None)
+    if name == "judge" and not scoring.rubric:
+        if scoring.score_range:
+            raise ConfigError("--score-range is the scale of a rubric, so give --rubric-file")
+        scoring = attrs.evolve(scoring, rubric=teacher.RUBRIC)
+    connect(asked.model)
+    flags.check_prices({teacher.ROLE: asked.model}, is_capped=bool(options.max_cost))
+    if not teacher.has_begun(asked.run_dir):
+        expected, metric = asked.estimate(dataset), _metric_to_come(scoring, name, dataset, options)
+        unanswered = Scored(dataset, scoring, *metric, {"teacher_estimate": expected._asdict()})
+        if options.dry_run:
+            return plan(options, unanswered)
+        # What a dry run would refuse is refused before the teacher is paid. It warns again later.
+        with contextlib.redirect_stderr(io.StringIO()):
+            job, _ = plan(argparse.Namespace(**{**vars(options), "dry_run": True}), unanswered)
+            for model in job.models.values():
+                connect(model)
+            beginning(job)
+        note(
+            f"Asking {expected.model} for the rows' answers. After any stop, the same command with "
+            f"--run-dir {shlex.quote(str(asked.run_dir))} keeps those that it has given."
+        )
+    with diagnostics_as_notes(), shown(None) as progress:
+        found = asked.answer(dataset, name, functools.partial(_follow, progress))
+    scoring = attrs.evolve(scoring, metric=scoring.metric or found.metric)
+    metric = scoring.metric_for(found.dataset, options)
+    return plan(options, Scored(found.dataset, scoring, *metric, found.teaching.as_notes()))
+
+
+def _metric_to_come(
+    scoring: Scoring, name: str | None, dataset: data.Dataset, options: argparse.Namespace
+) -> tuple[str, Any]:
+    """Return the metric if it needs no answers to be made, and else a stand-in."""
+    named = MetricName.parse(name)
+    if name and (named.text.partition(":")[0] not in _NEED_ANSWERS or named.own or scoring.schema):
+        return scoring.metric_for(dataset, options)
+    if options.judge_model:
+        raise ConfigError("--judge-model needs --metric judge, or a --rubric-file")
+    return name or "chosen from the teacher's replies", _ComparedWithTeacher()
+
+
+def _follow(progress: Progress, job: Job, run: HostedRun) -> None:
+    total = job.workflow.stages()[-1].cost
+    while True:
+        try:
+            run.wait(TICK_SECONDS)
+            return
+        except TimeoutError:
+            progress.testing(run.result().metric_calls, total, run.call_ages())
+
+
 def warn_of(dataset: data.Dataset) -> None:
     for warning in dataset.warnings:
         note(f"warning: {warning}")
@@ -203,8 +309,8 @@ def suited(task: Model, metric: object) -> Model:
 
 
 def column_flags(dataset: data.Dataset) -> str:
-    flags = [part for column in dataset.inputs for part in ("--input", column)]
-    return shlex.join([*flags, "--answer", dataset.answer])
+    named = [part for column in dataset.inputs for part in ("--input", column)]
+    return shlex.join([*named, "--answer", dataset.answer])
 
 
 def describe(dataset: data.Dataset, metric: str, sizes: str) -> None:

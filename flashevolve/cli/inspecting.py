@@ -29,6 +29,7 @@ from flashevolve.errors import ConfigError, ReplayDiverged
 from flashevolve.history.edits import EditRecord
 from flashevolve.history.history import (
     HELD_OUT,
+    TEACHER,
     History,
     entries_of,
     events_until,
@@ -307,10 +308,10 @@ def _follow(monitor: Monitor, log: File) -> None:
 
 @diagnostics_as_notes()
 def replay(options: argparse.Namespace) -> Answer:
-    """Check a run, its folds and its held-out scorings, perhaps under another policy or metric."""
+    """Check a run and the runs inside its folder, perhaps under another policy or metric."""
     run_dir = Path(options.folder).expanduser()
     policy, scoring = _other_policy(options), _other_scoring(run_dir, options)
-    inner = f"{HELD_OUT}/*", f"{FOLDS}/*", f"{FOLDS}/*/{HELD_OUT}/*"
+    inner = f"{TEACHER}/*", f"{HELD_OUT}/*", f"{FOLDS}/*", f"{FOLDS}/*/{HELD_OUT}/*"
     logs = [log for each in inner for log in sorted(run_dir.glob(f"{each}/{LOG_NAME}"))]
     # A kill can leave a scoring's log without its first record.
     scorings = [log.parent for log in logs if log.read_bytes().count(b"\n") > 1]

@@ -17,9 +17,9 @@ from flashevolve.ledger.state import State, begun, fold, fold_all, result_of
 from flashevolve.log.files import LOG_NAME, Cursor, File, Folder
 from flashevolve.result import Result
 
-HELD_OUT, REPLACED, SEED = "held-out", "replaced", "seed"
+HELD_OUT, REPLACED, SEED, TEACHER = "held-out", "replaced", "seed", "teacher"
 """The folders in a run's own that hold other runs: scorings of held-out rows, scorings by earlier
-code, and the writing of a seed."""
+code, the writing of a seed, and the asking of a teacher."""
 
 
 class Reader:
@@ -110,7 +110,7 @@ def state_of(history: History) -> State:
 
 def scorings_in(run_dir: Path | None) -> list[Path]:
     """Return the folders of the runs that were made inside a run's folder, and share its caps."""
-    patterns = [f"{name}/*/{LOG_NAME}" for name in (HELD_OUT, REPLACED, SEED)]
+    patterns = [f"{name}/*/{LOG_NAME}" for name in (HELD_OUT, REPLACED, SEED, TEACHER)]
     return sorted(log.parent for each in patterns for log in run_dir.glob(each)) if run_dir else []
 
 

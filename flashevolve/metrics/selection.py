@@ -1,7 +1,9 @@
-"""Resolves a metric's name, or picks the metric that suits the answers."""
+"""Resolves a metric's name, or picks the metric that suits the answers or a teacher's replies."""
 
 import inspect
+import json
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -14,7 +16,7 @@ from flashevolve.log.loading import import_code
 from flashevolve.metrics.assertions import Assertions, is_assertion
 from flashevolve.metrics.base import PureMetric, Scaled
 from flashevolve.metrics.goal import CLASS_MEASURES
-from flashevolve.metrics.json_replies import NO_JSON
+from flashevolve.metrics.json_replies import NO_JSON, json_in
 from flashevolve.metrics.judge import Judge
 from flashevolve.metrics.structured import (
     Items,
@@ -32,12 +34,15 @@ from flashevolve.metrics.text import (
     Label,
     Math,
     Number,
+    chosen_option,
     is_plain_number,
 )
 from flashevolve.rows.answers import (
     count_words,
     distinct_labels,
     expected_number,
+    final_expression,
+    final_number,
     has_decimal_comma,
     is_maths,
     label_key,
@@ -49,7 +54,7 @@ from flashevolve.rows.answers import (
 )
 from flashevolve.rows.dataset import Dataset
 from flashevolve.rows.examples import MetricName
-from flashevolve.rows.row import Row, accepted_answers
+from flashevolve.rows.row import Row, accepted_answers, shown_input
 from flashevolve.rows.table import excerpt, listing
 
 
@@ -161,7 +166,7 @@ def choose_metric(
             raise ConfigError("A judge needs --rubric-file FILE, saying what makes a reply good.")
         scale: dict[str, Any] = dict(zip(("worst", "best"), score_range or (), strict=False))
         return name, Judge(rubric, schema=schema, **scale, **aim)
-    if not dataset.answer and schema is None:
+    if not (dataset.answer or any(row["answer"] for row in dataset.used)) and schema is None:
         raise ConfigError(
             "Rows with no answer need a metric of your own (--metric file.py:function), "
             f"or a judge ({_USE_A_JUDGE})."
@@ -397,3 +402,143 @@ def _check_numbers(rows: Sequence[Row], place_of: Callable[[Row], str]) -> None:
         else:
             continue
         raise ConfigError(f"{place_of(row)}: the answer {excerpt(answer)} {problem}.")
+
+
+# A teacher's replies, which say more than an answer does, and now and then hold none
+
+_STATED = re.compile(
+    r"[\W_]*(?:final )?(?:answer|label|category|class|classification|verdict)[*_ ]*:(.+)", re.I
+)
+_WRAPPING = " \t*`\"'“”"
+_LONGEST_ANSWER, _WORDS_IN_AN_ANSWER = 80, 4
+_NAMES_OF_KINDS = {
+    Label: "label", Number: "number", Math: "math", Choice: "choice", JsonFields: "json",
+    Contains: "contains",
+}  # fmt: skip
+_JUDGE_THEM = "Give --metric judge to have a model compare them (in Python, a Judge)"
+
+
+def answers_in(
+    rows: Sequence[Row], metric: str | PureMetric | None, schema: Mapping[str, Any] | None
+) -> tuple[str, list[str | None]]:
+    """Return the metric's name, and the answer that it finds in each reply, or None.
+
+    Each row has a teacher's reply under `answer`. With no metric, one that suits them is chosen.
+    """
+    replies = [row["answer"] for row in rows]
+    if isinstance(metric, PureMetric):
+        names = (name for kind, name in _NAMES_OF_KINDS.items() if isinstance(metric, kind))
+        name = next(names, "exact")
+    else:
+        name = metric or _name_for_replies(rows)
+    named = MetricName.parse(name)
+    match "" if named.own else named.text.partition(":")[0]:
+        case _ if isinstance(metric, Label):
+            return name, list(map(metric.settled_on, replies))
+        case kind if kind in _LABELLED:
+            return name, _labels_in(replies)
+        case "json":
+            return name, [_json_answer(reply, schema) for reply in replies]
+        case "choice":
+            return name, [chosen_option(row, row["answer"]) for row in rows]
+        case "number":
+            return name, [found.text if (found := final_number(x)) else None for x in replies]
+        case "math":
+            return name, [final_expression(reply) for reply in replies]
+        case "contains" | "list" | "set":
+            return name, list(map(_stated, replies))
+    return name, list(replies)
+
+
+def _name_for_replies(rows: Sequence[Row]) -> str:
+    """Return the metric that suits a teacher's replies, or ask for one if they are free text."""
+    if any(row.get("calls") for row in rows):
+        return "calls"
+    if all("options" in row for row in rows):
+        return "choice"
+    values = [json_in(row["answer"]) for row in rows]
+    if _mostly([_is_json_answer(row["answer"], x) for row, x in zip(rows, values, strict=True)]):
+        prose = list(filter(None, map(_own_sentence, values, map(shown_input, rows))))
+        if 2 * len(prose) > len(rows):
+            raise ConfigError(
+                f"The teacher's JSON holds sentences, such as {excerpt(prose[0], 60)}, which no "
+                f"other model would repeat. {_JUDGE_THEM}, or --metric json to want them exactly."
+            )
+        return "json"
+    stated = [{**row, "answer": _stated(row["answer"])} for row in rows]
+    short = [row for row in stated if _is_short(row["answer"])]
+    if len(short) >= _MOSTLY * len(rows):
+        name, words = default_name(short), [count_words(row["answer"]) for row in short]
+        if name not in ("contains", "assertions"):
+            return name
+        if _mostly([each <= _WORDS_IN_AN_ANSWER for each in words]):
+            return "contains"
+    longest = max((row["answer"] for row in rows), key=len)
+    raise ConfigError(
+        f"The teacher's replies are free text, such as {excerpt(longest, 60)}. {_JUDGE_THEM}. If "
+        "only one thing in them counts, give --metric label, number, choice or your own."
+    )
+
+
+def _stated(reply: str) -> str:
+    """Return what a last line such as "Answer: **spam**." gives, or else the whole reply."""
+    found = _STATED.fullmatch(reply.rpartition("\n")[2])
+    bare = (found[1] if found else reply).strip(_WRAPPING).removesuffix(".").strip(_WRAPPING)
+    return bare or reply
+
+
+def _is_short(answer: str) -> bool:
+    return len(answer) <= _LONGEST_ANSWER and "\n" not in answer
+
+
+def _labels_in(replies: Sequence[str]) -> list[str | None]:
+    """Find the labels where most replies have them: as the whole answer, first or last."""
+    places = (
+        list(map(_stated, replies)),
+        [_stated(re.split(r"\n|[.:,;] | [-\u2013\u2014] ", reply)[0]) for reply in replies],
+        [_stated(reply.rpartition("\n")[2]) for reply in replies],
+    )
+    short = [list(filter(_is_short, texts)) for texts in places]
+    usable = [n for n, texts in enumerate(short) if len(texts) >= _MOSTLY * len(replies)]
+    if not usable:
+        raise ConfigError(
+            f"The teacher's replies are no labels, as in {excerpt(max(replies, key=len), 60)}. "
+            f"{_JUDGE_THEM}."
+        )
+    place = next((n for n in usable if look_like_labels(short[n])), usable[0])
+    # A sentence among labels is an aside or an excuse, and no class of its own.
+    uses = Counter(map(label_key, short[place]))
+    labels = [x for x in short[place] if uses[label_key(x)] > 1 or not _is_a_remark(x)]
+    if not labels:
+        return [None] * len(replies)
+    metric, known = Label(distinct_labels(labels)), set(labels)
+    spelled = {label_key(label): label for label in metric.labels}
+    return [
+        spelled[label_key(text)] if text in known else metric.settled_on(reply)
+        for text, reply in zip(places[place], replies, strict=True)
+    ]
+
+
+def _is_a_remark(text: str) -> bool:
+    return count_words(text) > _WORDS_IN_AN_ANSWER
+
+
+def _is_json_answer(reply: str, value: Any) -> bool:
+    """Say whether a reply is for the most part JSON that has objects, or an empty list."""
+    items = value if isinstance(value, list) else [value]
+    is_structure = all(isinstance(each, dict) for each in items)
+    return is_structure and 3 * len(json.dumps(value, indent=1)) >= len(reply)
+
+
+def _own_sentence(value: Any, asked: str) -> str:
+    """Return a sentence in a JSON value that is not quoted from what was asked, if it has one."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return next(filter(None, (_own_sentence(each, asked) for each in items)), "")
+    return value if isinstance(value, str) and _is_a_sentence(value) and value not in asked else ""
+
+
+def _json_answer(reply: str, schema: Mapping[str, Any] | None) -> str | None:
+    if (value := json_in(reply)) is NO_JSON or (schema and schema_faults(schema, value)):
+        return None
+    return json.dumps(value, ensure_ascii=False)

@@ -74,6 +74,11 @@ class Label(PureMetric, HasGoal):
         found = [self._spelled(each) for each in self._found(row, without_reasoning(reply))]
         return [right, found[0] if len(found) == 1 and found != [right] else None]
 
+    def settled_on(self, reply: str) -> str | None:
+        """Return the one label that a reply gives, or None."""
+        found = self._found({"answer": self.labels[0]}, reply)
+        return self._spelled(found[0]) if len(found) == 1 else None
+
     def _spelled(self, label: str) -> str:
         alike = (each for each in self.labels if label_key(each) == label_key(label))
         return label if label in self.labels else next(alike, label)
@@ -337,6 +342,12 @@ class Choice(PureMetric):
 def options_of(row: Mapping[str, Any]) -> Options:
     given = row.get("options")
     return dict(given) if isinstance(given, Mapping) else options_in(row.get("input", ""))
+
+
+def chosen_option(row: Mapping[str, Any], reply: str) -> str | None:
+    """Return the letter of the one option that a reply settles on, or None."""
+    chosen = _chosen(options_of(row), [], reply)
+    return chosen[0] if len(chosen) == 1 else None
 
 
 def right_letters(row: Mapping[str, Any], options: Options) -> list[str]:

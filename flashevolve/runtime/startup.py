@@ -128,8 +128,13 @@ def resumption(job: Job, state: State) -> ev.Resumed:
 def _outside(job: Job) -> Outside:
     if not job.budget.caps_usage:
         return Outside()
-    spent = sum(map(billed, scorings_in(job.run_dir)), Usage())
-    return Outside(len(RunInfo.of(job.notes).test), spent)
+    return Outside(len(RunInfo.of(job.notes).test), spent_outside(job))
+
+
+def spent_outside(job: Job) -> Usage:
+    """Return what the runs inside a job's folder take of its caps. Any folds bear their part."""
+    parts = max(1, len(RunInfo.of(job.notes).folds))
+    return sum(map(billed, scorings_in(job.run_dir)), Usage()) * (1 / parts)
 
 
 def _has_failed(state: State) -> bool:
@@ -334,10 +339,10 @@ def with_earlier_replies(job: Job, folders: Iterable[Path]) -> Job:
             roles -= set() if then.get(JUDGE, {}).get("source") else {JUDGE}
             for call in filter(_is_paid_reply, history.events()):
                 if isinstance(call, ev.ModelCalled) and call.request["model"] in roles:
-                    replies[_request_key(call.request)].append(call)
+                    replies[request_key(call.request)].append(call)
 
     def earlier_reply(request: Json) -> ev.ModelCalled | None:
-        found = replies.get(_request_key(request))
+        found = replies.get(request_key(request))
         return found.pop(0) if found else None
 
     return attrs.evolve(job, earlier_reply=earlier_reply) if replies else job
@@ -349,7 +354,7 @@ def _is_paid_reply(event: ev.Event) -> bool:
     return not event.key.endswith((bad_replies.PROBE, bad_replies.CUT))
 
 
-def _request_key(request: Json) -> str:
+def request_key(request: Json) -> str:
     return hashlib.blake2b(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
 

@@ -32,7 +32,7 @@ from flashevolve._util.text import count, count_tokens
 from flashevolve.algorithm import algorithm_named, algorithm_of, name_of_algorithm
 from flashevolve.budget import Budget, Usage
 from flashevolve.errors import ConfigError, LogDamaged, LogError
-from flashevolve.history.history import HELD_OUT, History, billed, scorings_in, state_of
+from flashevolve.history.history import HELD_OUT, TEACHER, History, billed, scorings_in, state_of
 from flashevolve.history.result_format import ResultFormat, RunInfo
 from flashevolve.log.files import LOG_NAME, make_private, save
 from flashevolve.metrics import judge
@@ -215,11 +215,16 @@ def score_held_out(
 
 
 def test_winner(job: Job, result: Result, run_jobs: RunJobs) -> HeldOut | None:
-    """Compare a winner with the seed on the job's held-out rows. The seed needs no test."""
+    """Compare a winner with the seed on the job's held-out rows.
+
+    The seed alone needs no test, unless it is to be compared with a teacher.
+    """
     if RunInfo.of(job.notes).folds:
         return _cross_validated(job, result, run_jobs) if _has_winner(result) else None
     finalists = _finalists(job.notes, result)
-    if not finalists or finalists[0].artifact == finalists[1].artifact:
+    if not finalists:
+        return None
+    if finalists[0].artifact == finalists[1].artifact and TEACHER not in job.notes:
         return None
     return _test(job, result, finalists, run_jobs, None)
 
@@ -277,7 +282,7 @@ def price_of_a_row(job: Job, rows: Sequence[Json]) -> Usage:
     """Score a job's seed on the first few rows, under its caps, and return what each took."""
     rows = _ungrouped(rows[:_FIRST_BATCH])
     workflow = algorithm_of(job.notes).scoring(job.workflow, job.workflow.seed, rows)
-    trial = Job(workflow, job.models, budget=_budget(job.budget.usage), executor=job.executor)
+    trial = Job(workflow, job.models, budget=budget_of(job.budget.usage), executor=job.executor)
     models = [versions.replier(describe_model(model)) for model in job.models.values()]
     version = versions.digest([versions.version_of(trial), models])
     with Host() as host:
@@ -330,7 +335,9 @@ def _run_within(left: Usage, jobs: list[Job], run_jobs: RunJobs, usual: float) -
 
     def run(place: int, share: float) -> None:
         rest = left - sum((each for n, each in enumerate(spent) if n != place), Usage())
-        [results[place]] = run_jobs([attrs.evolve(jobs[place], budget=_budget(rest, left * share))])
+        [results[place]] = run_jobs(
+            [attrs.evolve(jobs[place], budget=budget_of(rest, left * share))]
+        )
         spent[place] = _bill(results[place])
 
     # The winner goes first, with the larger part if its length adds a quarter to a call.
@@ -345,13 +352,19 @@ def _run_within(left: Usage, jobs: list[Job], run_jobs: RunJobs, usual: float) -
     return [results[place] for place in range(len(jobs))]
 
 
-def _budget(*limits: Usage) -> Budget:
+def budget_of(*limits: Usage) -> Budget:
     """Return the lowest of the limits as caps. One that is spent still allows free calls."""
     tokens, cost = min(each.tokens for each in limits), min(each.cost for each in limits)
     return Budget(
         tokens=max(1, int(tokens)) if tokens < math.inf else None,
         cost=max(1e-9, round(cost, 9)) if cost < math.inf else None,
     )
+
+
+def less(budget: Budget, spent: Usage) -> Budget:
+    """Return a budget whose caps on tokens and cost are lower by what was spent."""
+    left = budget_of(budget.usage - spent)
+    return attrs.evolve(budget, tokens=left.tokens, cost=left.cost)
 
 
 def _bill(result: Result) -> Usage:
@@ -577,7 +590,7 @@ def _on_rows(workflow: Any, places: Sequence[tuple[Split, int]]) -> Workflow:
 def _fold_jobs(job: Job, run_dir: Path | None) -> Iterator[Job]:
     """Yield an ordinary job for each fold, with that fold as its held-out rows."""
     folds, rows = RunInfo.of(job.notes).folds, _task_rows(job.workflow, "val")
-    budget = job.budget.scaled((len(folds) - 1) / len(folds))
+    budget = less(job.budget, startup.spent_outside(job)).scaled((len(folds) - 1) / len(folds))
     for number, fold in enumerate(folds, 1):
         held = [rows[n] for n in fold]
         others: list[tuple[Split, int]] = [("val", n) for n in range(len(rows)) if n not in fold]
