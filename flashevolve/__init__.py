@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from flashevolve.runtime.running import Run, start
     from flashevolve.runtime.startup import fork
     from flashevolve.scoring.held_out import HeldOut, cross_validate, hold_out, score_held_out
-    from flashevolve.scoring.teacher import TaughtRows, ask_teacher
     from flashevolve.scoring.rescoring import replay
+    from flashevolve.scoring.teacher import TaughtRows, ask_teacher
     from flashevolve.usercode import ModelHandle, in_process
     from flashevolve.workflow import (
         Accept,

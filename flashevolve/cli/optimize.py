@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
 import math
 import random
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import attrs
 
@@ -38,7 +40,7 @@ from flashevolve.rows.prompt_files import PromptFile
 from flashevolve.rows.row import prompt_of, turns_in
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.startup import beginning
-from flashevolve.scoring import held_out
+from flashevolve.scoring import held_out, teacher
 from flashevolve.scoring.decision import decide
 from flashevolve.values import Json
 
@@ -60,6 +62,7 @@ class EarlierRun:
     tools_file: PromptFile | None
     models: Json
     seen: frozenset[str]
+    teaching: teacher.Teaching | None
 
     @classmethod
     def read(cls, folder: str) -> EarlierRun:
@@ -71,7 +74,9 @@ class EarlierRun:
         winner = info.format.winner(state.pool).artifact
         seen = frozenset([*info.seen, *keys_of(_searched_rows(state.began.workflow))])
         files = PromptFile.in_notes(notes), PromptFile.in_notes(notes, of_tools=True)
-        return cls(folder, winner, info, *files, state.models, seen)
+        teaching = teacher.Teaching.in_notes(notes)
+        models = {**state.models, **({teacher.ROLE: teaching.model} if teaching else {})}
+        return cls(folder, winner, info, *files, models, seen, teaching)
 
     @property
     def settings(self) -> dict[str, Json]:
@@ -180,6 +185,9 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
     options.algorithm = options.algorithm or before or default_algorithm()
     algorithm = algorithm_named(options.algorithm)
     inherited = (*INHERITED, *algorithm.inherited)
+    has_teacher = options.teacher_model or (earlier and earlier.teaching and not options.answer)
+    if has_teacher:
+        inputs.without_answers(options)
     if earlier:
         _warn_if_unproven(earlier.folder)
         earlier.fill(options, inherited)
@@ -197,7 +205,6 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
     sets["whole_below"] = _rows_to_split(options) if asked is None else math.inf if asked else 0
     dataset = inputs.load(options, scoring, given or "", **sets)
     dataset = earlier.without_leaks(dataset) if earlier else dataset
-    metric_name, metric = scoring.metric_for(dataset, options)
     components = given or {"prompt": dataset.system_prompt or _DEFAULT_PROMPT}
     has_tools = any(map(tools.tools_of, dataset.used))
     if (has_tools or turns_in(components)) and not algorithm.takes_messages:
@@ -209,7 +216,47 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
         components = {**components, **tools.descriptions(dataset.train, dataset.val)}
     if not sets["tools"]:
         of_tools = _tools_as_a_file(dataset.train, components)
-    prompt = prompt_of(components)
+    start = _Start(algorithm, components, file, of_tools, earlier, asked)
+    dear = _teacher(options, scoring, start) if has_teacher else None
+    if dear and (kept := teacher.for_a_search(dataset)) is not dataset:
+        note(f"The teacher is asked about a random {len(kept.train):,} of the training rows.")
+        dataset = kept
+    return inputs.planned(options, scoring, dataset, dear, functools.partial(_job, start))
+
+
+class _Start(NamedTuple):
+    """What a search starts from, apart from its rows. `folds` are as `_folds_asked` gives them."""
+
+    algorithm: Algorithm
+    components: Artifact
+    file: PromptFile | None
+    tools_file: PromptFile | None
+    earlier: EarlierRun | None
+    folds: int | None
+
+
+def _teacher(options: argparse.Namespace, scoring: Scoring, start: _Start) -> teacher.Teacher:
+    """Return the teacher. After --from it keeps its first prompt, and the replies that it gave."""
+    earlier, named = start.earlier, options.teacher_model
+    was = earlier.teaching if earlier else None
+    if earlier and was and named in (None, was.model["source"]):
+        model = rebuild_model(teacher.ROLE, was.model) if named else earlier.model(teacher.ROLE)
+    else:
+        model = inputs.as_in_production(Model(named), start.file)
+    return teacher.Teacher(
+        inputs.teacher_model(options, model, options.model),
+        was.prompt if was else start.components,
+        scoring.schema,
+        teacher.share_of(flags.budget_asked(options)),
+        flags.run_dir(options),
+        [*map(Path, (*was.folders, earlier.folder))] if earlier and was else [],
+    )
+
+
+def _job(start: _Start, options: argparse.Namespace, scored: inputs.Scored) -> tuple[Job, Brief]:
+    algorithm, components, file, of_tools, earlier, asked = start
+    dataset, scoring, metric_name, metric, more_notes = scored
+    inherited, prompt = (*INHERITED, *algorithm.inherited), prompt_of(components)
     brief = Brief(
         prompt,
         dataset,
@@ -239,6 +286,7 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
         prompt_file=file,
         **({"tools_file": of_tools} if of_tools else {}),
         settings={**settings, "prompt": prompt, "scoring": scoring},
+        **more_notes,
     )
     folds = _folds(options, asked, dataset, earlier)
     job = new_job(options, workflow, brief.models, notes, folds=folds)
@@ -272,12 +320,13 @@ def _validation_rows(job: Job, brief: Brief, algorithm: Algorithm) -> int | None
             price = held_out.price_of_a_row(job, rows)
     except RunFailed:
         return most  # the run will meet the same error, and can be resumed from it
-    calls = job.budget.usage.times(price)
+    taught = teacher.bill_in(job.run_dir)
+    calls = (job.budget.usage - taught).times(price)
     if calls >= _VALIDATIONS * (most or len(rows)):
         return most
     each = f"A row takes about {_amount(price)}"
     if calls < _LEAST_VALIDATIONS * _LEAST_ROWS:
-        least = _amount(price * (_VALIDATIONS * _LEAST_ROWS))
+        least = _amount(taught + price * (_VALIDATIONS * _LEAST_ROWS))
         raise ConfigError(f"no useful run fits in the budget. {each}, so raise it to {least}.")
     size = max(_LEAST_ROWS, int(calls / _VALIDATIONS))
     note(f"{each}, so the budget pays for a random {size:,} of the {len(rows):,} validation rows.")

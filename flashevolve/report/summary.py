@@ -19,6 +19,7 @@ from flashevolve.rows.row import as_sent, shown_input
 from flashevolve.scoring.decision import Decision, decide, length, price_of_winning, saving
 from flashevolve.scoring.held_out import HeldOut
 from flashevolve.scoring.scorecard import Breakdown, Scorecard
+from flashevolve.scoring.teacher import Closeness, Teaching, bill_in
 from flashevolve.values import Json, plain
 
 Line = tuple[str, str]
@@ -30,7 +31,7 @@ class RunSummary:
     """What a run found, and what to do about it. The best of its `result` is the winner.
 
     `files` are those that hold the winner. The run's algorithm adds `own_lines` to the text, and
-    `own_fields` to the JSON.
+    `own_fields` to the JSON. `closeness` compares it with its teacher, if it has one.
     """
 
     result: Result
@@ -42,6 +43,7 @@ class RunSummary:
     files: Sequence[Path]
     own_lines: Sequence[str]
     own_fields: dict[str, Json]
+    closeness: Closeness | None = None
 
     @classmethod
     def of(
@@ -55,12 +57,17 @@ class RunSummary:
         form = ResultFormat.in_notes(notes)
         result = form.settled(result)
         lines, fields = algorithm_of(notes).summary(result, held_out.means if held_out else {})
+        decision = decide(result, form, held_out)
+        if closeness := Closeness.of(notes, result, held_out):
+            stands = closeness.sentence(of_winner=decision.action in ("ship", "probably_better"))
+            decision = attrs.evolve(decision, reason=f"{decision.reason} {stands}")
         return cls(
             result=result,
             notes=notes,
             form=form,
             held_out=held_out,
-            decision=decide(result, form, held_out),
+            decision=decision,
+            closeness=closeness,
             edits=edits,
             files=files,
             own_lines=lines,
@@ -104,6 +111,8 @@ class RunSummary:
 
     def evidence(self) -> Iterator[Line]:
         """Yield what stands beside the scores: their scale, and what the winner changes."""
+        for heading, texts in self.closeness.lines().items() if self.closeness else ():
+            yield from labelled(heading, texts)
         if self.form.score_range:
             yield "Scale", "from {:g}, the worst, to {:g}".format(*self.form.score_range)
         seed, best = self.breakdowns
@@ -142,7 +151,14 @@ class RunSummary:
             "version": result.pool.version,
             "saving": plain(saving(self.held_out)),
             "held_out": self.held_out and _held_out_json(self.held_out),
+            **self._teacher_json(),
         }
+
+    def _teacher_json(self) -> dict[str, Json]:
+        if (teaching := Teaching.in_notes(self.notes)) is None:
+            return {}
+        closeness = self.closeness.as_json() if self.closeness else {}
+        return {"teacher": {**teaching.as_json(self.result.run_dir), **closeness}}
 
 
 def totals(result: Result) -> dict[str, Json]:
@@ -196,8 +212,11 @@ def _better_and_worse(better: int, worse: int) -> str:
 
 
 def call_notes(result: Result, tested: HeldOut | None) -> Iterator[Line]:
-    """Yield lines on the calls that were lost, cached or badly answered, the held-out ones too."""
+    """Yield lines on any teacher's calls, and on those that were lost, cached or answered badly."""
     runs = [result, *{id(each): each for each in (tested.scorings if tested else ())}.values()]
+    if (taught := bill_in(result.run_dir)).tokens:
+        price = f", ${money(taught.cost)}" if taught.cost else ""
+        yield "", f"{count(round(taught.tokens), 'token')}{price}, on the teacher"
     if lost := sum(each.unrecorded_tokens for each in runs):
         yield "", f"perhaps {count(lost, 'more token')}, on requests that were cancelled or lost"
     if cached := sum(each.cached_tokens for each in runs):

@@ -564,7 +564,8 @@ class Closeness:
         }
 
     def as_json(self) -> dict[str, Json]:
-        return dict(plain(attrs.asdict(self, filter=attrs.filters.exclude("teaching"))))
+        own = attrs.asdict(self, filter=attrs.filters.exclude("teaching", "model"))
+        return {"task_model": self.model, **plain(own)}
 
 
 def against_teacher(teaching: Teaching, name: str, found: Agreement) -> str:
