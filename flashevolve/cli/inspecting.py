@@ -404,7 +404,7 @@ def _not_run_lines(replayed: ReplayResult) -> Iterator[str]:
     if replayed.not_run:
         yield f"Not run, since the log has their results: {', '.join(replayed.not_run)}."
     if replayed.skipped_metric:
-        yield "No metric was run, so the scores are the recorded ones. See --rescore and --metric."
+        yield "No metric was run, so the scores are the recorded ones."
     for name in replayed.unloaded:
         yield f"Not run, since a log cannot name it: {name}. Its recorded decisions were used."
 

@@ -155,7 +155,7 @@ def events_until(events: Iterator[ev.Event], version: int | None) -> Iterator[ev
         elif isinstance(event, ev.Published | ev.Committed | ev.Amended):
             changes += event.member.serial not in members
             members.add(event.member.serial)
-        changes += isinstance(event, ev.Retracted)
+        changes += isinstance(event, ev.Retracted | ev.Withdrawn)
         if version is not None and changes > max(0, version):
             return
         yield event

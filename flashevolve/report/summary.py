@@ -110,7 +110,8 @@ class RunSummary:
         return Scorecard.of(self.seed).breakdown(), Scorecard.of(self.winner).breakdown()
 
     def evidence(self) -> Iterator[Line]:
-        """Yield what stands beside the scores: their scale, and what the winner changes."""
+        """Yield what stands beside the scores: steering, the scale, and what the winner changes."""
+        yield from self._steering()
         for heading, texts in self.closeness.lines().items() if self.closeness else ():
             yield from labelled(heading, texts)
         if self.form.score_range:
@@ -124,6 +125,15 @@ class RunSummary:
         if self.held_out:
             found = self.held_out.comparison
             yield "Rows", _better_and_worse(len(found.fixed), len(found.broken))
+
+    def _steering(self) -> Iterator[Line]:
+        result, summaries = self.result, {edit.id: edit.summary for edit in self.edits}
+        yield from labelled("Hints", (" ".join(hint.split()) for hint in result.hints))
+        vetoes = [f"edit {id}: {summaries.get(id, '')}" for id in result.vetoes]
+        gone = [str(each.member.serial) for each in result.pool.changes if each.kind == "retracted"]
+        if vetoes and gone:
+            vetoes.append(f"which withdrew member{'s' * (len(gone) > 1)} {', '.join(gone)}")
+        yield from labelled("Vetoed", vetoes)
 
     def as_json(self) -> dict[str, Json]:
         result, form = self.result, self.form

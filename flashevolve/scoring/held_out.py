@@ -191,6 +191,8 @@ def score_held_out(
     job = job if rows is None else hold_out(job, rows, group=group)
     if (folds := RunInfo.of(job.notes).folds) and budget:
         raise ConfigError("the folds have their part of the job's own budget, and take no other")
+    if folds and (result.hints or result.vetoes):
+        raise ConfigError("folds cannot repeat a steered search, so test its winner on new rows")
     if not (finalists := _finalists(job.notes, result)) and not folds:
         raise ConfigError("held-out scoring needs rows, and a run that has scored its seed")
     with Host() as host:
@@ -220,7 +222,7 @@ def test_winner(job: Job, result: Result, run_jobs: RunJobs) -> HeldOut | None:
     The seed alone needs no test, unless it is to be compared with a teacher.
     """
     if RunInfo.of(job.notes).folds:
-        return _cross_validated(job, result, run_jobs) if _has_winner(result) else None
+        return _cross_validated(job, result, run_jobs) if _is_for_folds(result) else None
     finalists = _finalists(job.notes, result)
     if not finalists:
         return None
@@ -229,8 +231,9 @@ def test_winner(job: Job, result: Result, run_jobs: RunJobs) -> HeldOut | None:
     return _test(job, result, finalists, run_jobs, None)
 
 
-def _has_winner(result: Result) -> bool:
-    return result.best != result.pool.members[0].artifact
+def _is_for_folds(result: Result) -> bool:
+    """Say whether there is a winner, from a search that the folds can repeat."""
+    return result.best != result.pool.members[0].artifact and not (result.hints or result.vetoes)
 
 
 def _test(
@@ -376,7 +379,7 @@ def recorded(notes: Json, result: Result) -> HeldOut | None:
     if result.run_dir is None:
         return None
     if RunInfo.of(notes).folds:
-        return _recorded_folds(notes, result) if _has_winner(result) else None
+        return _recorded_folds(notes, result) if _is_for_folds(result) else None
     with contextlib.suppress(OSError, ValueError, TypeError):
         latest = json.loads((result.run_dir / HELD_OUT / _LATEST).read_bytes())
         notes = {**(notes if isinstance(notes, dict) else {}), **latest}
