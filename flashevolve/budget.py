@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
@@ -105,6 +105,17 @@ def held_out_reserve(cap: Usage, outside: Outside, price: CallPrice) -> Usage:
     return pair * min(outside.held_out_rows, ((cap - outside.spent) * _HELD_OUT_SHARE).times(pair))
 
 
+# A type checker takes an argument's type from its converter, and `plain` would allow any.
+
+
+def _count(value: int | None) -> int | None:
+    return cast(int | None, plain(value))
+
+
+def _amount(value: float | None) -> float | None:
+    return cast(float | None, plain(value))
+
+
 @attrs.frozen(kw_only=True)
 class Budget:
     """Caps on a run's totals, over all its resumes. The first one reached stops it.
@@ -113,10 +124,10 @@ class Budget:
     held-out rows.
     """
 
-    metric_calls: int | None = attrs.field(default=None, converter=plain, validator=positive)
-    tokens: int | None = attrs.field(default=None, converter=plain, validator=positive)
-    cost: float | None = attrs.field(default=None, converter=plain, validator=positive)
-    minutes: float | None = attrs.field(default=None, converter=plain, validator=positive)
+    metric_calls: int | None = attrs.field(default=None, converter=_count, validator=positive)
+    tokens: int | None = attrs.field(default=None, converter=_count, validator=positive)
+    cost: float | None = attrs.field(default=None, converter=_amount, validator=positive)
+    minutes: float | None = attrs.field(default=None, converter=_amount, validator=positive)
 
     def scaled(self, factor: float) -> Budget:
         """Return a multiple or a part of each cap. A count is rounded down, but not to 0."""

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias, cast
 
 import attrs
 
-from flashevolve.errors import ConfigError
+from flashevolve.errors import ConfigError, StageFailed
 from flashevolve.pool import Artifact, Scores, as_artifact, as_scores
 from flashevolve.values import Json, plain
 
@@ -55,6 +55,15 @@ class Item:
     step: int = 0
     repaired: bool = False
     sources: tuple[Item, ...] = ()
+
+    @property
+    def candidate(self) -> Artifact:
+        """The artifact, for a stage that needs one. It fails the stage if there is none."""
+        if self.artifact is None:
+            raise StageFailed(
+                f"stage {self.stage} got no artifact; pass one with Work(artifact=...)", fatal=True
+            )
+        return self.artifact
 
 
 @attrs.frozen(kw_only=True)

@@ -20,7 +20,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, Unpack, runtime_checkable
 
 import sniffio
 import trio
@@ -123,6 +123,13 @@ async def open_channel(
             nursery.cancel_scope.cancel()
 
 
+class _Settings(TypedDict, total=False):
+    max_tokens: int | None
+    temperature: float | None
+    schema: Mapping[str, Any] | None
+    extra: Mapping[str, Any] | None
+
+
 class ModelHandle:
     """Asks the job's model for `role`, from an adapter, a metric or other code that a run calls.
 
@@ -147,30 +154,20 @@ class ModelHandle:
         """Ask the model, and return the reply's text."""
         return self.complete(messages).text
 
-    def complete(
-        self,
-        messages: str | Sequence[Message],
-        *,
-        max_tokens: int | None = None,
-        temperature: float | None = None,
-        schema: Mapping[str, Any] | None = None,
-        extra: Mapping[str, Any] | None = None,
-    ) -> Reply:
-        """Ask the model as `Context.complete` does, and block until it replies."""
-        request = model_request(
-            self.role,
-            messages,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            schema=schema,
-            extra=extra,
-        )
+    def complete(self, messages: str | Sequence[Message], **settings: Unpack[_Settings]) -> Reply:
+        """Ask the model as `Context.complete` does, and block until it replies.
+
+        The settings are `max_tokens`, `temperature`, `schema` and `extra`.
+        """
+        request = model_request(self.role, messages, **settings)
         channel = self._channel()
         if isinstance(channel, LocalChannel) and channel.in_loop:
             raise StageFailed("in an `async def`, await the handle's complete_async", fatal=True)
         return channel.ask(request).result()
 
-    async def complete_async(self, messages: str | Sequence[Message], **settings: Any) -> Reply:
+    async def complete_async(
+        self, messages: str | Sequence[Message], **settings: Unpack[_Settings]
+    ) -> Reply:
         """Ask the model from an `async def`."""
         channel, request = self._channel(), model_request(self.role, messages, **settings)
         if isinstance(channel, LocalChannel) and channel.in_loop:

@@ -209,9 +209,8 @@ def fork(options: argparse.Namespace) -> Answer:
     recorded = _recorded(options)
     require_search(recorded.notes, options.folder)
     if name := options.staleness:
-        is_ours = isinstance(name, str) and name != "sync"
-        policy = registry.staleness_policy(name) if is_ours else name
-        changes.update(recorded.workflow.settings_for(None if policy == "sync" else policy))
+        policy = registry.staleness_policy(name) if isinstance(name, str) else name
+        changes.update(recorded.workflow.settings_for(policy))
     pool, form = (
         History(options.folder).result(options.at).pool,
         ResultFormat.in_notes(recorded.notes),
@@ -220,7 +219,12 @@ def fork(options: argparse.Namespace) -> Answer:
         changes["seed"] = form.winner(pool).artifact
     run_dir = options.run_dir or _new_folder()
     forked = startup.fork(
-        options.folder, run_dir, at=options.at, rescore=options.rescore, job=recorded, **changes
+        options.folder,
+        run_dir,
+        at=options.at,
+        rescore=options.rescore,
+        job=recorded,
+        fields=changes,
     )
     if options.rescore and form.online:
         note(f"warning: this {form.noun} has seen the rows, which will flatter its online score.")

@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import attrs
 
@@ -29,11 +29,11 @@ from flashevolve.log.files import LOG_NAME, Folder, make_private
 from flashevolve.log.upgrade import CLASSES
 from flashevolve.models.model import Model, ModelLike, connect, describe_model
 from flashevolve.models.prices import Forwarder, price_of
-from flashevolve.pool import Member, Pool, as_artifact
+from flashevolve.pool import Artifact, Member, Pool, as_artifact
 from flashevolve.runtime.job import Inheritance, Job
 from flashevolve.runtime.versions import JUDGE, MAKE_A_MODEL, SHAPE_REPLIES, replier, version_of
 from flashevolve.values import Json, plain
-from flashevolve.workflow import Workflow, is_built_in
+from flashevolve.workflow import ControlPolicy, StalenessPolicy, Workflow, is_built_in
 
 # Beginning and resuming
 
@@ -397,6 +397,16 @@ def _is_outdated(job: Job, history: History) -> bool:
 # Forks
 
 
+class _CommonFields(TypedDict, total=False):
+    """The fields that every workflow has."""
+
+    seed: Artifact
+    staleness: StalenessPolicy | None
+    control: ControlPolicy | None
+    max_live: int
+    random_seed: int
+
+
 def fork(
     source: Folder,
     run_dir: Folder | None,
@@ -406,16 +416,20 @@ def fork(
     budget: Budget | None = None,
     rescore: bool = False,
     job: Job | None = None,
-    **changes: Any,
+    fields: Mapping[str, Any] | None = None,
+    **common: Unpack[_CommonFields],
 ) -> Job:
     """Make a job that starts from the scored members of `source` at version `at`, or its last.
 
-    `models` replaces recorded ones by role, and `changes` are new values for the workflow's fields.
+    `models` replaces recorded ones by role. `fields` has new values for the workflow's fields, and
+    those that every workflow has can be keywords, such as `staleness`.
+
     The budget counts from zero. A change that the scores rest on is refused, unless `rescore` is
     set: the fork then starts from the best artifact alone, as its seed. Another `seed` does the
     same, from that seed. `job` replaces the recorded one, for a run whose code or models cannot be
     loaded from its log.
     """
+    changes: dict[str, Any] = {**(fields or {}), **common}
     job = job or Job.load(source, models=models)
     history = History(source)
     stood = history.result(at)

@@ -307,8 +307,7 @@ async def repair(ctx: Context, item: Item) -> Outcome:
 
 
 def _prompt(item: Item) -> str:
-    assert item.artifact is not None
-    return item.artifact["prompt"]
+    return item.candidate["prompt"]
 
 
 def _model(messages: Sequence[Message]) -> str:
