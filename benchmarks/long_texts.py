@@ -82,7 +82,7 @@ def job_of(algorithm: str, long: str, run_dir: Path, reworded: int = 10) -> fe.J
     if long == "table":
         lines[::2] = [f"Label: {rng.choice(WORDS[:3])}" for _ in lines[::2]]
     train, val = rows("train", size), rows("val", size)
-    if long in VARIABLES and algorithm != "ace":
+    if long in VARIABLES:
         lines.append(f"The product is {VARIABLES[long]}.")
         train, val = (
             [{**x, "variables": {"product": "tea"}} for x in each] for each in (train, val)
@@ -121,6 +121,8 @@ def main() -> None:
     options = parser.parse_args()
     print("algorithm  long    proposals  members  step ms  turn ms")
     for case in itertools.product(options.algorithms, options.inputs):
+        if case[0] == "ace" and case[1] in VARIABLES:  # a playbook has none
+            continue
         print(scale_jobs.in_a_fresh_process(measure, *case, options.reworded), flush=True)
 
 

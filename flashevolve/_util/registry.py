@@ -10,7 +10,12 @@ from typing import Any, NamedTuple
 from flashevolve.errors import ConfigError
 
 _POLICY = re.compile(r"(?:(.+?\.py|[\w.-]+):)?([\w.-]+) *(\(.*)?", re.S)
-_TYPES_ALLOWED = {"int": [int], "float": [int, float], "str": [str], "bool": [bool]}
+_TYPES_ALLOWED: dict[str, list[type]] = {
+    "int": [int],
+    "float": [int, float],
+    "str": [str],
+    "bool": [bool],
+}
 
 
 @functools.cache
@@ -82,12 +87,14 @@ def _literals(arguments: str) -> tuple[list[Any], dict[str, Any]]:
 def _check_type(parameter: inspect.Parameter, value: object) -> None:
     """Refuse now a value that would otherwise stop the run at its first stale item."""
     declared = getattr(parameter.annotation, "__name__", str(parameter.annotation))
-    if declared in _TYPES_ALLOWED and type(value) not in _TYPES_ALLOWED[declared]:
+    if (allowed := _TYPES_ALLOWED.get(declared)) and type(value) not in allowed:
         raise TypeError(f"{parameter.name} must be of type {declared}, got {value!r}")
 
 
 def staleness_policy(typed: str) -> Any:
-    """Make an installed policy from its name and any arguments."""
+    """Make an installed policy from its name and any arguments. For `sync` that is None."""
+    if typed == "sync":
+        return None
     policy = PolicyName.parse(typed)
     if policy.name == "sync" and policy.arguments:
         raise ConfigError("sync is no policy, so write it with no brackets")

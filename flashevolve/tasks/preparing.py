@@ -112,7 +112,8 @@ def staleness_policy(
     """Return the policy that was named or given, or None for "sync"."""
     if not isinstance(given, str):
         return usual if given is None else given
-    return None if given == "sync" else registry.staleness_policy(given)
+    named: StalenessPolicy | None = registry.staleness_policy(given)
+    return named
 
 
 def one_or_more(given: Any) -> list[Any]:
