@@ -393,5 +393,31 @@ def unpause(options: argparse.Namespace) -> Answer:
     return _controlled(found, "A host of its folder will take it up. If it has none, use", options)
 
 
+def hint(options: argparse.Namespace) -> Answer:
+    folder = RunFolder(options.folder)
+    return _steered(folder, folder.hint(options.text), "Later reflections will be told.", options)
+
+
+def veto(options: argparse.Namespace) -> Answer:
+    folder = RunFolder(options.folder)
+    found, state, result = folder.veto(options.edit), state_of(folder), folder.result()
+    if found.status != "running":  # else the run writes them when it stops
+        for problem in exports.write_winner(result, state.began.notes):
+            note(f"warning: {problem}")
+    summary = next((each.summary for each in folder.edits() if each.id == options.edit), "")
+    said = (
+        f"Vetoed edit {options.edit}: {summary}\nThe best is now member {result.pool.best.serial}."
+    )
+    return _steered(folder, found, said, options)
+
+
+def _steered(folder: RunFolder, found: RunStatus, said: str, options: argparse.Namespace) -> Answer:
+    if RunInfo.of(state_of(folder).began.notes).folds:
+        note("warning: folds cannot repeat a steered search, so test its winner on new rows.")
+    if found.status == "running":
+        return Answer(said, found.as_json())
+    return _controlled(found, f"{said}\nThe run is not going now. Carry on with", options)
+
+
 def _controlled(found: RunStatus, said: str, options: argparse.Namespace) -> Answer:
     return Answer(f"{said}: flashevolve resume {shlex.quote(options.folder)}", found.as_json())
