@@ -236,9 +236,10 @@ def test_reflections_made_side_by_side_are_merged_by_the_model():
 
 
 def test_proposals_are_tried_even_if_the_merge_gives_nothing():
-    simulation = searched(task_lm=long_winded)  # its reflector only answers to failures
-    assert any(each.startswith("Several edits") for each in topics.requests(simulation))
-    assert simulation.result.best_score == 1
+    # The reflector only answers to failures. Whether proposals meet depends on the schedule.
+    runs = [searched(schedule, task_lm=long_winded) for schedule in range(4)]
+    assert any(each.startswith("Several edits") for run in runs for each in topics.requests(run))
+    assert all(run.result.best_score == 1 for run in runs)
 
 
 @pytest.mark.parametrize("calls", [200, 5000])
