@@ -25,7 +25,7 @@ from flashevolve.pool import Artifact
 from flashevolve.result import Result
 from flashevolve.rows.dataset import group_label, groups_of
 from flashevolve.rows.row import shown_input, together
-from flashevolve.runtime.host import Host
+from flashevolve.runtime.host import Foreground
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.startup import by_todays_code
 from flashevolve.scoring import statistics as noise
@@ -319,7 +319,7 @@ def evaluate(
     names = ["the first", "the second"] if workflow.variants > 1 else ["the prompt"]
     notes |= gate_notes(workflow, names, min_score, fail_if_worse)
     job = Job(workflow, roles, budget=budget, run_dir=run_dir, notes=notes)
-    with Host() as host:
+    with Foreground() as host:
         run = host.start(by_todays_code(job))
         result = run.wait()
         found = read(result, job.notes, run.events())

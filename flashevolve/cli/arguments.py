@@ -66,6 +66,28 @@ COMMANDS = {
     "watch": _command(
         "follow a run from another terminal", "folder", "inspecting:watch", "runs/tickets"
     ),
+    "runs": _command("list a folder of runs, with their status", "runs", "running:runs", "runs"),
+    "events": _command(
+        "print a run's records as lines of JSON",
+        "events",
+        "running:events",
+        "runs/tickets --after 120 --follow",
+    ),
+    "pause": _command(
+        "stop a run once its calls in flight are recorded",
+        "folder",
+        "running:pause",
+        "runs/tickets",
+    ),
+    "unpause": _command(
+        "hand a paused or failed run back to its hosts", "folder", "running:unpause", "runs/tickets"
+    ),
+    "cancel": _command(
+        "stop a run now, and keep hosts from resuming it",
+        "folder",
+        "running:cancel",
+        "runs/tickets",
+    ),
     "replay": _command(
         "check a run offline, or try another policy or metric on it",
         "replay",
@@ -157,6 +179,17 @@ def show(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--at", type=int, metavar="VERSION", help="as it was at this pool version")
     add("--item", type=int, metavar="N", help="one proposal's story and its calls")
+
+
+def runs(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="a folder that holds runs, at any depth")
+
+
+def events(parser: ArgumentParser) -> None:
+    folder(parser)
+    add = parser.add_argument
+    add("--after", type=int, default=-1, metavar="CURSOR", help="that of the last record you have")
+    add("--follow", action="store_true", help="go on until the run stops")
 
 
 def replay(parser: ArgumentParser) -> None:

@@ -48,7 +48,7 @@ from flashevolve.usercode import off_the_loop
 
 T = TypeVar("T")
 
-_SWEEP_SECONDS = 1.0
+_SWEEP_SECONDS = 0.25
 _SWEEP_SHARE = 0.05  # of a core, at most, for looking through a large folder
 _LOADING_AT_ONCE = 4
 _LONGEST_WAIT = 300.0  # seconds between tries at a run that cannot be adopted
@@ -281,7 +281,7 @@ class _Adopter:
                     await (run.wait() if run else trio.lowlevel.checkpoint())
                 self._waits.pop(run_dir, None)
             except (Exception, SystemExit) as error:
-                last = self._waits.get(run_dir, _SWEEP_SECONDS / 2)
+                last = self._waits.get(run_dir, 2 * _SWEEP_SECONDS)
                 wait = self._waits[run_dir] = min(_LONGEST_WAIT, 2 * last)
                 cause = describe_error(error)
                 logger().warning("run not adopted", run=str(run_dir), cause=cause, retry_in=wait)

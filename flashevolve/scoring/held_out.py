@@ -31,7 +31,7 @@ from flashevolve._util.diagnostics import announce_unused, logger
 from flashevolve._util.text import count, count_tokens
 from flashevolve.algorithm import algorithm_named, algorithm_of, name_of_algorithm
 from flashevolve.budget import Budget, Usage
-from flashevolve.errors import ConfigError, LogDamaged, LogError
+from flashevolve.errors import ConfigError, LogDamaged, LogError, RunFailed
 from flashevolve.history.history import HELD_OUT, TEACHER, History, billed, scorings_in, state_of
 from flashevolve.history.result_format import ResultFormat, RunInfo
 from flashevolve.log.files import LOG_NAME, make_private, save
@@ -198,7 +198,11 @@ def score_held_out(
     with Host() as host:
 
         def run_jobs(jobs: list[Job]) -> list[Result]:
-            return [run.wait() for run in list(map(host.start, jobs))]
+            results = [run.wait() for run in list(map(host.start, jobs))]
+            for each in results:
+                if each.stop_reason in ev.CUT_SHORT:
+                    raise RunFailed(f"the held-out test was {each.stop_reason}", result)
+            return results
 
         if folds:
             tested = _cross_validated(job, result, run_jobs)
