@@ -88,6 +88,13 @@ COMMANDS = {
         "running:cancel",
         "runs/tickets",
     ),
+    "hint": _command(
+        "give advice to a run's later reflections",
+        "hint",
+        "running:hint",
+        'runs/tickets "Be brief."',
+    ),
+    "veto": _command("rule out one of a run's edits", "veto", "running:veto", "runs/tickets 3001"),
     "replay": _command(
         "check a run offline, or try another policy or metric on it",
         "replay",
@@ -190,6 +197,16 @@ def events(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--after", type=int, default=-1, metavar="CURSOR", help="that of the last record you have")
     add("--follow", action="store_true", help="go on until the run stops")
+
+
+def hint(parser: ArgumentParser) -> None:
+    folder(parser)
+    parser.add_argument("text", type=text, metavar="TEXT", help="the advice")
+
+
+def veto(parser: ArgumentParser) -> None:
+    folder(parser)
+    parser.add_argument("edit", type=flags.natural, metavar="ID", help="as `show` lists it")
 
 
 def replay(parser: ArgumentParser) -> None:
