@@ -99,7 +99,8 @@ class Brief:
 class Effort:
     """The metric calls that one proposal takes, and its calls to the reflection model.
 
-    `limit` is the most proposals that the run makes, and `basis` explains the figures.
+    `limit` is the most proposals that the run makes, and `basis` explains the figures. A
+    candidate's call is known to take up to `growth` times the tokens of the seed's.
     """
 
     likely: float
@@ -108,6 +109,7 @@ class Effort:
     basis: str
     reflections: float = 1.0
     limit: int | None = None
+    growth: float = 1.0
 
 
 class FlagGroup(Protocol):

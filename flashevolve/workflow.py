@@ -133,7 +133,7 @@ class AdmissionContext:
     """What a workflow is told when an item may start. `calls_left` is None without a cap.
 
     `calls_likely` also reckons with the caps on tokens and cost, at the recent price of a call, and
-    leaves out what is kept for the held-out rows.
+    leaves out what is kept for the held-out rows. `calls_paid_for` reckons with those two alone.
     `cost_by_role` is the money spent on each model. `calls_in_time` is how many more metric calls a
     cap in minutes leaves at the pace so far, once there is one. `tokens_by_role` has the tokens
     that each model has read and written, and `calls_spent` the metric calls so far.
@@ -148,6 +148,7 @@ class AdmissionContext:
     calls_in_time: int | None = None
     tokens_by_role: Mapping[str, tuple[int, int]] = FrozenMap()
     calls_spent: int = 0
+    calls_paid_for: int | None = None
 
 
 Opening = AdmissionContext  # its released name

@@ -23,16 +23,19 @@ _PASSING = 1 / 3  # of proposals, which get as far as validation
 class GepaAlgorithm(SearchAlgorithm):
     """The default search, with a flag that chooses the paper's in its place."""
 
-    inherited = ("search",)
+    inherited = (*SearchAlgorithm.inherited, "search")
     can_cross_validate = True
 
     def add_arguments(self, group: FlagGroup) -> None:
+        super().add_arguments(group)
         usual = "default: lessons, or paper with --staleness sync"
         group.add_argument("--search", choices=["lessons", "paper"], help=usual)
 
     def workflow(self, brief: Brief) -> Workflow:
         named = getattr(brief.options, "search", None)
-        if named == "lessons" or (named is None and brief.staleness != "sync"):
+        examples = {name: getattr(brief.options, name, None) for name in SearchAlgorithm.inherited}
+        is_sync = brief.staleness == "sync" and not any(examples.values())
+        if named == "lessons" or (named is None and not is_sync):
             return super().workflow(brief)
         return prepare(
             dict(brief.components),
@@ -45,6 +48,8 @@ class GepaAlgorithm(SearchAlgorithm):
             seed=brief.seed,
             search="paper",
             hint=brief.hint or None,
+            examples=examples["examples"] or 0,
+            examples_only=bool(examples["examples_only"]),
             max_prompt_tokens=brief.max_prompt_tokens,
             models={role: model for role, model in brief.models.items() if role == "judge"},
         ).workflow

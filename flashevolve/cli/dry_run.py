@@ -151,7 +151,8 @@ def _metric_call(job: Job, rows: Sequence[Row]) -> tuple[int, float]:
     seed = sum(map(count_tokens, job.workflow.seed.values()))
     asked = math.ceil(statistics.fmean(map(_tokens_of, rows)))
     reply = min(_REPLY, job.models["task"].max_tokens or _REPLY)
-    sent = seed + asked + _PROMPT_GROWTH
+    growth = algorithm_of(job.notes).effort(job.workflow).growth
+    sent = round(growth * (seed + asked)) + _PROMPT_GROWTH
     tokens, cost = sent + reply, _cost(job, "task", (sent, reply))
     if "judge" in job.models:
         metric = getattr(getattr(job.workflow, "task", None), "metric", None)

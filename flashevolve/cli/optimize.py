@@ -317,7 +317,7 @@ def _validation_rows(job: Job, brief: Brief, algorithm: Algorithm) -> int | None
     beginning(attrs.evolve(job, workflow=algorithm.workflow(_validating_on(brief, _LEAST_ROWS))))
     try:
         with diagnostics_as_notes():
-            price = held_out.price_of_a_row(job, rows)
+            price = held_out.price_of_a_row(job, rows) * algorithm.effort(job.workflow).growth
     except RunFailed:
         return most  # the run will meet the same error, and can be resumed from it
     taught = teacher.bill_in(job.run_dir)

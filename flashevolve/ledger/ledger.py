@@ -454,7 +454,9 @@ class Ledger:
             in_time = max(0, int(calls * (60 * minutes / state.time - 1)))
         left = state.calls_left
         likely, tokens = state.calls_likely, FrozenMap(state.tokens_by_role)
-        return AdmissionContext(state.pool, live, left, rng, likely, costs, in_time, tokens, calls)
+        return AdmissionContext(
+            state.pool, live, left, rng, likely, costs, in_time, tokens, calls, state.calls_paid_for
+        )
 
     def _is_proposal(self, work: Work) -> bool:
         return self.state.is_novel(work.artifact) and bool(self.workflow.is_proposal(work))

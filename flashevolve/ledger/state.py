@@ -229,18 +229,23 @@ class State:
 
     @property
     def calls_likely(self) -> int | None:
-        """The metric calls that every cap but time is likely to leave to the search.
+        """The metric calls that every cap but time is likely to leave to the search."""
+        left = (self.calls_left, self.calls_paid_for)
+        return min((calls for calls in left if calls is not None), default=None)
+
+    @property
+    def calls_paid_for(self) -> int | None:
+        """The metric calls that the caps on tokens and cost are likely to leave to the search.
 
         Each is put at its recent price, plus the share of reflections that calls have had so far.
         """
-        left, price = [] if self.calls_left is None else [self.calls_left], self.call_price
-        if self.budget.caps_usage and price.calls:
-            under_way = sum((live.scoring for live in self.live.values()), Usage())
-            others = Usage(self.spend.tokens, self.spend.cost) - price.total - under_way
-            each = price.recent + others * (1 / price.calls)
-            if (calls := (self.usage_left - self.kept_for_held_out).times(each)) < math.inf:
-                left.append(max(0, int(calls) - self.reserved))
-        return min(left, default=None)
+        if not (self.budget.caps_usage and (price := self.call_price).calls):
+            return None
+        under_way = sum((live.scoring for live in self.live.values()), Usage())
+        others = Usage(self.spend.tokens, self.spend.cost) - price.total - under_way
+        each = price.recent + others * (1 / price.calls)
+        calls = (self.usage_left - self.kept_for_held_out).times(each)
+        return max(0, int(calls) - self.reserved) if calls < math.inf else None
 
     @property
     def tightest_cap(self) -> str | None:

@@ -10,6 +10,7 @@ from flashevolve.events import CUT_SHORT
 from flashevolve.history.result_format import ResultFormat, online_scores, why_stopped
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
+from flashevolve.rows.row import as_sent
 from flashevolve.scoring import statistics
 from flashevolve.scoring.held_out import CallCost, HeldOut
 from flashevolve.scoring.scorecard import Breakdown, Scorecard
@@ -244,7 +245,7 @@ def _untested(seed: Member, winner: Member, form: ResultFormat) -> Decision:
 
 
 def length(artifact: Artifact) -> int:
-    return sum(map(len, artifact.values()))
+    return sum(map(len, as_sent(artifact).values()))
 
 
 def price_of_winning(seed: Artifact, winner: Artifact, tested: HeldOut | None) -> dict[str, str]:

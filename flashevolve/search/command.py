@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import argparse
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
-from flashevolve.algorithm import Algorithm, Brief, Effort
+from flashevolve.algorithm import Algorithm, Brief, Effort, FlagGroup
 from flashevolve.models.model import is_small
 from flashevolve.policies import Reflective
 from flashevolve.pool import Artifact
+from flashevolve.rows.row import examples_in
 from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.search.constants import FEWEST_ROWS, MOST_ROWS
 from flashevolve.search.workflow import EditSearch
@@ -23,6 +26,18 @@ from flashevolve.workflow import Workflow
 
 class SearchAlgorithm(Algorithm):
     takes_messages = True
+    inherited: ClassVar[tuple[str, ...]] = ("examples", "examples_only")
+
+    def add_arguments(self, group: FlagGroup) -> None:
+        add = group.add_argument
+        add(
+            "--examples",
+            type=int,
+            metavar="N",
+            help="show up to N training rows as worked examples",
+        )
+        alone = "keep the prompt's text, and ask no model to reflect"
+        add("--examples-only", action=argparse.BooleanOptionalAction, help=alone)
 
     def workflow(self, brief: Brief) -> Workflow:
         seed, rows = brief.components, brief.dataset
@@ -34,7 +49,11 @@ class SearchAlgorithm(Algorithm):
             hint=brief.hint or None,
             max_prompt_tokens=brief.max_prompt_tokens,
             compact=is_small(brief.models["reflection"]),
+            examples=getattr(brief.options, "examples", None) or 0,
+            examples_only=bool(getattr(brief.options, "examples_only", None)),
+            example_form=brief.file.example_form if brief.file else "turns",
         )
+        search.check_examples()
         return attrs.evolve(
             search, **search.settings_for(staleness_policy(brief.staleness, Reflective()))
         )
@@ -50,10 +69,17 @@ class SearchAlgorithm(Algorithm):
 
     def effort(self, workflow: Workflow) -> Effort:
         assert isinstance(workflow, EditSearch)
-        trial = min(len(workflow.task.train), FEWEST_ROWS if workflow.compact else MOST_ROWS)
+        is_short = workflow.compact and not workflow.examples
+        trial = min(len(workflow.task.train), FEWEST_ROWS if is_short else MOST_ROWS)
+        tried = "a set of examples" if workflow.examples_only else "a reflection's edits"
         least, most = max(1, trial // 2), trial + len(workflow.task.val)
         basis = (
-            f"A trial of a reflection's edits takes up to {trial:,}, and {most:,} if they are "
+            f"A trial of {tried} takes up to {trial:,}, and {most:,} if they are "
             "validated too. The search stops early once more is unlikely to pay."
         )
-        return Effort(likely=trial, least=least, most=most, basis=basis)
+        effort = Effort(likely=trial, least=least, most=most, basis=basis)
+        if not workflow.examples:
+            return effort
+        size = functools.partial(workflow.example_rows.call_size, workflow.seed)
+        growth = max(1.0, size(workflow.examples) / size(len(examples_in(workflow.seed))))
+        return attrs.evolve(effort, growth=growth, reflections=float(not workflow.examples_only))

@@ -18,10 +18,12 @@ import collections
 import functools
 import math
 import random
+import statistics
 
 import attrs
 
 from flashevolve._util.text import count
+from flashevolve.budget import PRICE_MARGIN
 from flashevolve.items import Work
 from flashevolve.rows.row import examples_in
 from flashevolve.search import constants
@@ -41,8 +43,8 @@ class Schedule:
         self._head = search.candidates[search.head]
         self._live = collections.Counter(item.stage for item in context.live)
         self._validation = len(config.task.val)
-        caps = [x for x in (context.calls_likely, context.calls_in_time) if x is not None]
-        self._left = min(caps, default=math.inf)
+        shown = len(examples_in(self._head.artifact)) if config.examples else 0
+        self._left = self._calls_with(shown)
         self._spare = self._left - self._validation
         examples = (self._head.examples.get(row) for row in search.rows)
         self._failures = [each["row"] for each in examples if each and config.is_failure(each)]
@@ -144,10 +146,28 @@ class Schedule:
         search = self._search
         if not (self._config.examples and self._failures) or self._spare < len(search.rows):
             return None
-        if search.misses >= self._usual_patience() or not self._drawn:
+        if search.misses >= self._usual_patience():
             return None
+        drawn = list(self._drawn)
+        while drawn and self._calls_with(len(drawn)) < self._round_calls():
+            drawn.pop()
         origin = f"draw {len(search.example_sets) + 1}"
-        return self._showing(edit_of(self._next_id(), self._drawn, origin), self._drawn)
+        return self._showing(edit_of(self._next_id(), drawn, origin), drawn) if drawn else None
+
+    def _calls_with(self, examples: int) -> float:
+        """Return the calls that the caps leave, if each shows so many examples.
+
+        The measured price lags behind so large a step, so this starts from the mean call so far.
+        """
+        context, candidates = self._context, self._search.candidates
+        caps = [x for x in (context.calls_likely, context.calls_in_time) if x is not None]
+        counts = [len(each.train) + len(each.val) for each in candidates]
+        if examples and context.calls_paid_for is not None and any(counts):
+            size = self._config.example_rows.call_size
+            sizes = [size(each.artifact, len(examples_in(each.artifact))) for each in candidates]
+            growth = size(self._head.artifact, examples) / statistics.fmean(sizes, counts)
+            caps.append(int(context.calls_paid_for / growth / PRICE_MARGIN))
+        return min(caps, default=math.inf)
 
     @functools.cached_property
     def _drawn(self) -> list[Example]:
@@ -206,9 +226,8 @@ class Schedule:
         met = set(self._head.met)
         rows = [row for row in search.rows if row not in met]
         if not search.rows:
-            size = min(
-                max(self._spare / (constants.ROUNDS + 1), constants.FEWEST_ROWS), self._spare / 2
-            )
+            share = (self._calls_with(config.examples) - self._validation) / (constants.ROUNDS + 1)
+            size = min(max(share, constants.FEWEST_ROWS), self._spare / 2)
             is_short = config.compact and not config.examples
             most = constants.FEWEST_ROWS if is_short else self._most_rows()
             rows = self._unseen_rows()[: int(max(1, min(size, most)))]
@@ -234,7 +253,8 @@ class Schedule:
     def _wants_more_rows(self) -> bool:
         is_stale = self._search.fruitless >= constants.PATIENCE - 1 and not self._config.compact
         is_few = len(self._failures) < constants.FEWEST_FAILURES and not self._config.compact
-        is_affordable = self._spare >= constants.ROUNDS * len(self._search.rows)
+        spare = self._calls_with(self._config.examples) - self._validation
+        is_affordable = spare >= constants.ROUNDS * len(self._search.rows)
         return not self._failures or ((is_stale or is_few) and is_affordable)
 
     # Reflections and trials

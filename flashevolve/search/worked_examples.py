@@ -17,7 +17,7 @@ import json
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from flashevolve._util.text import count, encodable
+from flashevolve._util.text import count, count_tokens, encodable
 from flashevolve.errors import ConfigError
 from flashevolve.pool import Artifact
 from flashevolve.rows import templates
@@ -42,6 +42,7 @@ from flashevolve.rows.row import (
     without_examples,
 )
 from flashevolve.rows.tools import tools_of
+from flashevolve.search.constants import MOST_ROWS
 from flashevolve.search.edits import Change, Edit
 from flashevolve.tasks.task import Split, Task
 from flashevolve.values import Json
@@ -102,6 +103,18 @@ class ExampleRows:
         # A program that sends the file as it stands would send the quoting too.
         unquoted = _first(filter(_needs_no_quoting, examples()), size)
         return unquoted if len(unquoted) == size else _first(examples(), size)
+
+    def call_size(self, artifact: Artifact, examples: int) -> float:
+        """Estimate the tokens of a call with a candidate's own text and so many examples."""
+        own = sum(map(count_tokens, without_examples(artifact).values()))
+        return own + (1 + examples) * self._row_size
+
+    @functools.cached_property
+    def _row_size(self) -> float:
+        rows = self._task.train[:MOST_ROWS]
+        template = _template(self._seed) if self._fields == AS_TURNS else None
+        texts = (f"user {_question(template, row)} assistant {_answer_of(row)}" for row in rows)
+        return sum(map(count_tokens, texts)) / len(rows)
 
     def unshown(self, artifact: Artifact, split: Split, rows: Iterable[int]) -> list[int]:
         """Return those of the rows that can be evidence for a candidate."""

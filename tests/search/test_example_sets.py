@@ -10,7 +10,7 @@ import topics
 from topics import RULES, SEED, searched
 
 import flashevolve
-from flashevolve import data
+from flashevolve import Reply, data
 from flashevolve.adapters.evaluation import evaluate
 from flashevolve.adapters.gepa import optimize, prepare
 from flashevolve.errors import ConfigError
@@ -231,3 +231,20 @@ def test_the_winner_scores_the_same_as_a_list_of_messages(tmp_path):
 def test_refusals(arguments, message):
     with pytest.raises(ConfigError, match=message):
         prepare(**CALL | arguments)
+
+
+@pytest.mark.parametrize("tokens", [25_000, 40_000, 60_000, 100_000, 200_000])
+def test_a_cap_on_tokens_is_planned_for_the_longer_calls(tokens):
+    def model(messages):
+        size = sum(len(each["content"]) for each in messages) // 4
+        return Reply(learning(messages), prompt_tokens=size, completion_tokens=1)
+
+    def long(split, count):
+        return [row | {"input": f"{row['input']} {'word ' * 80}"} for row in rows(split, count)]
+
+    sets = {"trainset": long("train", 200), "valset": long("val", 20)}
+    result = taught(
+        **sets, task_lm=model, examples=12, max_tokens=tokens, max_metric_calls=900
+    ).result
+    assert result.tokens <= tokens
+    assert result.best_score == 1
