@@ -1,0 +1,99 @@
+"""A run is steered from its handle, its folder or the command line, live or between two starts."""
+
+import re
+import threading
+from pathlib import Path
+
+import pytest
+import quiz
+
+import flashevolve as fe
+from flashevolve import events as ev
+from flashevolve.adapters import gepa
+from flashevolve.errors import NotTaken
+
+HINT = "Keep it <b>formal</b>."
+
+
+class HeldAfterAWin:
+    """A task model that waits, once the run in `run` has a best other than its seed."""
+
+    def __init__(self):
+        self.has_won, self.released = threading.Event(), threading.Event()
+
+    def __call__(self, messages):
+        if self.has_won.is_set():
+            self.released.wait()
+        return quiz.model(messages)
+
+    def until_it_wins(self, run):
+        for event in run.events():
+            if isinstance(event, ev.Committed) and event.named_best:
+                self.has_won.set()
+                return next(x for x in fe.History("run").edits() if x.status == "kept")
+        raise AssertionError("nothing beat the seed")
+
+
+def job_of(model, calls=1500):
+    settings = {"task_lm": model, "reflection_lm": quiz.model, "max_metric_calls": calls}
+    return gepa.prepare(**quiz.arguments(**settings, run_dir="run", search="lessons"))
+
+
+def test_a_live_run_takes_both_and_show_and_the_report_list_them(run, text):
+    with fe.Host() as host:
+        hosted = host.start(job_of(model := HeldAfterAWin()))
+        try:
+            edit = model.until_it_wins(hosted)
+            assert re.search(rf"{edit.id}  kept +{edit.summary}", text("show run")[0])
+            assert run("hint run", HINT)["status"] == "running"
+            hosted.hint("Be brief.")
+            assert f"Vetoed edit {edit.id}: {edit.summary}" in text(f"veto run {edit.id}")[0]
+            hosted.veto(edit.id)
+            assert edit.added not in hosted.result().best["prompt"]
+            assert "no edit 5 " in run("veto run 5", status=1)["error"]
+        finally:
+            model.released.set()
+        result = hosted.wait()
+    assert (result.hints, result.vetoes) == ((HINT, "Be brief."), (edit.id,))
+    assert all(edit.added not in member.artifact["prompt"] for member in result.pool.members)
+    shown = text("show run")[0]
+    assert f"Hints        {HINT}\n             Be brief.\n" in shown
+    assert f"Vetoed       edit {edit.id}: {edit.summary}" in shown and "withdrew member" in shown
+    assert run(f"show run --at {result.pool.version}")["vetoes"] == [edit.id]
+    assert run("show run --at 0")["hints"] == []
+    run("report run")
+    page = Path("run/report.html").read_text()
+    assert "Keep it &lt;b&gt;formal" in page and f"edit {edit.id}: {edit.summary}" in page
+    assert run("replay run")["agrees"] and run("replay run --rescore")["rescored"]["members"]
+    assert "has finished" in run("hint run Late.", status=1)["error"]
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_run_with_no_process_takes_them_for_its_resume(run, is_killed):
+    with fe.Host() as host:
+        hosted = host.start(job_of(model := HeldAfterAWin()))
+        edit = model.until_it_wins(hosted)
+        hosted.cancel()
+        model.released.set()
+        hosted.wait()
+    if is_killed:
+        lines = Path("run/events.jsonl").read_bytes().splitlines(keepends=True)
+        Path("run/events.jsonl").write_bytes(b"".join(lines[:-1]) + b'{"crc":"12')
+    folder, status = fe.RunFolder("run"), "waiting" if is_killed else "cancelled"
+    assert folder.hint(HINT).status == run(f"veto run {edit.id}")["status"] == status
+    with pytest.raises(NotTaken, match="some text"):
+        folder.hint("")
+    assert edit.added not in folder.result().best["prompt"]
+    result = fe.run(job_of(quiz.model))
+    assert result.hints == (HINT,) and edit.added not in result.best["prompt"]
+    assert result.best_score > result.seed_score and run("replay run")["agrees"]
+
+
+def test_folds_do_not_vouch_for_a_steered_search(run):
+    job = fe.cross_validate(job_of(quiz.model), 2)
+    with fe.Host() as host:
+        (hosted := host.start(job)).hint(HINT)
+        result = hosted.wait()
+    with pytest.raises(fe.errors.ConfigError, match="steered"):
+        fe.score_held_out(job, result)
+    assert run("show run")["decision"] == "undecided" and not Path("run/folds").exists()
