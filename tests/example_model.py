@@ -1,6 +1,7 @@
 """A scripted model for the rows in `examples/`, as a handler for `loopback.serve`.
 
-As the task model it answers well once its prompt holds the one lesson that it ever teaches.
+As the task model it answers well once its prompt holds the one lesson that it ever teaches, or
+an example of a review.
 """
 
 import csv
@@ -25,7 +26,8 @@ def right_answers():
     for row in csv.DictReader(lines("choice/questions.csv")):
         yield row["Question"], f"The answer is {row['Answer']}."
     yield from csv.reader(lines("ci/cases.csv"))
-    yield from ((row["review"], row["sentiment"]) for row in csv.DictReader(lines("reviews.csv")))
+    for name in ("reviews.csv", "more-reviews.csv"):
+        yield from ((row["review"], row["sentiment"]) for row in csv.DictReader(lines(name)))
 
 
 ANSWERS = sorted(right_answers(), key=lambda pair: -len(pair[0]))
@@ -39,7 +41,8 @@ def answer(body):
     if "```" in last:
         current = re.search(r"^(`{3,})\w*\n(.*?)\n\1$", last, re.S | re.M)[2]
         return 200, completion(f"````\n{current.removesuffix(LESSON).strip()}\n\n{LESSON}\n````")
-    is_able = body["model"] == "gpt-6.2-sol"
+    has_example = any(each["content"] in ("positive", "negative") for each in body["messages"])
+    is_able = has_example or body["model"] == "gpt-6.2-sol"
     if not is_able and LESSON not in first["content"] and "urgent:" not in first["content"]:
         return 200, completion("I do not know.")
     return 200, completion(next((right for asked, right in ANSWERS if asked in last), "Gladly!"))
