@@ -10,28 +10,40 @@ comparison keeps many small losses, each within noise, from adding up. A trial m
 margin against the seed, which leaves the other half for the held-out rows' own error.
 
 The reflection model then rewrites what is left in fewer words, and a rewrite meets the same trial.
+Any new wording flips some of a real model's answers either way, and the held-out rows can then rule
+out a loss only if the flips lean the right way. So the model is shown the prompt's failures too.
+
+If nothing passes, the best of the prompts that were within noise of the seed is the winner all the
+same. The held-out rows are more, so they can still show it to be no worse.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
-from flashevolve._util.text import count, count_tokens
+from flashevolve._util.text import clip, count, count_tokens
 from flashevolve.context import Context
 from flashevolve.errors import ConfigError, RequestRefused
 from flashevolve.events import Event, Finished, Queued
 from flashevolve.items import Commit, Drop, Item, Work
 from flashevolve.metrics.goal import Detail
 from flashevolve.pool import Artifact, Member, Pool, fingerprint
-from flashevolve.rows.row import fenced, turns_in
+from flashevolve.rows.row import fenced, shown_input, turns_in
 from flashevolve.scoring.scorecard import details_in, member_data
 from flashevolve.search import prompts
-from flashevolve.search.constants import CLEAR, FEWEST_FAILURES, FEWEST_ROWS, NOISE, PATIENCE
+from flashevolve.search.constants import (
+    CLEAR,
+    EXAMPLE_CHARACTERS,
+    FEWEST_ROWS,
+    MOST_FAILURES,
+    NOISE,
+    PATIENCE,
+)
 from flashevolve.search.evidence import Comparison
 from flashevolve.search.state import SearchConfig
 from flashevolve.shrink.blocks import Outline, Range
@@ -47,28 +59,32 @@ Mark: TypeAlias = Literal["needed", "harmful", "no_effect", "protected", "untest
 _WORTH_A_REWRITE = 0.1  # of the prompt; a smaller saving does not repay the risk of new words
 _SHORTEST_TO_TIGHTEN = 40  # tokens, which is a sentence or two
 _BATCH_GROWTH = 2
+_LONGEST_FIELD = 400  # characters of a failed row's reply or feedback, which every trial logs
+_WITHIN_NOISE = "That is within noise."
 
 _TIGHTEN = """\
 The prompt of an AI system is paid for on every call, so its owner wants it shorter. Rewrite it in \
-far fewer words, so that the system behaves exactly as it does now. The system may be a much \
-weaker model than you.
-- Keep every rule and exception, the order in which they apply, and the required form of the \
-answer. Keep names, labels and figures exactly as they are written.
+about half as many words, or fewer, so that the system does at least as well on new inputs. The \
+system may be a much weaker model than you.
+- Keep every rule and exception, and the required form of the answer. Keep names, labels and \
+figures exactly as they are written.
 - Say each thing once. Merge the rules that overlap, and cut what only explains or insists. Drop \
 an example if a rule says the same, and else put its telling words into the rule.
-- Add nothing of your own. Keep the prompt's language, and write words that a person can read, \
-with no private abbreviations.
+- Any failures below show where the system misreads the prompt. Word and order those parts so that \
+it cannot, but do not quote a failure, and add no other rule.
+- Keep the prompt's language, and write words that a person can read, with no private abbreviations.
 {rules}
-Answer with the whole new prompt in one fenced block. It has {words} now.
+Answer with the whole new prompt in one fenced block.
 
 The prompt:
 {current}
 
-{failure}"""
+{failures}
+{earlier}"""
 
-_FAILED = """\
-An earlier rewrite got the examples below wrong, which the prompt above gets right. Find what it \
-lost, and keep that, without quoting an example.
+_EARLIER = """\
+An earlier rewrite got the examples after it wrong, which the prompt above gets right. Find what \
+it lost, and keep that.
 
 The earlier rewrite:
 {rewrite}
@@ -103,13 +119,15 @@ class Progress:
 
     `runs` has the rows that each prompt has been run on, by its fingerprint, so that none is paid
     for twice. `noise` sums the trials that passed. `rewrites` has the outcome of each request to
-    tighten. `committed` counts the verdicts that the pool knows of.
+    tighten, and `close` the best prompt that failed within noise of the seed. `committed` counts
+    the verdicts that the pool knows of.
     """
 
     verdicts: tuple[Verdict, ...] = ()
     runs: Mapping[str, Sequence[Json]] = attrs.Factory(dict)
     noise: Comparison = attrs.Factory(Comparison)
     rewrites: tuple[Json, ...] = ()
+    close: Json = None
     is_rewritten: bool = False
     committed: int = 0
 
@@ -122,6 +140,7 @@ class _Judgement(NamedTuple):
     mark: Mark
     reason: str
     found: Comparison
+    is_close: bool = False  # it failed, but is within noise of the seed
 
 
 @attrs.frozen(kw_only=True)
@@ -170,6 +189,9 @@ class Shrink(Workflow):
 
     def reduce(self, state: Progress, event: Event, pool: Pool) -> Progress:
         match event:
+            case Queued(item=Item(data={"is_last": True})):
+                state = attrs.evolve(state, close=None)
+        match event:
             # Work is recorded as it begins, so that work which fails is not begun again.
             case Queued(item=Item(step=0, data={"part": part, "group": group})):
                 verdicts = (*state.verdicts, Verdict(part=part, group=group))
@@ -201,9 +223,14 @@ class Shrink(Workflow):
         return Work(parents=[best.serial], data={"component": component}) if component else None
 
     def conclude(self, state: Progress, opening: AdmissionContext) -> Work | None:
-        """Give the best member the verdicts that came after it, since readers look there."""
+        """Take a close prompt if none passed, and give the best the verdicts that came after it."""
         best = opening.pool.best
-        if opening.live or state.committed == len(state.verdicts):
+        if opening.live:
+            return None
+        if state.close and len(opening.pool.confirmed) == 1:
+            artifact, data = state.close["artifact"], {**state.close["data"], "is_last": True}
+            return Work(stage="trial", artifact=artifact, parents=[best.serial], data=data)
+        if state.committed == len(state.verdicts):
             return None
         return Work(stage="trial", artifact=best.artifact, parents=[best.serial], data={})
 
@@ -258,21 +285,23 @@ class Shrink(Workflow):
 
     async def tighten(self, ctx: Context, item: Item) -> Work | Drop:
         """Have the reflection model say all of one component in fewer words."""
-        best, name = ctx.pool().best.artifact, item.data["component"]
+        pool, name = ctx.pool(), item.data["component"]
+        best = pool.best.artifact
         *earlier, _ = (each for each in ctx.state().rewrites if each["component"] == name)
         last, current = earlier[-1] if earlier else {}, best[name]
         rules = prompts.rules(self._owner, best, name)
         rules += [f"An earlier rewrite was refused, since {x}." for x in last.get("faults", ())]
+        failed = self._records(pool.best.data["runs"], range(len(self.task.val)))
         broken = last.get("broken", [])
 
         def request(limit: int) -> str:
-            titles = [f"Example {number}" for number in range(1, len(broken) + 1)]
-            shown = prompts.examples(broken, titles, limit - 2 * len(current) - len(_TIGHTEN))
+            room = min(EXAMPLE_CHARACTERS, limit - 2 * len(current) - len(_TIGHTEN)) // 2
+            shown = _listed(broken, "Example", room)
             return _TIGHTEN.format(
                 rules="".join(f"- {rule}\n" for rule in rules),
-                words=f"about {count(count_tokens(current), 'token')}",
                 current=fenced(current),
-                failure=shown and _FAILED.format(rewrite=fenced(last["text"]), examples=shown),
+                failures=_listed(failed, "Failure", room),
+                earlier=shown and _EARLIER.format(rewrite=fenced(last["text"]), examples=shown),
             ).rstrip()
 
         try:
@@ -286,7 +315,7 @@ class Shrink(Workflow):
         artifact = {**best, name: text.replace("\n", "\r\n") if "\r\n" in current else text}
         if count_tokens(text) > (1 - _WORTH_A_REWRITE) * count_tokens(current):
             return Drop("the rewrite is hardly shorter", {"trial": {"is_tight": True}})
-        copies = CopyCheck(map(prompts.input_of, broken), current)
+        copies = CopyCheck(map(prompts.input_of, [*failed, *broken]), current)
         if fault := self._owner.objection(artifact, name) or copies(text):
             return Drop(fault, {"trial": {"faults": [fault]}})
         return Work(artifact=artifact, data=item.data)
@@ -303,49 +332,62 @@ class Shrink(Workflow):
         if fault := next(filter(None, faults), None):
             verdict = {"mark": "protected", "reason": f"It cannot go, since {fault}."}
             return Drop(f"not run, since {fault}", {"trial": {"verdict": verdict}}, done=True)
-        runs, records = list(state.runs.get(fingerprint(artifact), ())), dict[int, Json]()
+        runs = list(state.runs.get(fingerprint(artifact), ()))
         while len(runs) < len(self.task.val) and not self._has_lost(state, runs, pool.best):
             stop = max(FEWEST_ROWS, _BATCH_GROWTH * len(runs)) if item.parents else None
             rows = range(len(self.task.val))[len(runs) : stop]
-            for run, record in await ctx.map(functools.partial(self._run, artifact), rows):
-                records[len(runs)] = record
-                runs.append(run)
+            runs += await ctx.map(functools.partial(self._run, artifact), rows)
         require_verdicts(len(runs) - len(_scores(runs)), len(runs))
         trial: Json = {"of": fingerprint(artifact), "runs": runs}
-        if not item.parents:
-            return self._commit(state, trial)
-        mark, reason, found = self._judge(state, runs, pool)
-        group = item.data.get("group", ())
+        return (
+            self._outcome(state, pool, item, trial) if item.parents else self._commit(state, trial)
+        )
+
+    def _outcome(self, state: Progress, pool: Pool, item: Item, trial: Json) -> Commit | Drop:
+        runs, group, artifact = trial["runs"], item.data.get("group", ()), item.artifact or {}
+        mark, reason, found, is_close = self._judge(state, runs, pool)
         passed = mark != "needed"
-        if passed and len(group) > 1:  # only some of its blocks may gain, and hide others' loss
+        if item.data.get("is_last"):
+            mark, reason, passed = "no_effect", _WITHIN_NOISE, True
+        elif passed and len(group) > 1:  # only some of its blocks may gain, and hide others' loss
             is_mixed = _loses_more_than_usual(state, found, group)
             passed = not (is_mixed or (mark == "harmful" and item.data["can_halve"]))
-        trial["noise"] = attrs.asdict(found) if passed else {}
         if group:
             counts = {"rows": found.rows, "better": found.better, "worse": found.worse}
             trial["verdict"] = {"mark": mark, "is_removed": passed, "reason": reason, **counts}
-        elif not passed:
+        if passed:
+            return self._commit(state, trial | {"noise": attrs.asdict(found), "rewrote": not group})
+        if not group:
             before = _scores(pool.best.data["runs"])
             lost = [row for row, now in _scores(runs).items() if now < before.get(row, now)]
-            broken = [records[row] for row in lost if row in records][:FEWEST_FAILURES]
-            trial |= {"broken": broken, "text": artifact[item.data["component"]]}
-        if passed:
-            return self._commit(state, trial)
-        rows_changed = f"{found.better} of {count(found.rows, 'row')} got better"
-        return Drop(f"{rows_changed}, and {found.worse} worse. {reason}".rstrip(), {"trial": trial})
+            trial |= {"broken": self._records(runs, lost), "text": artifact[item.data["component"]]}
+        if is_close and (not state.close or found.gain > state.close["gain"]):
+            trial["close"] = {"artifact": artifact, "gain": found.gain, "data": item.data}
+        changes = (
+            f"{found.better} of {count(found.rows, 'row')} got better, and {found.worse} worse"
+        )
+        return Drop(f"{changes}. {reason}".rstrip(), {"trial": trial})
 
-    async def _run(self, artifact: Artifact, ctx: Context, row: int) -> tuple[Json, Json]:
-        """Return a row's score, bill and details, and what a reflection would be shown of it."""
+    async def _run(self, artifact: Artifact, ctx: Context, row: int) -> Json:
+        """Return a row's score, bill and details, and if it failed, its reply and feedback."""
         trace = await self.task.run(ctx, artifact, "val", row)
         used = ctx.used.get("task")
         run: Json = {"score": trace["score"], "bill": (used.cost or used.tokens) if used else 0}
         if trace["score"] is not None:
             run["detail"] = details_in(self.task, "val", [trace])[row]
-        return run, trace["records"][ANY_COMPONENT][0]
+            if self._owner.is_failure(trace):
+                [record] = trace["records"][ANY_COMPONENT]
+                run["failure"] = {x: clip(record[x], _LONGEST_FIELD) for x in ("Reply", "Feedback")}
+        return run
+
+    def _records(self, runs: Sequence[Json], rows: Iterable[int]) -> list[Json]:
+        """Return what a reflection is shown of those of the rows that failed, the worst first."""
+        failed = sorted((n for n in rows if "failure" in runs[n]), key=lambda n: runs[n]["score"])
+        inputs = ((n, shown_input(self.task.val[n])) for n in failed[:MOST_FAILURES])
+        return [{"Input": clip(x, 5 * _LONGEST_FIELD), **runs[n]["failure"]} for n, x in inputs]
 
     def _commit(self, state: Progress, trial: Json) -> Commit:
         runs, goal = trial["runs"], self._owner.goal
-        trial = {**trial, "is_rewrite": "noise" in trial and "verdict" not in trial}
         data = self._findings(_with_trial(state, trial)) | member_data(goal, _details(runs))
         data |= {"runs": runs, "trial": {**trial, "runs": None}}
         return Commit(_scores(runs), data, best="this", overall=goal.overall(_details(runs)))
@@ -380,16 +422,20 @@ class Shrink(Workflow):
         bills = Comparison.of({n: x["bill"] - earlier[n]["bill"] for n, x in enumerate(runs)})
         if len(runs) < len(self.task.val) or found.lead(state.noise) <= -CLEAR:
             return _Judgement("needed", "The score fell.", found)
-        if in_all.gain < -self.margin / 2 or in_all.lead(state.noise) < -NOISE:
-            return _Judgement("needed", "The score fell below the seed's.", found)
         if goal.shortfall(_details(runs)) > goal.shortfall(_details(earlier)):
             return _Judgement("needed", "A score fell below its floor.", found)
         if bills.total > 0 and _is_clear_by_signs(bills):
             return _Judgement("needed", "The calls cost more.", found)
+        is_close = in_all.lead(state.noise) >= -NOISE
+        if in_all.gain < -self.margin / 2 or not is_close:
+            return _Judgement("needed", "The score fell below the seed's.", found, is_close)
         if found.lead(state.noise) >= CLEAR:
             return _Judgement("harmful", "The score rose.", found)
-        reason = "That is within noise." if found.squares else ""
-        return _Judgement("no_effect", reason, found)
+        return _Judgement("no_effect", _WITHIN_NOISE if found.squares else "", found)
+
+
+def _listed(records: Sequence[Json], title: str, room: int) -> str:
+    return prompts.examples(records, [f"{title} {n + 1}" for n in range(len(records))], room)
 
 
 def _is_clear_by_signs(found: Comparison) -> bool:
@@ -411,13 +457,14 @@ def _with_trial(state: Progress, trial: Json) -> Progress:
     if runs := trial.get("runs"):
         state = attrs.evolve(state, runs={**state.runs, trial["of"]: runs})
     state = attrs.evolve(state, noise=state.noise + Comparison(**trial.get("noise", {})))
+    state = attrs.evolve(state, close=trial.get("close", state.close))
     if verdict := trial.get("verdict"):
         *earlier, last = state.verdicts
         return attrs.evolve(state, verdicts=(*earlier, attrs.evolve(last, **verdict)))
     if not state.rewrites:
         return state
     rewrites = (*state.rewrites[:-1], {**state.rewrites[-1], **trial, "runs": None})
-    is_rewritten = state.is_rewritten or trial.get("is_rewrite", False)
+    is_rewritten = state.is_rewritten or trial.get("rewrote", False)
     return attrs.evolve(state, rewrites=rewrites, is_rewritten=is_rewritten)
 
 

@@ -172,6 +172,25 @@ def test_under_noise_no_rule_is_lost_and_the_run_replays(seed):
     run.replay()
 
 
+def test_if_nothing_passes_the_closest_rewrite_meets_the_held_out_rows():
+    searched, asked = desk.rows(60), []
+
+    def fickle(messages):  # under any rewrite it gets 3 of these rows right and 5 others wrong
+        number = int(messages[-1]["content"].split()[1].rstrip(":"))
+        wrong = range(3) if "If it mentions" in messages[0]["content"] else range(3, 8)
+        return "unknown" if number in wrong else desk.model(messages)
+
+    def reflector(messages):
+        asked.append(messages[-1]["content"])
+        return desk.tightener(messages)
+
+    settings = {"task_lm": fickle, "reflection_lm": reflector, "test": desk.rows(200)[60:]}
+    result = shrunk("\n".join(RULES), searched, **settings)
+    assert result.run.best_score == pytest.approx(result.run.seed_score - 2 / 60)
+    assert (result.decision, "If it" in result.prompt) == ("ship", False)
+    assert searched[0]["input"] in asked[0] and searched[3]["input"] in asked[1]
+
+
 def test_a_run_goes_on_after_an_outage_and_on_a_larger_budget(tmp_path):
     calls = []
 
