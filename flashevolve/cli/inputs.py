@@ -11,6 +11,7 @@ import io
 import os
 import re
 import shlex
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -123,8 +124,8 @@ def _read(name: str, what: str) -> tuple[bytes, str]:
     content = readers.read_bytes(name)
     if content.startswith((b"PK\x03\x04", b"%PDF-", b"{\\rtf")):
         raise ConfigError(f"{name} is not plain text. Save the {what} as .txt or .md.")
-    text, warnings = readers.to_text(name, content)
-    for warning in warnings:
+    text, cautions = readers.to_text(name, content)
+    for warning in cautions:
         note(f"warning: {warning}")
     if not text.strip():
         raise ConfigError(f"{name} is empty. Write the {what} in it.")
@@ -257,7 +258,7 @@ def planned(
         if options.dry_run:
             return plan(options, unanswered)
         # What a dry run would refuse is refused before the teacher is paid. It warns again later.
-        with contextlib.redirect_stderr(io.StringIO()):
+        with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings():
             job, _ = plan(argparse.Namespace(**{**vars(options), "dry_run": True}), unanswered)
             for model in job.models.values():
                 connect(model)

@@ -8,10 +8,8 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import secrets
 import shlex
 import sys
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,7 +36,7 @@ from flashevolve.runtime import startup
 from flashevolve.runtime.folder import RunFolder, RunStatus, list_runs
 from flashevolve.runtime.host import Foreground, Host, HostedRun
 from flashevolve.runtime.job import Job
-from flashevolve.scoring import held_out
+from flashevolve.scoring import held_out, teacher
 from flashevolve.scoring.evaluation import Evaluation
 from flashevolve.values import Json
 from flashevolve.workflow import Workflow
@@ -183,7 +181,7 @@ def new_job(
     """Build a job with the budget, folder and executor that the flags ask for, and any folds."""
     if (budget := _budget(Budget(), options)) == Budget():
         budget = default or algorithm_of(notes).default_budget(workflow)
-    run_dir = options.run_dir or _new_folder()
+    run_dir = flags.run_dir(options)
     built = Job(workflow, models, budget=budget, run_dir=run_dir, notes=notes)
     if folds:
         built = held_out.cross_validate(built, folds)
@@ -197,6 +195,12 @@ def new_job(
 
 
 def resume(options: argparse.Namespace) -> Answer:
+    folder = Path(options.folder).expanduser()
+    if teacher.folders_in(folder) and not teacher.has_begun(folder):
+        raise ConfigError(
+            f"{options.folder} holds a teacher's replies, and its run has not begun. Repeat the "
+            f"first command with --run-dir {shlex.quote(options.folder)}, and they are used."
+        )
     # Only the first event is read, so that damage further on has the run's own exit code too.
     began = next(History(options.folder).events(), None)
     if isinstance(began, Began) and (command := command_of(began.notes)):
@@ -217,7 +221,7 @@ def fork(options: argparse.Namespace) -> Answer:
     )
     if options.rescore:
         changes["seed"] = form.winner(pool).artifact
-    run_dir = options.run_dir or _new_folder()
+    run_dir = flags.run_dir(options)
     forked = startup.fork(
         options.folder,
         run_dir,
@@ -331,19 +335,9 @@ def _renamed(recorded: dict[str, Any], name: str) -> Model:
 
 def _budget(budget: Budget, options: argparse.Namespace, notes: Json = None) -> Budget:
     """Return a search's budget with the caps that the flags give, less the part of any folds."""
-    asked = Budget(
-        metric_calls=options.max_metric_calls,
-        tokens=options.max_tokens,
-        cost=options.max_cost,
-        minutes=options.minutes,
-    )
+    asked = flags.budget_asked(options)
     own = asked.scaled(1 / folds) if (folds := len(RunInfo.of(notes).folds)) else asked
     return attrs.evolve(budget, **given(**attrs.asdict(own)))
-
-
-def _new_folder() -> Path:
-    """Name a new run folder. The suffix keeps apart commands that start in the same second."""
-    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
 # The runs of other processes

@@ -415,7 +415,7 @@ _NAMES_OF_KINDS = {
     Label: "label", Number: "number", Math: "math", Choice: "choice", JsonFields: "json",
     Contains: "contains",
 }  # fmt: skip
-_JUDGE_THEM = "Give --metric judge to have a model compare them (in Python, a Judge)"
+_JUDGE_THEM = "To have them compared, give --metric judge --judge-model NAME (in Python, a Judge)"
 
 
 def answers_in(
@@ -462,7 +462,7 @@ def _name_for_replies(rows: Sequence[Row]) -> str:
         if 2 * len(prose) > len(rows):
             raise ConfigError(
                 f"The teacher's JSON holds sentences, such as {excerpt(prose[0], 60)}, which no "
-                f"other model would repeat. {_JUDGE_THEM}, or --metric json to want them exactly."
+                f"other model would repeat. {_JUDGE_THEM}. To want them exactly, use --metric json."
             )
         return "json"
     stated = [{**row, "answer": _stated(row["answer"])} for row in rows]

@@ -120,7 +120,8 @@ class Teaching:
     def in_notes(cls, notes: Json) -> Teaching | None:
         match notes:
             case {"teacher": {"model": dict(), "call": dict(call)} as kept}:
-                return cls(**{**kept, "call": CallCost(**call)})
+                with contextlib.suppress(TypeError):  # a user's own notes may have this key
+                    return cls(**{**kept, "call": CallCost(**call)})
         return None
 
     def as_notes(self) -> dict[str, Json]:

@@ -100,6 +100,7 @@ def test_no_row_is_asked_twice(run, provider):
     provider.teacher = lambda n, topic: (401, {}) if len(provider.asked) >= 50 else f"w{topic}x"
     run(f"{SEARCH} --concurrency 1", status=1)
     assert len(provider.asked) == 50
+    assert "--run-dir" in run("resume run", status=2)["error"]
     provider.teacher = lambda n, topic: f"w{topic}x"
     run(f"{SEARCH} --max-metric-calls 100")
     run(f"{SEARCH} --max-metric-calls 150")

@@ -13,8 +13,15 @@ import trio
 from loopback import serve
 
 import flashevolve as fe
+from flashevolve.adapters.evaluation import evaluate
 from flashevolve.cli import main
-from flashevolve.errors import ConfigError, ModelUnavailable, RequestRefused, TransientError
+from flashevolve.errors import (
+    ConfigError,
+    ModelUnavailable,
+    RequestRefused,
+    RunFailed,
+    TransientError,
+)
 from flashevolve.models.model import connect
 
 # It notes how it was started, and then does as the test's `behaviour` says.
@@ -137,6 +144,14 @@ async def test_cancelling_ends_even_a_detached_child(install, tmp_path):
             await trio.sleep(0.02)
         nursery.cancel_scope.cancel()
     assert not any(psutil.pid_exists(int(each)) for each in Path("ids").read_text().split())
+
+
+def test_a_program_that_hangs_is_ended_at_the_timeout(install):
+    install("import time; time.sleep(600)")
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(RunFailed, match="not answered"):
+        evaluate([{"input": "2?", "answer": "2"}], "Say.", fe.Model("command/model", timeout=1))
+    assert set(psutil.Process().children(recursive=True)) <= before
 
 
 CLAUDE = {"type": "result", "is_error": False, "result": "Oslo", "stop_reason": "end_turn"}
