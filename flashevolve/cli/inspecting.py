@@ -49,6 +49,7 @@ from flashevolve.report.summary import edit_outcome
 from flashevolve.result import Result
 from flashevolve.rows.prompt_files import PromptFile
 from flashevolve.scoring import rescoring
+from flashevolve.scoring.decision import length
 from flashevolve.scoring.held_out import FOLDS
 from flashevolve.scoring.rescoring import ReplayResult, Rescored, RescoredMember
 from flashevolve.scoring.scorecard import Scorecard
@@ -183,6 +184,8 @@ def _standings(pool: Pool, form: ResultFormat) -> dict[int, str]:
         new, old = member.scores, other.scores
         name = "the seed" if other is seed else f"member {other.serial}"
         change = f"{form.shown_change(member.mean - other.mean):+.3f} against {name}"
+        if form.margin is not None:  # the run looks for a shorter one
+            change = f"{length(member.artifact):,} characters; {change}"
         if len(shared := new.keys() & old.keys()) < 2:
             return change
         better, worse = (sum(a[n] > b[n] for n in shared) for a, b in ((new, old), (old, new)))
@@ -210,6 +213,8 @@ def _standings(pool: Pool, form: ResultFormat) -> dict[int, str]:
 
 def _cause_of_loss(member: Member, winner: Member, form: ResultFormat) -> str:
     """Say what counted against a member, if that was not simply a lower score."""
+    if form.margin is not None:
+        return ". The winner is shorter, and within the margin"
     if member.mean < winner.mean:
         return ""
     own, best = Scorecard.of(member), Scorecard.of(winner)

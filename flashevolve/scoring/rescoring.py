@@ -250,6 +250,7 @@ class _Replies:
             {id(row): index for index, row in enumerate(rows)} for rows in (train, val)
         )
         self._shares_rows = train == val
+        self._uncommitted = collections.defaultdict[Artifact, dict[int, str]](dict)
 
     def hear(self, record: Sequence[ev.Event], replies: Sequence[ScoredReply]) -> None:
         member = next((x.member for x in record if isinstance(x, ev.Committed)), None)
@@ -259,9 +260,13 @@ class _Replies:
                 self.in_training[FrozenMap(artifact)][self._train[id(row)]] = text
             if member and id(row) in self._val and artifact in (None, member.artifact):
                 validated[self._val[id(row)]] = text
+            elif artifact and id(row) in self._val:  # a later commit may rest on it
+                self._uncommitted[FrozenMap(artifact)][self._val[id(row)]] = text
         if member is None:
             return
-        earlier = self.of_members.get(member.serial, {})
+        met = self._uncommitted.pop(member.artifact, {})
+        earlier = {row: met[row] for row in member.scores if row in met}
+        earlier |= self.of_members.get(member.serial, {})
         if self._shares_rows:  # a trial's run of a row may stand for its validation
             trained = self.in_training[member.artifact]
             self.in_training[member.artifact] = validated | trained

@@ -31,10 +31,11 @@ from flashevolve.context import Context
 from flashevolve.errors import ConfigError, RequestRefused
 from flashevolve.events import Event, Finished, Queued
 from flashevolve.items import Commit, Drop, Item, Work
-from flashevolve.metrics.goal import Detail
+from flashevolve.metrics.goal import Detail, Goal
 from flashevolve.pool import Artifact, Member, Pool, fingerprint
 from flashevolve.rows.row import fenced, shown_input, turns_in
-from flashevolve.scoring.scorecard import details_in, member_data
+from flashevolve.scoring.rescoring import TrainingScores
+from flashevolve.scoring.scorecard import Scorecard, details_in, member_data
 from flashevolve.search import prompts
 from flashevolve.search.constants import (
     CLEAR,
@@ -175,6 +176,9 @@ class Shrink(Workflow):
     def settings_for(self, staleness: StalenessPolicy | None) -> dict[str, Any]:
         raise ConfigError("shrink runs one trial at a time, so no staleness policy applies to it")
 
+    def refusal_of_hints(self) -> str | None:
+        return None if self.tightens else "this run only removes blocks, and asks for no rewrite"
+
     # The state
 
     def initial_state(self, pool: Pool) -> Progress:
@@ -289,7 +293,7 @@ class Shrink(Workflow):
         best = pool.best.artifact
         *earlier, _ = (each for each in ctx.state().rewrites if each["component"] == name)
         last, current = earlier[-1] if earlier else {}, best[name]
-        rules = prompts.rules(self._owner, best, name)
+        rules = prompts.rules(self._owner, best, name, ctx.hints)
         rules += [f"An earlier rewrite was refused, since {x}." for x in last.get("faults", ())]
         failed = self._records(pool.best.data["runs"], range(len(self.task.val)))
         broken = last.get("broken", [])
@@ -405,6 +409,29 @@ class Shrink(Workflow):
             return Comparison.of(goal.changes(goal.name, _details(runs), _details(earlier)))
         old = _scores(earlier)
         return Comparison.of({n: x - old[n] for n, x in _scores(runs).items() if n in old})
+
+    def winner_by(
+        self, state: Progress, goal: Goal, cards: Mapping[int, Scorecard], training: TrainingScores
+    ) -> int:
+        """Return the shortest member that is no worse, by another metric's scores."""
+
+        def compared(new: Scorecard, old: Scorecard) -> Comparison:
+            if goal.name and goal.by_class:
+                return Comparison.of(goal.changes(goal.name, new.details, old.details))
+            return Comparison.of({n: x - old.scores[n] for n, x in new.on(old).scores.items()})
+
+        seed, *later = sorted(cards)
+        best, noise = seed, Comparison()
+        for serial in later:
+            card = cards[serial]
+            found, in_all = compared(card, cards[best]), compared(card, cards[seed])
+            is_below_seed = in_all.gain < -self.margin / 2 or in_all.lead(noise) < -NOISE
+            has_fallen = is_below_seed or found.lead(noise) <= -CLEAR
+            if not has_fallen and goal.shortfall(card.details) <= goal.shortfall(
+                cards[best].details
+            ):
+                best, noise = serial, noise + found
+        return best
 
     def _has_lost(self, state: Progress, runs: Sequence[Json], best: Member) -> bool:
         """Say whether the rows so far show a loss that the others need not confirm."""

@@ -34,7 +34,7 @@ class HeldAfterAWin:
         raise AssertionError("nothing beat the seed")
 
 
-def job_of(model, calls=1500):
+def job_of(model, calls=900):
     settings = {"task_lm": model, "reflection_lm": quiz.model, "max_metric_calls": calls}
     return gepa.prepare(**quiz.arguments(**settings, run_dir="run", search="lessons"))
 
