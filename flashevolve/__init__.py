@@ -1,8 +1,8 @@
 """Asynchronous evolution of prompts and other text artifacts.
 
 The public surface is the names below, `flashevolve.events`, `flashevolve.errors`,
-`flashevolve.policies`, `flashevolve.testing` and what each adapter exports. Other modules are
-internal. Names load on first use, so that the command line starts quickly.
+`flashevolve.policies`, `flashevolve.shrink`, `flashevolve.testing` and what each adapter exports.
+Other modules are internal. Names load on first use, so that the command line starts quickly.
 """
 
 from __future__ import annotations

@@ -239,6 +239,8 @@ def split_sizes(dataset: data.Dataset) -> str:
     if dataset.is_whole:
         return f"all {len(dataset.val):,} are searched on"
     train, val, test = map(len, (dataset.train, dataset.val, dataset.test))
+    if not train:
+        return f"{val:,} to search on, {test:,} held out"
     return f"{train:,} training, {val:,} validation, {test:,} held out"
 
 
