@@ -19,9 +19,10 @@ A row is plain JSON, and always has text under `input` and `answer`. It may also
 Rows from Python may use these keys for other things, so each reader checks the shape.
 
 A candidate may have worked examples, in the component `EXAMPLES`. Each line of it is a JSON object:
-`user` and `assistant` for an example that is sent as two turns, or `input` and `answer` for one
-that is written into the prompt's text. `as_sent` puts them in place, both for a request and for the
-winner's file, so the two cannot differ.
+`user` and `assistant` for an example that is sent as two turns, `input` and `answer` for one that
+ends the prompt's text, or `question` and `answer` for one that goes before the prompt's own
+question. `as_sent` puts them in place, both for a request and for the winner's file, so the two
+cannot differ.
 """
 
 import json
@@ -43,7 +44,9 @@ ROLE_LINE = re.compile(r"^[ \t#]*+(system|developer|user|assistant) *+:[ \t]*+$"
 """The line that begins a message in a .prompty file."""
 
 EXAMPLES = "worked examples"
-AS_TURNS, AS_TEXT = ("user", "assistant"), ("input", "answer")
+AS_TURNS = ("user", "assistant")
+AT_THE_END = ("input", "answer")
+BEFORE_THE_QUESTION = ("question", "answer")
 
 _MESSAGE = re.compile(r"message\.(\d+)\.(system|developer|user|assistant)")
 _OWN_KEYS = {
@@ -259,10 +262,10 @@ def examples_in(artifact: Mapping[str, str]) -> list[dict[str, str]]:
         shapes = {tuple(key for key in each if isinstance(each[key], str)) for each in found}
     except (ValueError, TypeError, IndexError):
         shapes = {()}
-    if shapes not in (set(), {AS_TURNS}, {AS_TEXT}):
+    if shapes not in (set(), {AS_TURNS}, {AT_THE_END}, {BEFORE_THE_QUESTION}):
         raise ConfigError(
             f"each line of the component {EXAMPLES!r} must be a JSON object with the texts `user` "
-            "and `assistant`, or each with `input` and `answer`"
+            "and `assistant`, or each with `input` or `question`, and `answer`"
         )
     return found
 
@@ -298,14 +301,13 @@ def as_sent(artifact: Mapping[str, str]) -> Mapping[str, str]:
         turns[place:place] = [(x, templates.literal(each[x])) for each in examples for x in each]
         return _as_components(turns) | described
     name, text = holder_of_examples(artifact)
-    shown = (f"Input: {each['input']}\nAnswer: {each['answer']}" for each in examples)
+    shown = ("Input: {}\nAnswer: {}".format(*each.values()) for each in examples)
     block = "\n\n".join(["<examples>", *map(templates.literal, shown), "</examples>"])
-    # A prompt with variables may end in the very question, which must stay last.
-    is_open = templates.needed(text) and not name.endswith((".system", ".developer"))
-    at = templates.opening(text) if is_open else len(text)
-    parts = text[:at].strip(), block, text[at:].strip()
-    others = without_examples(artifact) if turns_in(artifact) else described
-    return {**others, name: "\n\n".join(filter(None, parts))}
+    at = templates.opening(text) if tuple(examples[0]) == BEFORE_THE_QUESTION else len(text)
+    whole = "\n\n".join(filter(None, [text[:at].strip(), block, text[at:].strip()]))
+    if not turns_in(artifact):
+        return {name: whole, **described}
+    return without_examples(artifact) | {name: whole + text[len(text.rstrip()) :]}
 
 
 def messages_of(candidate: Mapping[str, str]) -> list[dict[str, str]]:

@@ -150,10 +150,13 @@ def needed(prompt: str) -> list[str]:
 
 
 def opening(text: str) -> int:
-    """Return where the paragraph with the first variable or tag begins, outside any fence."""
+    """Return where the paragraph with the first variable or tag begins, outside any fence.
+
+    A heading, or a line that ends in a colon, belongs to the paragraph after it.
+    """
     marks = (found.start() for found in re.finditer(r"\{[{%#]|\{[^\W\d][\w.-]*\}", text))
-    starts = (found.end() for found in re.finditer(r"\n\n", text[: next(marks, 0)]))
-    return max((at for at in starts if not text.count("```", 0, at) % 2), default=0)
+    ends = re.finditer(r"(?m)^[^#\n].*(?<!:)\n\n+", text[: next(marks, 0)])
+    return max((x.end() for x in ends if not text.count("```", 0, x.end()) % 2), default=0)
 
 
 def typed_values(prompt: str, cells: Mapping[str, object], *, are_text: bool) -> dict[str, Any]:

@@ -25,8 +25,9 @@ from flashevolve.rows.cells import as_text
 from flashevolve.rows.dataset import keys_of
 from flashevolve.rows.prompt_files import ExampleForm, breaks_prompty
 from flashevolve.rows.row import (
-    AS_TEXT,
     AS_TURNS,
+    AT_THE_END,
+    BEFORE_THE_QUESTION,
     EXAMPLES,
     as_sent,
     examples_in,
@@ -37,6 +38,7 @@ from flashevolve.rows.row import (
     own_turns,
     place_of_examples,
     shown_input,
+    turns_in,
     turns_of,
     variable_values,
     without_examples,
@@ -88,7 +90,7 @@ class ExampleRows:
     ) -> list[Example]:
         """Draw up to `size` examples. A row with no answer shows its own of `replies`."""
         rows, seen = self._task.train, collections.Counter[str]()
-        answers = {n: x for n, row in enumerate(rows) if (x := _answer_of(row) or replies.get(n))}
+        answers = {n: x for n, own in enumerate(self._answers) if (x := own or replies.get(n))}
         turn = {}
         for number in rng.sample(list(answers), len(answers)):
             turn[number] = seen[answers[number]]
@@ -143,20 +145,27 @@ class ExampleRows:
 
     @functools.cached_property
     def _fields(self) -> tuple[str, ...]:
-        """Say whether examples are turns. They are if a pair of turns can hold all of a row."""
+        """Choose the examples' form. They are turns if a pair of turns can hold all of a row."""
         rows, turns = [*self._task.train, *self._task.val], own_turns(self._seed)
-        if self._form == "text" or any(turns_of(row) or tools_of(row) for row in rows):
-            return AS_TEXT
-        if (template := _template(self._seed)) is None:
-            return AS_TURNS
-        # A template that is the first message holds the instructions, which need saying only once.
-        place, names = place_of_examples(self._seed), set(templates.needed(template))
-        is_alone = not any(templates.needed(text) for _, text in turns[place + 1 :])
-        is_whole = all(
+        template, place = _template(self._seed), place_of_examples(self._seed)
+        names = set(templates.needed(template or ""))
+        is_question = all(
             row.get("template") is True and variable_values(row).keys() <= names for row in rows
         )
-        is_turn = place and turns[place][0] == "user" and is_alone and is_whole
-        return AS_TURNS if is_turn else AS_TEXT
+        # The first message has the instructions, which would be said again in every example.
+        if not place:
+            is_user = turns[0][0] == "user" if turns_in(self._seed) else is_question
+            return BEFORE_THE_QUESTION if is_user else AT_THE_END
+        if self._form == "text" or any(turns_of(row) or tools_of(row) for row in rows):
+            return AT_THE_END
+        if template is None:
+            return AS_TURNS
+        is_alone = not any(templates.needed(text) for _, text in turns[place + 1 :])
+        return AS_TURNS if turns[place][0] == "user" and is_alone and is_question else AT_THE_END
+
+    @functools.cached_property
+    def _answers(self) -> list[str]:
+        return list(map(_answer_of, self._task.train))
 
     @functools.cached_property
     def _validation_keys(self) -> set[str]:

@@ -102,6 +102,25 @@ def test_the_winner_is_the_users_own_file(run, server, name):
     assert not marks or "".join(each["content"] for each in request).count(marks) == 3
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "more"),
+    [
+        ("Route it.\n\n", "\n\n# Now\n\nIt says:\n\n{ticket}\n\nQueue:\n", {}),
+        ("# Role\n\nRoute for {shop}.\n\nBe brief.\n\n", "\n\n", {"shop": "Fern"}),
+    ],
+)
+def test_text_examples_end_the_instructions(run, before, after, more):
+    for name in ("rows.jsonl", "test.jsonl"):
+        rows = map(json.loads, Path(name).read_text().splitlines())
+        Path(name).write_text("".join(f"{json.dumps(row | more)}\n" for row in rows))
+    Path("p.md").write_text(before + after.lstrip())
+    run(f"{SEARCH} --examples-only --prompt-file p.md")
+    assert re.split("(?s)<examples>.*</examples>", Path("run/best.md").read_text()) == [
+        before,
+        after,
+    ]
+
+
 def test_marks_that_a_plain_file_cannot_hold_are_refused_before_any_call(run, server):
     write_rows(MARKS)
     Path("p.md").write_text("Route it.")
