@@ -8,7 +8,7 @@ import difflib
 from collections.abc import Collection, Mapping, Sequence
 from importlib import metadata
 from pathlib import PurePosixPath
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
 import attrs
 
@@ -118,6 +118,10 @@ class FlagGroup(Protocol):
     def add_argument(self, *names: str, **settings: Any) -> argparse.Action: ...
 
 
+OwnWorkflow: TypeAlias = Any
+"""The workflow that an algorithm made. Its methods may declare the class that they are given."""
+
+
 class Algorithm:
     """An algorithm as the commands see it. Define `workflow` and `scoring`; the rest is optional.
 
@@ -154,28 +158,28 @@ class Algorithm:
         """Return the search that `optimize` runs."""
         raise ConfigError("this algorithm has a command of its own. See: flashevolve --help")
 
-    def loaded(self, workflow: Workflow) -> Workflow:
+    def loaded(self, workflow: OwnWorkflow) -> OwnWorkflow:
         """Give a search that was read from its log whatever `workflow` adds that no log keeps."""
         return workflow
 
-    def scoring(self, workflow: Workflow, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
+    def scoring(self, workflow: OwnWorkflow, artifact: Artifact, rows: Sequence[Json]) -> Workflow:
         """Return a workflow that scores this artifact, as its seed, on these rows, and ends."""
         raise ConfigError("this algorithm cannot score held-out rows")
 
-    def scoring_of(self, workflow: Workflow, member: Member, rows: Sequence[Json]) -> Workflow:
+    def scoring_of(self, workflow: OwnWorkflow, member: Member, rows: Sequence[Json]) -> Workflow:
         """Return the scoring of a member. Override this where the member's `data` matters."""
         return self.scoring(workflow, member.artifact, rows)
 
-    def result_format(self, workflow: Workflow) -> ResultFormat:
+    def result_format(self, workflow: OwnWorkflow) -> ResultFormat:
         """Say how the run's result should be read."""
         return ResultFormat()
 
-    def default_budget(self, workflow: Workflow) -> Budget:
+    def default_budget(self, workflow: OwnWorkflow) -> Budget:
         """Return the budget of a run whose user gives no cap."""
         calls = _DEFAULT_VALIDATIONS * Plan(workflow).validation.cost
         return Budget(metric_calls=max(_LEAST_DEFAULT_CALLS, calls))
 
-    def effort(self, workflow: Workflow) -> Effort:
+    def effort(self, workflow: OwnWorkflow) -> Effort:
         """Estimate what one proposal takes, for `--dry-run`."""
         costs = [stage.cost for stage in Plan(workflow).pipeline]
         most = max(1, sum(costs))

@@ -417,7 +417,7 @@ def fork(
     rescore: bool = False,
     job: Job | None = None,
     fields: Mapping[str, Any] | None = None,
-    **common: Unpack[_CommonFields],
+    **changes: Unpack[_CommonFields],
 ) -> Job:
     """Make a job that starts from the scored members of `source` at version `at`, or its last.
 
@@ -429,18 +429,18 @@ def fork(
     same, from that seed. `job` replaces the recorded one, for a run whose code or models cannot be
     loaded from its log.
     """
-    changes: dict[str, Any] = {**(fields or {}), **common}
+    fields = {**(fields or {}), **changes}
     job = job or Job.load(source, models=models)
     history = History(source)
     stood = history.result(at)
     pool = stood.pool
-    rescore = rescore or as_artifact(changes.get("seed", job.workflow.seed)) != job.workflow.seed
-    if not pool.confirmed and "seed" not in changes:
+    rescore = rescore or as_artifact(fields.get("seed", job.workflow.seed)) != job.workflow.seed
+    if not pool.confirmed and "seed" not in fields:
         raise ConfigError(f"at version {pool.version} nothing was fully scored; fork a later one")
     if rescore := rescore or not pool.confirmed:
-        workflow = _with_changes(job.workflow, {"seed": pool.best.artifact, **changes})
+        workflow = _with_changes(job.workflow, {"seed": pool.best.artifact, **fields})
     else:
-        workflow = _with_changes(job.workflow, changes)
+        workflow = _with_changes(job.workflow, fields)
     if workflow.seed != job.workflow.seed and RunInfo.of(job.notes).folds:
         # The new seed may have been written from every fold, so none can judge it.
         job = attrs.evolve(job, notes={**job.notes, "folds": []})

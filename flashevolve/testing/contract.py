@@ -164,13 +164,14 @@ def pools(*, max_steps: int = 12) -> st.SearchStrategy[Pool]:
 def stale_items(
     algorithms: str | Collection[str] | None = None,
     *,
-    max_steps: int = _LONGEST,
+    max_steps: int = 12,
     data: st.SearchStrategy[Any] | None = None,
 ) -> st.SearchStrategy[Staleness]:
-    """Generate items that read a pool, as a policy sees them up to `max_steps` changes later.
+    """Generate items that read a pool, as a policy sees them up to `max_steps` steps later.
 
-    They are like those of the `algorithms`, which are named as for `check_policy`. For a workflow
-    of your own, `data` draws `item.data` instead. They shrink to a fresh item and a lone seed.
+    A step is a change, or a run of like ones, so gaps reach 100. The items are like those of the
+    `algorithms`, which are named as for `check_policy`. For a workflow of your own, `data` draws
+    `item.data` instead. They shrink to a fresh item and a lone seed.
     """
     if data is None:
         return _cases(_shapes(algorithms), max_steps)
@@ -183,14 +184,15 @@ def _with_data(facts: Staleness, data: Json) -> Staleness:
     return attrs.evolve(facts, item=attrs.evolve(facts.item, data=data))
 
 
-def _cases(shapes: Sequence[Shape], max_steps: int) -> st.SearchStrategy[Staleness]:
+def _cases(shapes: Sequence[Shape], max_steps: int = 12) -> st.SearchStrategy[Staleness]:
     @st.composite
     def case(draw: st.DrawFn) -> Staleness:
         shape = draw(st.sampled_from(shapes))
-        pool = draw(_pools(shape, min(12, max_steps)))
+        pool = draw(_pools(shape, max_steps))
         item = _item(draw(st.sampled_from(shape.items)), pool, draw(_BACK))
-        steps = [x for run in draw(st.lists(_RUN_OF_STEPS, max_size=12)) for x in [run] * run.times]
-        pool = functools.reduce(functools.partial(_after, shape), steps[:max_steps], pool)
+        runs = draw(st.lists(_RUN_OF_STEPS, max_size=max_steps))
+        steps = [step for run in runs for step in [run] * run.times]
+        pool = functools.reduce(functools.partial(_after, shape), steps[:_LONGEST], pool)
         waiting = draw(st.sampled_from([0, 0, 1, 2]) | st.integers(0, _LONGEST))
         return Staleness(attrs.evolve(item, id=draw(st.integers(1, 1000))), pool, waiting)
 
@@ -485,7 +487,7 @@ class _Check:
         )
 
     def generated(self, shapes: Sequence[Shape]) -> str | None:
-        found = self._find(_cases(shapes, _LONGEST))
+        found = self._find(_cases(shapes))
         found = found or self._first(itertools.chain(*map(_every_gap_and_queue, shapes)))
         return found and self._shrunk(*found)
 

@@ -154,6 +154,12 @@ def test_a_bug_at_one_gap_or_length_of_queue_is_found_and_shrunk(is_bug, told):
     assert told in fault and len(fault.splitlines()) <= 7
 
 
+@pytest.mark.parametrize("is_bug", [lambda x: x.gap >= 15, lambda x: x.waiting >= 12])
+def test_cases_with_your_own_data_reach_large_gaps_and_queues(is_bug):
+    cases = stale_items(data=st.just({"gain": 1}))
+    assert "None" in fault_of(lambda x: None if is_bug(x) else Accept(), cases=cases, examples=200)
+
+
 def fails_late_in_the_toy_job(facts):
     is_toy = "\nnote " in (facts.item.artifact or {}).get("prompt", "")
     return Accept(str(1 / (not is_toy or facts.item.id < 12 or facts.gap < 2)))
