@@ -182,6 +182,7 @@ class ShrinkAlgorithm(SearchAlgorithm):
     """`flashevolve shrink`, which takes the rows, prompts and models that `optimize` does."""
 
     has_own_command = True
+    inherited = ()
 
     def divided(self, brief: Brief) -> Dataset:
         rows, options = brief.dataset, brief.options
