@@ -74,7 +74,7 @@ class SearchAlgorithm(Algorithm):
         tried = "a set of examples" if workflow.examples_only else "a reflection's edits"
         least, most = max(1, trial // 2), trial + len(workflow.task.val)
         basis = (
-            f"A trial of {tried} takes up to {trial:,}, and {most:,} if they are "
+            f"A trial of {tried} usually takes {trial:,}, and {most:,} if they are "
             "validated too. The search stops early once more is unlikely to pay."
         )
         effort = Effort(likely=trial, least=least, most=most, basis=basis)
