@@ -31,7 +31,7 @@ COMMANDS = {
         "optimize:optimize",
         "tickets.csv --prompt-file prompt.md --model PROVIDER/NAME",
         "--prompt-file --model --reflection-model --input --answer --metric --rubric-file --hint "
-        "--teacher-model --test --max-cost --run-dir --dry-run",
+        "--test --max-cost --run-dir --dry-run",
     ),
     "shrink": _command(
         "make a prompt shorter, and no worse",
