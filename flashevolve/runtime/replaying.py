@@ -307,20 +307,20 @@ def _by_release(
 
 async def check(records: Iterable[list[ev.Event]], workflow: Workflow) -> Replayed:
     """Replay records, and raise `ReplayDiverged` at any difference."""
-    replayed = await compare(records, workflow)
+    replayed = await compare(records, Ledger(workflow))
     replayed.require_same_verdicts()
     return replayed
 
 
 async def compare(
     records: Iterable[list[ev.Event]],
-    workflow: Workflow,
+    ledger: Ledger,
     listener: Listener | None = None,
     *,
     is_other_policy: bool = False,
 ) -> Replayed:
-    """Replay records. Verdicts that differ are listed, and any other difference is raised."""
-    ledger, skipped, calls = Ledger(workflow), [], collections.Counter[type]()
+    """Replay records on a new ledger. Verdicts that differ are listed, and all else is raised."""
+    workflow, skipped, calls = ledger.workflow, [], collections.Counter[type]()
     comparer = _Comparer(ledger.judge)
     # Another release's policy may have decided otherwise, which is no fault of today's.
     is_comparable = is_other_policy or not _has_built_in_parts(workflow)

@@ -24,10 +24,10 @@ from flashevolve import events as ev
 from flashevolve._util.markup import without_reasoning
 from flashevolve.context import Context, ScoredReply
 from flashevolve.errors import CallFailed, ConfigError, ModelUnavailable, RunFailed, StageFailed
-from flashevolve.history.history import History, state_of
+from flashevolve.history.history import History
 from flashevolve.history.result_format import ResultFormat, RunInfo, online_scores
 from flashevolve.ledger.ledger import Ledger
-from flashevolve.ledger.state import State, result_of
+from flashevolve.ledger.state import State, fold_all, result_of
 from flashevolve.log import serialization
 from flashevolve.log.files import Cursor, File, Folder
 from flashevolve.metrics import scoring
@@ -127,7 +127,7 @@ def replay(
 ) -> ReplayResult:
     """Rerun a run's stages and policies against its log, or raise `ReplayDiverged`.
 
-    It calls no model and writes nothing. It imports the workflow and policy classes that the log
+    It calls no model and changes no log. It imports the workflow and policy classes that the log
     names, unless they are given, and raises `ConfigError` if it cannot. Records that today's
     built-in code would not repeat, and that another release wrote, are `unchecked`.
 
@@ -151,10 +151,9 @@ def replay(
         task = _task_of(workflow)
         replies = _Replies(task.train, task.val)
         metric = _own_metric(task) if rescore else metric
-    replayed = _compare(folder, workflow, replies, is_other_policy=staleness is not None)
+    replayed, state = _compare(folder, workflow, replies, is_other_policy=staleness is not None)
     if strict:
         replayed.require_same_verdicts()
-    state = state_of(History(folder))
     own = getattr(getattr(workflow, "task", None), "metric", None)
     is_recorded = isinstance(own, Judge) or bool(replayed.code_calls and not scoring.is_pure(own))
     return ReplayResult(
@@ -169,12 +168,14 @@ def replay(
 
 def _compare(
     folder: Path, workflow: Workflow | None, replies: _Replies | None, *, is_other_policy: bool
-) -> replaying.Replayed:
+) -> tuple[replaying.Replayed, State]:
+    """Replay a log, and return the state that it ends in. A `History` would save an index."""
     records = Cursor(File(folder)).records()
     if workflow is None:
-        return replaying.unchecked(records)
+        return replaying.unchecked(records), fold_all(Cursor(File(folder)).records())
+    ledger, listener = Ledger(workflow), replies and replies.hear
     compare = functools.partial(replaying.compare, is_other_policy=is_other_policy)
-    return run_trio(functools.partial(compare, records, workflow, replies and replies.hear))
+    return run_trio(functools.partial(compare, records, ledger, listener)), ledger.state
 
 
 def _not_run(state: State, replayed: replaying.Replayed, *, rescore: bool) -> Iterator[str]:
@@ -214,7 +215,7 @@ def _has_no_replies() -> ConfigError:
 
 def dataset_of(run_dir: Folder) -> Dataset:
     """Return the rows that a run's log holds, from which a metric's name gets its meaning."""
-    began = state_of(History(run_dir)).began
+    began = fold_all(Cursor(File(run_dir)).records()).began
     task = began.workflow.get("task")
     if not (isinstance(task, dict) and {"train", "val", "metric"} <= task.keys()):
         raise _has_no_replies()
@@ -336,14 +337,14 @@ class _Scores:
     """Scores some replies at once, and then makes cards of them."""
 
     def __init__(
-        self, folder: Path, replies: _Replies, metric: Any, *, with_training: bool
+        self, folder: Path, state: State, replies: _Replies, metric: Any, *, with_training: bool
     ) -> None:
         self._replies, self._metric, self.goal = replies, metric, Goal.of(metric)
         self.form = ResultFormat(score_range=score_range(metric))
         if not (distinct := replies.distinct(with_training=with_training)):
             raise _has_no_replies()
         history, task = History(folder), _RecordedTask(replies.rows, distinct, metric)
-        roles = [*state_of(history).models, ROLE]
+        roles = [*state.models, ROLE]
         job = Job(Evaluation(seed={"replies": ""}, task=task), dict.fromkeys(roles, _offline))
         if not scoring.is_pure(metric):  # it may ask a model what the run has asked
             job = attrs.evolve(job, earlier_reply=_earlier_replies(history))
@@ -423,7 +424,9 @@ def _rescored(
     folder: Path, state: State, workflow: Workflow, replies: _Replies, metric: Any
 ) -> Rescored:
     pool, form = state.pool, ResultFormat.in_notes(state.began.notes)
-    scores = _Scores(folder, replies, metric, with_training=isinstance(workflow, WeighsEvidence))
+    scores = _Scores(
+        folder, state, replies, metric, with_training=isinstance(workflow, WeighsEvidence)
+    )
     known = (member for member in pool.confirmed if member.serial in replies.of_members)
     cards = {x.serial: card for x in known if (card := scores.of_member(x)).scores}
     members = tuple(scores.moves(pool[serial], serial, form) for serial in cards)
@@ -491,7 +494,7 @@ def _held_out(folder: Path, state: State, metric: Any) -> RescoredTest | None:
         _compare(result.run_dir, scoring_run, replies, is_other_policy=False)
         if not replies.distinct(with_training=False):
             return None
-        scores = _Scores(result.run_dir, replies, metric, with_training=False)
+        scores = _Scores(result.run_dir, state, replies, metric, with_training=False)
         sides.append(scores.moves(result.pool.best, serial, form))
         cards.append(
             attrs.evolve(scores.of_member(result.pool.best), groups=tested.cards[0].groups)

@@ -170,6 +170,14 @@ def test_replay_makes_no_call_and_writes_nothing(tmp_path):
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [run.log]
 
 
+def test_replay_saves_no_index_of_a_long_log(tmp_path, monkeypatch):
+    monkeypatch.setattr("flashevolve.log.codec.SEGMENT_RECORDS", 20)
+    run = simulate(gepa_job("reflective"))
+    assert b"ends_chapter" in run.log
+    assert flashevolve.replay(saved(run, tmp_path), rescore=True).rescored.members
+    assert [file.name for file in tmp_path.iterdir()] == ["events.jsonl"]
+
+
 def test_policies_that_a_log_cannot_name_are_taken_at_their_word(tmp_path):
     @attrs.frozen
     class Local:
