@@ -91,7 +91,7 @@ def test_mistakes_get_one_line(text, run, server):
     Path("file").touch()
     Path("broken.py").write_text("1 / 0")
     for line, message in [
-        ("", "resume,fork,check,show,watch,replay"),
+        ("", "watch,runs,events,pause,unpause,cancel,hint,veto,replay"),
         (f"{OPTIMIZE} --frobnicate", "unrecognized"),
         (f"{OPTIMIZE} --input nope", "nope"),
         (f"{OPTIMIZE} --val missing.csv", "missing.csv"),
