@@ -51,8 +51,9 @@ class SearchAlgorithm(Algorithm):
             compact=is_small(brief.models["reflection"]),
             examples=getattr(brief.options, "examples", None) or 0,
             examples_only=bool(getattr(brief.options, "examples_only", None)),
-            example_form=brief.file.example_form if brief.file else "turns",
         )
+        if search.examples and brief.file:
+            search = attrs.evolve(search, example_form=brief.file.example_form)
         search.check_examples()
         return attrs.evolve(
             search, **search.settings_for(staleness_policy(brief.staleness, Reflective()))
