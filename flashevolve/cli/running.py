@@ -94,7 +94,9 @@ def _search(job: Job, run: HostedRun, progress: Progress) -> Result:
             if status := monitor.read(run.call_ages()):
                 progress.searching(status)
 
-    return _wait(run, tick)
+    result = _wait(run, tick)
+    tick()  # the winner is often validated last
+    return result
 
 
 def _test(host: Host, job: Job, result: Result, progress: Progress) -> held_out.HeldOut | None:

@@ -25,7 +25,7 @@ from flashevolve.report import charts, summary
 from flashevolve.report.run import RunRecord
 from flashevolve.rows.row import shown_input
 from flashevolve.scoring import held_out, statistics
-from flashevolve.scoring.decision import Decision
+from flashevolve.scoring.decision import Decision, length
 from flashevolve.values import Json
 
 HEADER = '<!doctype html>\n<html lang="en" data-generator="flashevolve report">\n'
@@ -69,8 +69,8 @@ def templates() -> jinja2.Environment:
     functions = (
         words.count, words.share, shown_input, held_out.reply_to, statistics.compare,
         summary.call_notes, summary.edit_counts, summary.edit_outcome,
-        badges, diff_lines, fitting, in_order, origin, ranked_members, ranked_repairs, setting,
-        status, tables_in, tone,
+        badges, diff_lines, fitting, in_order, length, origin, ranked_members, ranked_repairs,
+        setting, status, tables_in, tone,
     )  # fmt: skip
     environment.globals |= {each.__name__: each for each in functions} | {"charts": charts}
     return environment

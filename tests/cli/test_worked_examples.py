@@ -154,7 +154,8 @@ def test_a_resume_cannot_change_the_number(run):
 
 
 def test_the_other_commands_read_the_run(run, text, server):
-    summary, _ = text(f"{SEARCH} --examples-only --prompt Route.")
+    summary, progress = text(f"{SEARCH} --examples-only --prompt Route.")
+    assert "Edit kept: Show 2 worked examples" in progress
     assert "Show 2 worked examples" in summary
     assert re.search(r'\+\{"user": "T\d+\.", "assistant": "q0"\}', summary)
     assert "Show 4 worked examples" in text("show run")[0]
