@@ -170,7 +170,7 @@ def _moment(seconds: float | None) -> datetime | None:
 
 
 def _in_iso(moment: datetime | None) -> str | None:
-    return moment and moment.isoformat(timespec="milliseconds")
+    return moment.isoformat(timespec="milliseconds") if moment else None
 
 
 def logs_in(folder: Folder) -> Iterator[Path]:

@@ -195,16 +195,19 @@ class Run:
         self._wake()
 
     async def _drive(self, recorder: Recorder) -> None:
+        is_real = self._clock is not None  # simulations would crowd an application's log
         try:
-            is_resumed = self._session.ledger.state.resumed_at > 0
-            logger().info("run started", status="running", resumed=is_resumed)
+            if is_real:
+                is_resumed = self._session.ledger.state.resumed_at > 0
+                logger().info("run started", status="running", resumed=is_resumed)
             async with recorder.keeping_index():
                 await self._session.run()
         finally:
             self._storage.close()
             self._stopped.set()
             self._wake()
-            _log_stop(self._session)
+            if is_real:
+                _log_stop(self._session)
 
     def _wake(self) -> None:
         if self._grew is not None:

@@ -44,7 +44,7 @@ def opened(folder, workflow):
         async with recorder.keeping_index():
             pass
 
-    recorder = Recorder(File(folder), ledger := Ledger(workflow))
+    recorder = Recorder(File(folder), ledger := Ledger(workflow), None)
     trio.run(keep_index)
     return ledger
 

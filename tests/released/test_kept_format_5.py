@@ -16,12 +16,11 @@ from flashevolve.log.codec import FORMAT, Encoder
 KEPT = Path(__file__).parent / "format_5"
 
 
-def test_every_format_has_a_kept_run_that_opens():
+def test_every_format_has_a_kept_run_that_opens(tmp_path):
     for number in range(1, FORMAT + 1):
-        folder = fe.RunFolder(KEPT.with_name(f"format_{number}"))
-        assert (
-            (folder.run_dir / "events.jsonl").read_text().splitlines()[0].endswith(f":{number}}}")
-        )
+        name = f"format_{number}"  # it is copied, since a reader may save an index
+        folder = fe.RunFolder(shutil.copytree(KEPT.with_name(name), tmp_path / name))
+        assert f'"format":{number}}}' in (folder.run_dir / "events.jsonl").read_text()[:40]
         assert folder.status().stop_reason == folder.result().stop_reason
         assert {record.written is None for record in folder.records()} == {number < 5}
 
