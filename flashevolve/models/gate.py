@@ -19,11 +19,10 @@ import functools
 import math
 import random
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import (
     AbstractContextManager,
     ExitStack,
-    asynccontextmanager,
     contextmanager,
     nullcontext,
     suppress,
@@ -168,12 +167,12 @@ class Gate:
         self._replies = self._probes = 0
         self._probing, self._watching = trio.Lock(), trio.Lock()
         self._held = 0  # requests with a place, which wait for a rate limit or their backend
-        self._paced_until = -math.inf
+        self._paced_until: float | None = None
         self._pacing: dict[tuple[int, int], Turn] = {}  # the one held for each run and model
 
     @property
     def limit(self) -> int:
-        return min(self._fixed_limits, default=self._capacity.limit)
+        return min(self._fixed_limits) if self._fixed_limits else self._capacity.limit
 
     @property
     def _saturated(self) -> bool:
@@ -213,32 +212,20 @@ class Gate:
                 limits.enter_context(self._rates.limited_to("tokens", tokens))
             yield
 
-    @asynccontextmanager
-    async def slot(
-        self, backend: Backend, request: Request, timeout: float
-    ) -> AsyncIterator[Callable[[Reply], None]]:
-        """Wait until a request may be sent, and hold its place in flight while the block lasts.
+    def slot(self, backend: Backend, request: Request, timeout: float) -> Slot:
+        return Slot(self, backend, request, timeout)
 
-        It gives a function for the reply, which settles the request's share of the rate limits.
-        """
+    def _leave(self, turn: Turn) -> None:
         queue = self._queue
-        turn = queue.join(request, 1, id(backend))
+        if turn.is_waiting:
+            queue.leave(turn)
+            return
+        self._in_flight -= 1
+        if held := queue.loads.pop(turn.run) - 1:
+            queue.loads[turn.run] = held
+        if self._pacing:
+            self._end_pacing(turn)
         self._let_in()
-        try:
-            await turn.called.wait()
-            charged = await self._until_ready(backend, request, timeout)
-            if self._end_pacing(turn):
-                self._let_in()
-            yield functools.partial(self._rates.settle, charged)
-        finally:
-            if turn.is_waiting:
-                queue.leave(turn)
-            else:
-                self._in_flight -= 1
-                self._end_pacing(turn)
-                if held := queue.loads.pop(turn.run) - 1:
-                    queue.loads[turn.run] = held
-                self._let_in()
 
     def _end_pacing(self, turn: Turn) -> bool:
         if is_paced := self._pacing.get((turn.run, turn.model)) is turn:
@@ -251,13 +238,15 @@ class Gate:
         Under a rate limit, a run gets its next place for a model only when its last request has
         been sent. Otherwise a large run would wait in every place, and keep all others from theirs.
         """
-        now = trio.current_time()
+        queue = self._queue
         if self._held or self._rates.are_set:
-            self._paced_until = now + _PACED_SECONDS
-        while self._in_flight < self.limit and (turn := self._queue.first(self._pacing)):
-            self._queue.serve(turn)
+            self._paced_until = trio.current_time() + _PACED_SECONDS
+        elif self._paced_until is not None and self._paced_until <= trio.current_time():
+            self._paced_until = None
+        while queue.by_run and self._in_flight < self.limit and (turn := queue.first(self._pacing)):
+            queue.serve(turn)
             self._in_flight += 1
-            if now < self._paced_until:
+            if self._paced_until is not None:
                 self._pacing[turn.run, turn.model] = turn
             turn.called.set()
 
@@ -311,7 +300,7 @@ class Gate:
             if (ready := getattr(backend, "ready", None)) is not None:
                 with trio.move_on_after(max(0, patience)):
                     await ready(request)
-            return await self._rates.take(request)
+            return await self._rates.take(request) if self._rates.are_set else 0
         finally:
             self._held -= 1
 
@@ -355,6 +344,37 @@ class Gate:
             if error.overloaded and trio.current_time() < sent + patience + _OVERSLEPT:
                 self._capacity.overloaded(epoch)
             raise
+
+
+@attrs.define
+class Slot:
+    """Waits until a request may be sent, and holds its place in flight while the block lasts.
+
+    It gives a function for the reply, which settles the request's share of the rate limits.
+    """
+
+    _gate: Gate
+    _backend: Backend
+    _request: Request
+    _timeout: float
+    _turn: Turn = attrs.field(init=False)
+
+    async def __aenter__(self) -> Callable[[Reply], None]:
+        gate = self._gate
+        turn = self._turn = gate._queue.join(self._request, 1, id(self._backend))
+        gate._let_in()
+        try:
+            await turn.called.wait()
+            charged = await gate._until_ready(self._backend, self._request, self._timeout)
+        except BaseException:
+            gate._leave(turn)
+            raise
+        if gate._pacing and gate._end_pacing(turn):
+            gate._let_in()
+        return functools.partial(gate._rates.settle, charged)
+
+    async def __aexit__(self, *_: object) -> None:
+        self._gate._leave(self._turn)
 
 
 @attrs.define

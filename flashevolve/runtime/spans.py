@@ -71,7 +71,7 @@ class Spans:
 
         def end(cause: BaseException | None) -> None:
             reason = state.stopped.reason if state.stopped else "error"
-            totals = {
+            totals: Attributes = {
                 "flashevolve.run.stop_reason": reason,
                 "flashevolve.run.metric_calls": state.spend.metric_calls - calls,
                 "flashevolve.run.cost": state.spend.cost - cost,
