@@ -26,6 +26,7 @@ from typing import Protocol, TypeVar
 import attrs
 import numpy as np
 
+from flashevolve._util.text import count
 from flashevolve.metrics.goal import Details, Goal
 from flashevolve.pool import Artifact, Scores
 from flashevolve.search.constants import CLEAR, FEWEST_RIVALS, NOISE, TRAINING_WEIGHT
@@ -64,6 +65,11 @@ class Comparison:
     @property
     def gain(self) -> float:
         return self.total / self.rows if self.rows else 0.0
+
+    def describe(self) -> str:
+        if not self.rows:
+            return "no row was compared"
+        return f"{self.better} of {count(self.rows, 'row')} got better, and {self.worse} worse"
 
     def lead(self, trials: Comparison) -> float:
         """Return the gain in standard errors. `trials` is the sum of the run's trials so far."""

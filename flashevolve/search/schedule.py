@@ -334,10 +334,10 @@ class Schedule:
             return []
         if 2 * search.undo_calls >= self._context.calls_spent - search.undo_calls:
             return []
-        trials = {id: search.records.get(id, {}).get("trial") for id in self._head.edits}
-        doubtful = [id for id, trial in trials.items() if trial and trial["edits"] > 1]
+        sizes = {id: search.applied_with.get(id, 0) for id in self._head.edits}
+        doubtful = [id for id, size in sizes.items() if size > 1]
         # Later edits may have put into words what the examples showed.
-        doubtful += [id for id in self._head.edits[:-1] if id in search.example_sets and trials[id]]
+        doubtful += [id for id in self._head.edits[:-1] if id in search.example_sets and sizes[id]]
         return [id for id in doubtful if id not in search.undone]
 
     def _usual_patience(self) -> int:

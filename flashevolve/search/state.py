@@ -242,6 +242,7 @@ class Search:
     first_id: int = 1
     edits: dict[int, Edit] = attrs.Factory(dict)
     records: dict[int, Json] = attrs.Factory(dict)
+    applied_with: dict[int, int] = attrs.Factory(dict)  # how many edits each one's last trial held
     queued: dict[int, Attempt] = attrs.Factory(dict)  # by item
     backlog: tuple[Attempt, ...] = ()
     trial: Trial | None = None
@@ -584,7 +585,10 @@ def _end_trial(config: SearchConfig, search: Search, data: Json) -> Search:
         trials = search.trials + result if is_whole else search.trials
         search = search.changing(trial.candidate, shows_noise=is_whole)
         records = search.records | {each["id"]: each for each in data["edits"]}
-        search = attrs.evolve(search, records=records, trials=trials)
+        sizes = dict.fromkeys(trial.refused, 0) | dict.fromkeys(trial.applied, len(trial.applied))
+        search = attrs.evolve(
+            search, records=records, applied_with=search.applied_with | sizes, trials=trials
+        )
     pace = result.total / max(1, search.round_size) if lead > CLEAR else 0.0
     if not search.is_examples(attempt):
         search = attrs.evolve(search, has_failed=not data["passed"], pace=pace)

@@ -203,13 +203,10 @@ class EditSearch(SearchConfig):
                 break
         records += self._verdicts(search, trial, result, passed=passed, nearer=nearer)
         data = {**report, "candidate": trial.candidate, "passed": passed, "edits": records}
-        reason = (
-            f"{result.better} of {count(result.rows, 'row')} got better, and {result.worse} worse"
-        )
         parent = search.candidates[trial.parent].serial
         if passed and search.candidates[trial.candidate].serial is None:
             return Amend(data, of=parent)
-        return Drop(reason, data, done=passed)
+        return Drop(result.describe(), data, done=passed)
 
     def _blocks(self, search: Search, trial: Trial) -> list[Sequence[int]]:
         """Order a trial's rows. One that may well fail meets first the rows that could stop it."""
@@ -265,6 +262,8 @@ class EditSearch(SearchConfig):
             reason = "It helped to meet a floor." if passed else "It took a score below its floor."
         elif not trial.rows:
             reason = "No calls were left for a trial."
+        elif not result.rows:
+            reason = "No row had a score both with it and without it."
         elif passed and not result.total and search.is_examples(trial.attempt):
             reason = "It did as well as the whole set."
         elif result.total <= 0:
@@ -275,9 +274,8 @@ class EditSearch(SearchConfig):
             reason = "It makes every call longer, and its gain was within noise."
         else:
             reason = "It changes your text, and its gain was within noise."
-        record = TrialRecord(
-            rows=result.rows, better=result.better, worse=result.worse, edits=len(edits)
-        )
+        counts = {"rows": result.rows, "better": result.better, "worse": result.worse}
+        record = TrialRecord(**counts, edits=len(edits)) if result.rows else None
         return [edit.record("kept" if passed else "dropped", reason, record) for edit in edits]
 
     def _unscored_rows(self, search: Search, item: Item) -> list[int]:

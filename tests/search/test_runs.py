@@ -320,6 +320,16 @@ def test_a_seed_that_scores_nothing_gives_way_on_the_smallest_budget():
         )
 
 
+def test_an_edit_that_got_no_trial_shows_no_figures(tmp_path):
+    few = {"trainset": topics.rows("train", 6), "valset": topics.rows("val", 6)}
+    models = {"task_lm": topics.solver, "reflection_lm": lambda _: fenced(SEED, *RULES)}
+    optimize({"prompt": SEED}, **few, **models, max_metric_calls=13, run_dir=str(tmp_path))
+    edits = flashevolve.History(tmp_path).edits()
+    assert {(x.status, x.reason, x.trial) for x in edits} == {
+        ("kept", "No calls were left for a trial.", None)
+    }
+
+
 def test_rows_that_train_and_validate_are_paid_for_once_for_each_candidate():
     simulation = searched(valset=None)
     asked = [str(request.messages) for role, request in simulation.requests if role == "task"]
