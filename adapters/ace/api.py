@@ -11,8 +11,8 @@ from typing import Any, Literal, Unpack
 import attrs
 
 from flashevolve.adapters.ace.edits import DEFAULT_MODEL, Embed, require
-from flashevolve.adapters.ace.generator import Generator
 from flashevolve.adapters.ace.playbook import Playbook
+from flashevolve.adapters.ace.roles import Generator
 from flashevolve.adapters.ace.state import COMPONENT
 from flashevolve.adapters.ace.workflow import Ace
 from flashevolve.errors import ConfigError

@@ -1,4 +1,4 @@
-"""Writes each role's prompt, gives the shape of its reply, and reads that reply.
+"""Writes each role's prompt and the shape of its reply, reads that reply, and asks the generator.
 
 In a prompt, what changes least comes first, so that servers can cache it: the task, then the
 playbook, and last the row. The generator, curator and repairer share the first two.
@@ -11,16 +11,18 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import attrs
 
 from flashevolve._util.markup import without_reasoning
 from flashevolve._util.text import clip
-from flashevolve.adapters.ace.edits import BulletEdit, Tag, described
+from flashevolve.adapters.ace.edits import BulletEdit, Tag, closest, described
 from flashevolve.adapters.ace.playbook import Bullet, Playbook, as_bullet_text, section_called
 from flashevolve.backend import Message, Reply
+from flashevolve.context import Context
 from flashevolve.metrics.json_replies import object_schema, read_object
+from flashevolve.metrics.structured import JsonFields
 from flashevolve.rows.row import (
     chat,
     filled,
@@ -29,6 +31,7 @@ from flashevolve.rows.row import (
     variable_values,
 )
 from flashevolve.rows.templates import needed
+from flashevolve.tasks.task import PromptTask, Split
 from flashevolve.values import Json
 
 # Prompts
@@ -416,3 +419,99 @@ def _as_text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_as_text, value))
     return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)
+
+
+# The generator, which answers a row with the help of a playbook
+
+
+COMPACT_TOKENS = 192
+
+
+class RowAttempt(TypedDict):
+    """One answer to a row. `right` is None where it was not scored, or got no verdict."""
+
+    row: int
+    reasoning: str
+    answer: str
+    cited: list[str]
+    score: float | None
+    right: bool | None
+    feedback: str
+    refused: NotRequired[bool]
+
+
+@attrs.frozen(kw_only=True)
+class Generator:
+    """Asks the task model. If `compact`, it gets plain text, and cites the nearest bullet."""
+
+    instruction: str
+    perfect_score: float = 1.0
+    compact: bool = False
+
+    async def attempt(
+        self,
+        ctx: Context,
+        task: PromptTask,
+        playbook: Playbook,
+        place: tuple[Split, int],
+        *,
+        advice: str = "",
+        scored: bool = True,
+    ) -> RowAttempt:
+        split, index = place
+        row = getattr(task, split)[index]
+        reply = await self._ask(ctx, task, playbook, place, advice)
+        as_json = isinstance(task.metric, JsonFields) or bool(_own_schema(task))
+        reasoning, answer, ids = read_answer(reply, as_json=as_json)
+        cited = [bullet_named(id, playbook) for id in ids]
+        if self.compact and split == "train":
+            cited = [closest(f"{row['input']} {answer}", playbook.bullets)]
+        refused = reply.finish == "refusal"
+        score: float | None = 0.0
+        feedback = reply.note if refused else ""
+        if scored and not refused:
+            ctx.note_reply(row, answer)
+            score, feedback = await task.judge(ctx, split, index, answer)
+        right = score >= self.perfect_score if scored and score is not None else None
+        if reply.finish == "length" and right is False:
+            feedback = f"The reply ran out of tokens. {feedback}"
+        attempt = RowAttempt(
+            row=index,
+            reasoning=reasoning,
+            answer=answer,
+            cited=list(dict.fromkeys(bullet.id for bullet in cited if bullet)),
+            score=score,
+            right=right,
+            feedback=feedback,
+        )
+        return {**attempt, "refused": True} if refused else attempt
+
+    async def _ask(
+        self,
+        ctx: Context,
+        task: PromptTask,
+        playbook: Playbook,
+        place: tuple[Split, int],
+        advice: str,
+    ) -> Reply:
+        row, prompts = getattr(task, place[0])[place[1]], Prompts(self.instruction)
+        if self.compact:
+            messages = prompts.compact_generator(playbook, row, advice)
+            settings = {"max_tokens": COMPACT_TOKENS, "schema": _own_schema(task)}
+            return await task.ask(ctx, *place, messages, **settings)
+        messages = prompts.generator(playbook, row, advice)
+        return await task.ask(ctx, *place, messages, schema=self._schema(task))
+
+    def _schema(self, task: PromptTask) -> Json:
+        """Return the reply's schema, with any that the user gave as that of the final answer."""
+        if not (own := dict(_own_schema(task) or {})):
+            return answer_schema()
+        # References start from the root, so what they name must stay there.
+        root = {
+            key: own.pop(key) for key in ("$schema", "$id", "$defs", "definitions") if key in own
+        }
+        return {**root, **answer_schema(own)}
+
+
+def _own_schema(task: PromptTask) -> Json:
+    return getattr(task.metric, "schema", None)

@@ -15,9 +15,8 @@ import attrs
 
 from flashevolve import events as ev
 from flashevolve.adapters.ace.edits import BulletEdit, Embed, Head, Tag
-from flashevolve.adapters.ace.generator import Generator, RowAttempt
 from flashevolve.adapters.ace.playbook import Playbook
-from flashevolve.adapters.ace.roles import Prompts
+from flashevolve.adapters.ace.roles import Generator, Prompts, RowAttempt
 from flashevolve.budget import given, whole
 from flashevolve.context import Context
 from flashevolve.pool import Pool

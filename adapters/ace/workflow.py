@@ -17,9 +17,8 @@ import attrs
 from flashevolve._util.text import one_line
 from flashevolve.adapters.ace import roles
 from flashevolve.adapters.ace.edits import BulletEdit, Head, Tag, described, neighbours
-from flashevolve.adapters.ace.generator import Generator, RowAttempt
 from flashevolve.adapters.ace.playbook import Bullet, Playbook, as_bullet_text, section_called
-from flashevolve.adapters.ace.roles import MAX_TEXT, correction
+from flashevolve.adapters.ace.roles import MAX_TEXT, Generator, RowAttempt, correction
 from flashevolve.adapters.ace.state import (
     COMPONENT,
     AceConfig,

@@ -28,7 +28,7 @@ from gepa.core.adapter import EvaluationBatch
 
 from flashevolve._util.diagnostics import describe_error
 from flashevolve.adapters.dspy import backend
-from flashevolve.adapters.dspy.routing import REFLECTION, Router, Routes
+from flashevolve.adapters.dspy.backend import REFLECTION, Router, Routes
 from flashevolve.adapters.gepa import Image
 from flashevolve.errors import StageFailed
 from flashevolve.values import Json

@@ -11,7 +11,7 @@ from dspy.dsp.utils.settings import DEFAULT_CONFIG
 from dspy.teleprompt.gepa.gepa import AUTO_RUN_SETTINGS, DspyGEPAResult
 
 from flashevolve.adapters.dspy.adapter import ProgramAdapter, Student, logger
-from flashevolve.adapters.dspy.routing import Routes
+from flashevolve.adapters.dspy.backend import Routes
 from flashevolve.adapters.gepa import optimize
 from flashevolve.adapters.gepa.arguments import arguments
 from flashevolve.adapters.gepa.plan import choose_search

@@ -34,7 +34,7 @@ from flashevolve.budget import Budget
 from flashevolve.errors import ConfigError, RunFailed
 from flashevolve.items import Item
 from flashevolve.ledger.state import SEED_ITEM
-from flashevolve.models.prices import price_of
+from flashevolve.models.usage import price_of
 from flashevolve.pool import Pool
 from flashevolve.result import Result
 from flashevolve.runtime.host import HostedRun, run_followed

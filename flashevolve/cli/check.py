@@ -13,10 +13,9 @@ from flashevolve.cli import flags
 from flashevolve.cli.command import Answer
 from flashevolve.cli.progress import diagnostics_as_notes
 from flashevolve.errors import ConfigError, ModelError, TransientError
-from flashevolve.models import prices
 from flashevolve.models.failures import UNUSED_SETTINGS, descriptions
 from flashevolve.models.model import Model, connect, request_for
-from flashevolve.models.usage import checked_reply
+from flashevolve.models.usage import checked_reply, price_of, table_source
 
 # The limit leaves a model room to reason, and only the tokens that it uses are billed.
 _ASKED = {"messages": [{"role": "user", "content": "Reply with OK."}], "max_tokens": 1024}
@@ -98,19 +97,19 @@ def _lines(done: _Check) -> Iterator[str]:
 
 
 def _price_text(done: _Check) -> str:
-    if (price := prices.price_of(done.model)) is None:
+    if (price := price_of(done.model)) is None:
         flag = flags.price_flag(done.role)
         return f"unknown, so --max-cost needs {flag} IN,OUT, the prices of a million tokens"
     rates = [f"${price.input:g} in", f"${price.output:g} out"]
     if price.cached != price.input:
         rates.append(f"${price.cached:g} cached")
-    source = "as given" if done.model.price else f"from {prices.table_source()}"
+    source = "as given" if done.model.price else f"from {table_source()}"
     spent = f"; this call cost ${price.cost(done.reply):.6f}" if done.reply else ""
     return f"{', '.join(rates)}, for a million tokens, {source}{spent}"
 
 
 def _fields(done: _Check) -> dict[str, Any]:
-    price, reply = prices.price_of(done.model), done.reply
+    price, reply = price_of(done.model), done.reply
     return {
         "model": done.model.source,
         "ok": not done.status,

@@ -25,7 +25,7 @@ from flashevolve.errors import ConfigError, ModelUnavailable, RunFailed
 from flashevolve.history.result_format import RunInfo
 from flashevolve.models.gate import NO_TOOLS
 from flashevolve.models.model import connect
-from flashevolve.models.prices import price_of
+from flashevolve.models.usage import price_of
 from flashevolve.rows.cells import as_text
 from flashevolve.rows.row import Row
 from flashevolve.rows.tools import tools_of

@@ -336,7 +336,7 @@ def with_settings(
 
 def check_prices(models: Mapping[str, Model], *, is_capped: bool) -> None:
     """Refuse a cap on cost if a price is unknown, and warn if a cost will be only a part."""
-    from flashevolve.models.prices import price_of  # not for `--help`
+    from flashevolve.models.usage import price_of  # not for `--help`
 
     prices = {role: price_of(model) for role, model in models.items() if role in _PREFIXES}
     for role in (role for role in prices if prices[role] is None):

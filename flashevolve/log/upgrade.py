@@ -14,7 +14,7 @@ from flashevolve.errors import ConfigError
 from flashevolve.values import Json
 
 CLASSES: Mapping[str, str] = {
-    "flashevolve.adapters.ace.generator:Generator": "adapters.ace.generator:Generator",
+    "flashevolve.adapters.ace.generator:Generator": "adapters.ace.roles:Generator",
     "flashevolve.adapters.ace.workflow:Ace": "adapters.ace.workflow:Ace",
     "flashevolve:playbook-task": "adapters.ace.workflow:PlaybookTask",
     "flashevolve:agent-evaluation": "scoring.evaluation:Evaluation",

@@ -26,8 +26,7 @@ from flashevolve.budget import PRICE_MARGIN, Usage
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import SEED_ITEM, Live
 from flashevolve.models.model import Model
-from flashevolve.models.prices import price_of
-from flashevolve.models.usage import estimated_tokens
+from flashevolve.models.usage import estimated_tokens, price_of
 
 _RECENT_REPLIES = 64
 _FRAMING = 200  # tokens that a chat template may add, which say nothing about the text's density

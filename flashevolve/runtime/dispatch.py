@@ -30,7 +30,7 @@ from flashevolve.ledger.ledger import Ledger
 from flashevolve.ledger.state import SEED_ITEM, Live, State
 from flashevolve.models.gate import Gate, gate_for
 from flashevolve.models.model import Model, connect, request_for
-from flashevolve.models.prices import Forwarder, cost_of, price_for
+from flashevolve.models.usage import Forwarder, cost_of, price_for
 from flashevolve.runtime.attempt import Attempt
 from flashevolve.runtime.caps import Asked, Caps, Forecast, OverCap, Reservation
 from flashevolve.runtime.job import Job

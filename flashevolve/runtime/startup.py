@@ -28,7 +28,7 @@ from flashevolve.log import serialization
 from flashevolve.log.files import LOG_NAME, Folder, make_private
 from flashevolve.log.upgrade import CLASSES
 from flashevolve.models.model import Model, ModelLike, connect, describe_model
-from flashevolve.models.prices import Forwarder, price_of
+from flashevolve.models.usage import Forwarder, price_of
 from flashevolve.pool import Artifact, Member, Pool, as_artifact
 from flashevolve.runtime.job import Inheritance, Job
 from flashevolve.runtime.versions import JUDGE, MAKE_A_MODEL, SHAPE_REPLIES, replier, version_of

@@ -40,8 +40,7 @@ from flashevolve.metrics.base import PureMetric
 from flashevolve.metrics.judge import Judge, rubric_text
 from flashevolve.metrics.scoring import text_of
 from flashevolve.models.model import Model, ModelLike, as_model, describe_model, request_for
-from flashevolve.models.prices import cost_of
-from flashevolve.models.usage import estimated_tokens
+from flashevolve.models.usage import cost_of, estimated_tokens
 from flashevolve.pool import Artifact
 from flashevolve.result import Result
 from flashevolve.rows import tools

@@ -8,9 +8,8 @@ import pytest
 from flashevolve import Model, Reply
 from flashevolve.adapters.models.http.openai import read_completion
 from flashevolve.backend import Extras
-from flashevolve.models import prices
 from flashevolve.models.model import describe_model
-from flashevolve.models.usage import usage_in
+from flashevolve.models.usage import cost_of, listed_price, price_of, usage_in
 
 USED = Reply("", "stop", 100, 40, cached_tokens=60, reasoning_tokens=30, cache_write_tokens=20)
 
@@ -26,15 +25,15 @@ USED = Reply("", "stop", 100, 40, cached_tokens=60, reasoning_tokens=30, cache_w
 )
 def test_each_kind_of_token_has_its_own_price(price, cost, saving):
     model = Model("openai/m", price=price)
-    assert prices.cost_of(model, USED) == pytest.approx(cost / 1e6)
-    assert prices.price_of(model).cache_saving(USED) == pytest.approx(saving / 1e6)
+    assert cost_of(model, USED) == pytest.approx(cost / 1e6)
+    assert price_of(model).cache_saving(USED) == pytest.approx(saving / 1e6)
 
 
 def test_a_listed_price_is_the_default_and_stays_out_of_the_log():
     model = Model("gpt-6-luna")
-    assert prices.cost_of(model, USED) > 0
+    assert cost_of(model, USED) > 0
     assert describe_model(model)["price"] is None
-    assert prices.price_of(Model("gpt-6-luna", price=(0, 0))).cost(USED) == 0
+    assert price_of(Model("gpt-6-luna", price=(0, 0))).cost(USED) == 0
 
 
 @pytest.mark.parametrize(
@@ -48,7 +47,7 @@ def test_a_listed_price_is_the_default_and_stays_out_of_the_log():
     ],
 )
 def test_a_price_that_is_not_listed_is_not_guessed(model):
-    assert prices.price_of(model) is None
+    assert price_of(model) is None
 
 
 @pytest.mark.parametrize("prompt_tokens", [100, 300_000])
@@ -72,7 +71,7 @@ def test_costs_agree_with_genai_prices(name, seller, listed_as, prompt_tokens):
     when = datetime.datetime(2026, 12, 1)
     theirs = library.calc_price(usage, listed_as, provider_id=seller, genai_request_timestamp=when)
     reply = Reply("", "stop", prompt_tokens, 40, "", 60, 30, 20)
-    ours = prices.listed_price(name, prompt_tokens, when.date()).cost(reply)
+    ours = listed_price(name, prompt_tokens, when.date()).cost(reply)
     assert ours == pytest.approx(float(theirs.total_price))
 
 
@@ -105,11 +104,11 @@ COMPACTION = {"type": "compaction", "input_tokens": 150_000, "output_tokens": 3_
     ],
 )
 def test_a_response_is_priced_in_full_or_not_at_all(name, body, cost):
-    assert prices.cost_of(Model(name), usage_in(body)) == pytest.approx(cost)
+    assert cost_of(Model(name), usage_in(body)) == pytest.approx(cost)
 
 
 def test_the_list_is_as_new_as_the_library():
-    assert prices.price_of(Model("deepseek/deepseek-chat")).input == pytest.approx(0.14)
+    assert price_of(Model("deepseek/deepseek-chat")).input == pytest.approx(0.14)
 
 
 def test_a_providers_reply_counts_searches_and_ignores_a_servers_own_name_for_its_tier():
