@@ -76,7 +76,7 @@ class Brief:
     policy's name, a policy of the user's own, or None. `options` has every flag, among them the
     algorithm's own. `start` is an earlier run's winner, which must become the workflow's seed.
     `components` are the prompt or its messages, and the descriptions of any tools. The prompt
-    may have come from a `file`.
+    may have come from a `file`. `seen` has the keys of the rows that earlier searches used.
     """
 
     prompt: str
@@ -89,6 +89,7 @@ class Brief:
     hint: str = attrs.field(default="", kw_only=True)
     max_prompt_tokens: int | None = attrs.field(default=None, kw_only=True)
     start: Artifact | None = attrs.field(default=None, kw_only=True)
+    seen: frozenset[str] = attrs.field(default=frozenset(), kw_only=True)
     file: PromptFile | None = attrs.field(default=None, kw_only=True)
     components: Artifact = attrs.field(
         default=attrs.Factory(lambda self: {"prompt": self.prompt}, takes_self=True), kw_only=True

@@ -268,6 +268,7 @@ def _job(start: _Start, options: argparse.Namespace, scored: inputs.Scored) -> t
         hint=options.hint or "",
         max_prompt_tokens=options.max_prompt_tokens,
         start=earlier.winner if earlier else None,
+        seen=earlier.seen if earlier else frozenset(),
         components=components,
         file=file,
     )
@@ -282,7 +283,7 @@ def _job(start: _Start, options: argparse.Namespace, scored: inputs.Scored) -> t
         score_range=data.score_range(metric),
         metric=metric_name,
         test=dataset.test,
-        seen=sorted(earlier.seen) if earlier else [],
+        seen=sorted(brief.seen),
         prompt_file=file,
         **({"tools_file": of_tools} if of_tools else {}),
         settings={**settings, "prompt": prompt, "scoring": scoring},

@@ -102,6 +102,13 @@ def _of_shorter(
     reason, most = f"{shorter}. {reason}", f"{math.ceil(1000 * tested.most_loss) / 1000:.3f}"
     if missed := _missed(tested.best_breakdown):
         return Decision("keep_seed", "Keep the seed", f"{reason} The winner's {missed}", found)
+    if all(0 <= card.score <= form.margin for card in tested.cards):
+        reason += (
+            f" But the seed scores {words.score(tested.seed_score)}, so no prompt could lose as "
+            f"much as the margin of {margin:g}. Check that the metric fits the replies, with "
+            "`flashevolve eval`."
+        )
+        return Decision("undecided", "No decision yet", reason, found)
     if tested.most_loss < margin:
         loss = f"at most {most}" if tested.most_loss else "nothing"
         reason += f" With 95% confidence it loses {loss}, and the margin is {margin:g}."

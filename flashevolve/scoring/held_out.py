@@ -432,8 +432,8 @@ def _compare(notes: Json, result: Result, scorings: list[Result]) -> HeldOut | N
         cards,
         scorings,
         worse=tuple(worse),
-        seed_call=_call_cost(of_seed),
-        best_call=_call_cost(of_best),
+        seed_call=_call_cost(of_seed, both),
+        best_call=_call_cost(of_best, both),
         means=means,
         scorings=(of_seed, of_best),
         unscored=reached - len(shared),
@@ -520,8 +520,12 @@ def reply_to(member: Member, row: int, field: str = "reply") -> str | None:
     return None
 
 
-def _call_cost(scoring: Result) -> CallCost | None:
-    prices = [
+def _call_cost(scoring: Result, rows: set[int]) -> CallCost | None:
+    """Return the mean call on `rows`. Under a cap, one side may have run others too."""
+    member = scoring.pool.best
+    outcomes = [] if _reached(member) == rows else member.data.get("rows", [])
+    paid = (x for n, x in enumerate(outcomes) if n in rows and x.get("tokens"))
+    prices = [Usage(x["tokens"], x["cost"]) for x in paid] or [
         event.price
         for event in (History(scoring.run_dir).events() if scoring.run_dir else ())
         if isinstance(event, ev.ModelCalled)

@@ -10,7 +10,7 @@ import contextlib
 import random
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -21,21 +21,22 @@ from flashevolve._util.diagnostics import announce_unused
 from flashevolve._util.text import count, one_line
 from flashevolve.algorithm import Brief, Effort, notes_for
 from flashevolve.budget import Budget
-from flashevolve.errors import ConfigError
+from flashevolve.errors import ConfigError, RunFailed
 from flashevolve.history.history import History, state_of
 from flashevolve.history.result_format import ResultFormat
+from flashevolve.log.files import LOG_NAME
 from flashevolve.metrics.scoring import judge_models
 from flashevolve.models.model import Model, ModelLike, as_model, is_small
 from flashevolve.pool import Artifact
 from flashevolve.result import Result
 from flashevolve.rows import tools
-from flashevolve.rows.dataset import GROUP, Dataset, group_label, groups_of, listed, unseen
+from flashevolve.rows.dataset import GROUP, Dataset, group_label, groups_of, keys_of, listed, unseen
 from flashevolve.rows.row import shown_input
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
 from flashevolve.scoring import statistics
 from flashevolve.scoring.decision import decide, saving
-from flashevolve.scoring.held_out import CallCost, HeldOut, hold_out, score_held_out
+from flashevolve.scoring.held_out import CallCost, HeldOut, hold_out, price_of_a_row, score_held_out
 from flashevolve.search.command import SearchAlgorithm
 from flashevolve.search.constants import FEWEST_ROWS, MOST_ROWS
 from flashevolve.shrink.workflow import Mark, Shrink, Verdict
@@ -63,7 +64,8 @@ _MOST_LISTED = 12
 class MarkedBlock:
     """A block of the seed, and what its trial showed. `evidence` says that in a sentence or two.
 
-    Its `mark` is `needed`, `harmful`, `no_effect` on these rows, `protected` or `untested`.
+    Its `mark` is `needed`, `harmful`, `no_effect` on these rows, `protected` or `untested`. A
+    block that stays for a loss that may be noise is `unclear`.
     """
 
     component: str
@@ -80,12 +82,26 @@ def marked_blocks(result: Result) -> list[MarkedBlock]:
         return []
     verdicts = (Verdict(**each) for each in found["verdicts"])
     last = {place: verdict for verdict in verdicts for place in verdict.group}
-    marked = []
+    marked, ends = list[MarkedBlock](), found.get("ends", ())
     for place, (name, start, end, is_protected) in enumerate(found["blocks"]):
         verdict = last.get(place)
         mark, evidence = _marked(verdict, is_protected)
         is_removed = bool(verdict and verdict.is_removed)
         marked.append(MarkedBlock(name, seed[name][start:end], mark, is_removed, evidence))
+    return _with_headings(marked, ends, found.get("closers", ()))
+
+
+def _with_headings(
+    marked: list[MarkedBlock], ends: Sequence[int], closers: Sequence[Sequence[int]]
+) -> list[MarkedBlock]:
+    """Mark the headings and tags that cannot be tried, since a block under them has to stay."""
+    opening = {opener: closer for closer, opener in closers}
+    for place, end in enumerate(ends):
+        is_held = any(not x.is_removed and x.mark != "untested" for x in marked[place + 1 : end])
+        for each in {place, opening.get(place, place)} if is_held else ():
+            if marked[each].mark == "untested":
+                evidence = "It can go only with all that is under it, and some of that stays."
+                marked[each] = attrs.evolve(marked[each], mark="protected", evidence=evidence)
     return marked
 
 
@@ -108,13 +124,22 @@ def _marked(verdict: Verdict | None, is_protected: bool) -> tuple[Mark, str]:
 
 
 def _divided(
-    rows: Sequence[Json], test: Sequence[Json] | None, seed: Artifact, draw: int, margin: float
+    rows: Sequence[Json],
+    test: Sequence[Json] | None,
+    seed: Artifact,
+    draw: int,
+    margin: float,
+    seen: Collection[str] = (),
 ) -> tuple[list[Json], list[Json]]:
-    """Return the rows to search on, in a random order, and those to hold out. Groups stay whole."""
+    """Return the rows to search on, in a random order, and those to hold out.
+
+    Groups stay whole, and none that an earlier search has `seen` is held out.
+    """
     groups: dict[str, list[Json]] = {}
     for label, row in zip(groups_of(rows := _unquoted(rows, seed)), rows, strict=True):
         groups.setdefault(label, []).append(row)
-    order = sorted(groups, key=lambda label: group_label(f"{draw} {label}"))
+    old = {label for label, each in groups.items() if any(x in seen for x in keys_of(each))}
+    order = sorted(groups, key=lambda label: (label not in old, group_label(f"{draw} {label}")))
     needed, size = statistics.rows_to_rule_out(margin), len(order)
     if test is not None:
         held = _unquoted(test, seed)
@@ -122,9 +147,11 @@ def _divided(
         raise ConfigError("shrink needs rows to search on and others to hold out. Add more rows.")
     else:
         usual = min(int(_SEARCHED_SHARE * size), size - needed, MOST_ROWS)
-        size = max(usual, min(_FEWEST_SEARCHED, size // 2))
+        size = max(usual, min(_FEWEST_SEARCHED, size // 2), len(old))
         held = [row for label in order[size:] for row in groups[label]]
         held = [held[place] for place in unseen(held, ())][: max(needed, _MOST_HELD_OUT)]
+    if not held:
+        raise ConfigError("every held-out row is one that a search uses. Add new rows.")
     if (found := len(set(groups_of(held)))) < needed:
         announce_unused(
             f"it takes {needed:,} held-out rows or groups to rule out a loss as large as the "
@@ -188,11 +215,10 @@ class ShrinkAlgorithm(SearchAlgorithm):
         rows, options = brief.dataset, brief.options
         if "margin" not in options:
             raise ConfigError("this algorithm has a command of its own: flashevolve shrink")
-        # A set that the user gave stays as it is, and so does one that no earlier run has seen.
-        test = rows.test if options.test or brief.start else None
+        test = rows.test if options.test else None
         every = rows.used if test is None else [*rows.train, *rows.val]
         margin = _share(options.margin, brief.metric)
-        val, test = _divided(every, test, brief.components, brief.seed, margin)
+        val, test = _divided(every, test, brief.components, brief.seed, margin, brief.seen)
         return attrs.evolve(rows, train=[], val=val, test=test)
 
     def validation_rows(self, metric_calls: int) -> int | None:
@@ -314,6 +340,22 @@ def prepare(
     return hold_out(job, held)
 
 
+def _on_affordable_rows(job: Job, run_dir: Path) -> Job:
+    """Give a new run as few rows as let its caps on tokens and cost pay for several trials."""
+    job, workflow = attrs.evolve(job, run_dir=run_dir), job.workflow
+    assert isinstance(workflow, Shrink)
+    rows = workflow.task.val
+    if not job.budget.caps_usage or len(rows) <= FEWEST_ROWS or (run_dir / LOG_NAME).exists():
+        return job
+    try:
+        calls = job.budget.usage.times(price_of_a_row(job, rows))
+    except RunFailed:
+        return job  # the run will meet the same error, and can be resumed from it
+    most = ShrinkAlgorithm().validation_rows(int(min(calls, _LEAST_TRIALS * len(rows))))
+    workflow = attrs.evolve(workflow, task=attrs.evolve(workflow.task, val=rows[:most]))
+    return attrs.evolve(job, workflow=workflow, notes={**job.notes, "validation_rows": most})
+
+
 @taking(prepare)
 def shrink(job: Job) -> ShrinkResult:
     """Find the shortest prompt that is no worse, and test it on held-out rows. See `prepare`.
@@ -321,7 +363,7 @@ def shrink(job: Job) -> ShrinkResult:
     The same call with the same `run_dir` resumes. Raises `RunFailed` if an error stops the run.
     """
     with tempfile.TemporaryDirectory() as scratch:  # the saving is read from the scorings' logs
-        result = run(kept := attrs.evolve(job, run_dir=job.run_dir or Path(scratch, "run")))
+        result = run(kept := _on_affordable_rows(job, Path(job.run_dir or Path(scratch, "run"))))
         tested = score_held_out(kept, result) if result.best != job.workflow.seed else None
     decided = decide(result, ResultFormat.in_notes(job.notes), tested)
     return ShrinkResult(

@@ -2,15 +2,17 @@
 
 A block is a sentence, a line, or a passage that makes sense only whole, such as fenced code. The
 blocks form an outline: a heading has its section under it, a lead-in its list, and a line whatever
-is indented below it. A block goes only with all that is under it, so what is left still reads as
-the owner wrote it. Every byte of a block that stays is unchanged.
+is indented below it, and an opening tag all up to its closing one. A block goes only with all that
+is under it, so what is left still reads as the owner wrote it. Every byte of a block that stays is
+unchanged.
 """
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -26,16 +28,22 @@ _WHOLE = (
     _TEMPLATE_TAG,
     re.compile(r"^([ \t]*+)[^\n]*[{\[]\r?\n(?:\1[ \t].*+\n)*+\1[}\]]", re.M),  # indented JSON
     re.compile(r"^\|.*\n\|[-:| ]+\r?$", re.M),  # the head of a table
-    re.compile(r"<[a-z][\w-]*+>[^<>\n]*+</[a-z][\w-]*+>"),
+    re.compile(r"<[A-Za-z][^<>\n]*+>[^<>\n]*+</[A-Za-z][\w-]*+>"),
+    re.compile(  # a worked example
+        r"^[ \t*]*+(?:Input|Question|Q|User)\**:.*\n(?:.*\S.*+\n){0,40}?"
+        r"[ \t*]*+(?:Answer|Output|A|Assistant)\**:.*",
+        re.M,
+    ),
     re.compile(r'"[^"\n]*+"|“[^”\n]*+”|\([^()\n]*+\)|`[^`\n]++`'),
     re.compile(r"\b(?:e\.g|i\.e|vs|cf|Mr|Mrs|Ms|Dr|No)\. +\S"),
     re.compile(r"^[ \t#*]*+(?:[A-Za-z]?\d{1,3}|[A-Za-z]|[IVX]++)\. +\S", re.M),  # a list's number
 )
 # A line that ends in mid-sentence was wrapped, if the next goes on in lower case.
 _WRAPPED = re.compile(r"^(?=.{50,}([\w,;]\r?\n[ \t]*+(?![\w-]++[:.)] )[a-z]))", re.M)
-_GAP = re.compile(r"\s*\n\s*|(?<=[.!?])[ \t]++(?![a-z])|(?<=[。！？])[ \t]*+")
+_GAP = re.compile(r"\s*\n\s*|(?<=[.!?])[ \t]++(?![a-z])|(?<=[。！？।؟۔։።])[ \t]*+")
+_TAG = re.compile(r"<(/?)([A-Za-z][\w-]*+)(?: [^<>\n]*+)?(?<!/)>")
 _MARKDOWN_HEADING = re.compile(r"#{1,6}(?= )")
-_PLAIN_HEADING = re.compile(r"[^\n]{0,70}[^\s.!?。！？,;\"”}|`>]")
+_PLAIN_HEADING = re.compile(r"[^\n]{0,70}[^\s.!?。！？।؟۔։።,;\"”}|`>]")
 _LIST_ITEM = re.compile(r"[-*+•] |\d{1,3}[.)] ")
 _PLAIN_HEADING_LEVEL = 7
 
@@ -58,34 +66,41 @@ class Range(NamedTuple):
 
 @attrs.frozen
 class Outline:
-    """A prompt's blocks in order. The blocks under each one run up to its entry in `ends`."""
+    """A prompt's blocks in order. The blocks under each one run up to its entry in `ends`.
+
+    `openers` has, for a block that closes a tag, the one that opens it. The two go together.
+    """
 
     seed: Artifact
     blocks: Sequence[Block]
     ends: Sequence[int]
+    openers: Mapping[int, int]
 
     @classmethod
     def of(cls, seed: Artifact, whole: Collection[str] = ()) -> Outline:
         """Divide every component, but for those that are no prose and so stay `whole`."""
-        blocks, ends = list[Block](), list[int]()
+        blocks, ends, openers = list[Block](), list[int](), dict[int, int]()
         for name, text in seed.items():
             spans = [(0, len(text))] if name in whole else list(_spans(text))
-            ends += [len(blocks) + end for end in _ends(text, spans)]
+            texts, first = [text[start:end] for start, end in spans], len(blocks)
+            pairs, protected = _paired(texts)
+            ends += [first + end for end in _nested(_ends(text, spans), pairs)]
+            openers |= {first + closer: first + opener for opener, closer in pairs}
             is_all = len(spans) == 1
-            blocks += [Block(name, *x, is_all or _is_protected(text[slice(*x)])) for x in spans]
-        return cls(seed, blocks, ends)
+            blocks += [Block(name, *x, is_all or n in protected) for n, x in enumerate(spans)]
+        return cls(seed, blocks, ends, openers)
 
     def removable(self, part: Range, removed: Collection[int]) -> list[int]:
         """Return the blocks of a range that could go, in addition to those already removed."""
-        group, staying = list[int](), len(self.blocks)
+        group, staying = set[int](), len(self.blocks)
         for place in reversed(range(part.first, max(part.stop, self.ends[part.first]))):
-            if place in removed:
+            if place in removed or place in self.openers:
                 continue
             if place >= part.stop or self.blocks[place].is_protected or staying < self.ends[place]:
                 staying = place
             else:
-                group.append(place)
-        return group[::-1]
+                group.add(place)
+        return sorted(group | {closer for closer, x in self.openers.items() if x in group})
 
     def halves(self, part: Range) -> tuple[Range, Range]:
         """Divide a range between two of its sections, as near its middle as a blank line allows."""
@@ -135,6 +150,37 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
 def _is_protected(block: str) -> bool:
     """Say whether a block has a variable, a kept passage, or one half of some markup."""
     return bool(is_jinja(block) or broken_template(block, "") or broken_template("", block))
+
+
+def _paired(texts: Sequence[str]) -> tuple[list[tuple[int, int]], set[int]]:
+    """Return the pairs of blocks that open and close a tag, and the blocks that are protected."""
+    opened, found = list[tuple[str, int]](), set[tuple[int, int]]()
+    for place, text in enumerate(texts):
+        for slash, name in _TAG.findall(text):
+            if not slash:
+                opened.append((name, place))
+            elif alike := [n for n, (each, _) in enumerate(opened) if each == name]:
+                found.add((opened[alike[-1]][1], place))
+                del opened[alike[-1] :]
+    apart = sorted(pair for pair in found if pair[0] != pair[1])
+    halves = Counter(itertools.chain(*apart))
+    pairs = [
+        (opener, closer)
+        for opener, closer in apart
+        if halves[opener] == halves[closer] == 1
+        and not _is_protected(f"{texts[opener]}\n{texts[closer]}")
+    ]
+    protected = {*halves, *(n for n, text in enumerate(texts) if _is_protected(text))}
+    return pairs, protected.difference(*pairs)
+
+
+def _nested(ends: list[int], pairs: Sequence[tuple[int, int]]) -> list[int]:
+    """Put all between two tags under the first, so that no section ends or starts halfway."""
+    for opener, closer in pairs:
+        ends[:opener] = [max(end, closer + 1) if end > opener else end for end in ends[:opener]]
+        ends[opener:closer] = [min(end, closer) for end in ends[opener:closer]]
+        ends[opener] = ends[closer] = closer + 1
+    return ends
 
 
 def _ends(text: str, spans: Sequence[tuple[int, int]]) -> list[int]:

@@ -55,7 +55,7 @@ from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, require_verdicts
 from flashevolve.values import Json
 from flashevolve.workflow import AdmissionContext, BudgetSpent, Stage, StalenessPolicy, Workflow
 
-Mark: TypeAlias = Literal["needed", "harmful", "no_effect", "protected", "untested"]
+Mark: TypeAlias = Literal["needed", "unclear", "harmful", "no_effect", "protected", "untested"]
 
 _WORTH_A_REWRITE = 0.1  # of the prompt; a smaller saving does not repay the risk of new words
 _SHORTEST_TO_TIGHTEN = 40  # tokens, which is a sentence or two
@@ -350,7 +350,7 @@ class Shrink(Workflow):
     def _outcome(self, state: Progress, pool: Pool, item: Item, trial: Json) -> Commit | Drop:
         runs, group, artifact = trial["runs"], item.data.get("group", ()), item.artifact or {}
         mark, reason, found, is_close = self._judge(state, runs, pool)
-        passed = mark != "needed"
+        passed = mark in ("no_effect", "harmful")
         if item.data.get("is_last"):
             mark, reason, passed = "no_effect", _WITHIN_NOISE, True
         elif passed and len(group) > 1:  # only some of its blocks may gain, and hide others' loss
@@ -398,8 +398,12 @@ class Shrink(Workflow):
 
     def _findings(self, state: Progress) -> dict[str, Json]:
         verdicts = list(map(attrs.asdict, state.verdicts))
-        blocks = list(map(list, self.outline.blocks))
-        return {"blocks": blocks, "verdicts": verdicts, "is_rewritten": state.is_rewritten}
+        outline = {
+            "blocks": list(map(list, self.outline.blocks)),
+            "ends": list(self.outline.ends),
+            "closers": list(map(list, self.outline.openers.items())),
+        }
+        return {**outline, "verdicts": verdicts, "is_rewritten": state.is_rewritten}
 
     # Judging a trial
 
@@ -449,13 +453,15 @@ class Shrink(Workflow):
         bills = Comparison.of({n: x["bill"] - earlier[n]["bill"] for n, x in enumerate(runs)})
         if len(runs) < len(self.task.val) or found.lead(state.noise) <= -CLEAR:
             return _Judgement("needed", "The score fell.", found)
+        # Where rows flip both ways, a loss that is not clear says little about the block.
+        stays: Mark = "unclear" if (state.noise + found).mixed else "needed"
         if goal.shortfall(_details(runs)) > goal.shortfall(_details(earlier)):
-            return _Judgement("needed", "A score fell below its floor.", found)
+            return _Judgement(stays, "A score fell below its floor.", found)
         if bills.total > 0 and _is_clear_by_signs(bills):
             return _Judgement("needed", "The calls cost more.", found)
         is_close = in_all.lead(state.noise) >= -NOISE
         if in_all.gain < -self.margin / 2 or not is_close:
-            return _Judgement("needed", "The score fell below the seed's.", found, is_close)
+            return _Judgement(stays, "The score fell below the seed's.", found, is_close)
         if found.lead(state.noise) >= CLEAR:
             return _Judgement("harmful", "The score rose.", found)
         return _Judgement("no_effect", _WITHIN_NOISE if found.squares else "", found)

@@ -9,6 +9,8 @@ import pytest
 from desk import ADVICE, HARMFUL, RULES
 from loopback import completion
 
+import flashevolve as fe
+
 SHRINK = "shrink rows.jsonl --model openai/task --reflection-model openai/writer --price 1,4"
 SHRINK += " --reflection-price 1,4 --run-dir run"
 FROM_FILE = f"{SHRINK} --prompt-file prompt.md"
@@ -96,9 +98,21 @@ def test_a_dry_run_calls_nothing(text, bill):
     [
         (SHRINK, "--prompt-file"),
         (f"{FROM_FILE} --margin 3", "under 1"),
+        (f"{FROM_FILE} --test rows.jsonl", "Add new rows"),
         (f"{FROM_FILE} --staleness full", "--staleness"),
         ("optimize rows.jsonl --algorithm shrink --model openai/task", "flashevolve shrink"),
     ],
 )
 def test_mistakes_are_refused_before_any_call(text, bill, line, cause):
     assert cause in text(line, status=2)[1] and not bill
+
+
+def test_a_second_run_holds_out_every_row_that_the_first_did_not_search(run):
+    run(f"{FROM_FILE} --max-metric-calls 400")
+    again = run("shrink rows.jsonl --from run --seed 5 --run-dir again")
+    first, second = (
+        next(x for x in fe.History(name).events() if isinstance(x, fe.events.Began))
+        for name in ("run", "again")
+    )
+    assert again["error"] is None and len(second.notes["test"]) == 100
+    assert {x["input"] for x in second.notes["test"]} == {x["input"] for x in first.notes["test"]}

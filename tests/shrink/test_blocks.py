@@ -1,6 +1,7 @@
 """How a prompt divides, and what is left when blocks go."""
 
 import random
+from xml.etree import ElementTree
 
 import pytest
 
@@ -86,7 +87,7 @@ def test_what_makes_sense_only_whole_is_one_block():
 
 def test_variables_kept_passages_and_markup_are_protected():
     prompt = "<rules>\nBe kind.\n{% if vip %}\nBe quick.\n{% endif %}\n</rules>\nHi {{ name }}."
-    for text, protected in ((prompt, [0, 2, 4, 5, 6]), (GUIDE, [16, 19])):
+    for text, protected in ((prompt, [2, 4, 6]), (GUIDE, [16, 19])):
         blocks = Outline.of({"prompt": text}).blocks
         assert [n for n, block in enumerate(blocks) if block.is_protected] == protected
 
@@ -135,3 +136,43 @@ def test_any_text_is_kept_byte_for_byte_and_halves_down_to_its_blocks(seed):
     gone = {n for n in singles if rng.random() < 0.5}
     left = [text for n, text in enumerate(texts(outline)) if n not in gone]
     assert "".join(outline.without(gone)["prompt"].split()) == "".join("".join(left).split())
+
+
+@pytest.mark.parametrize(
+    "blocks",
+    [
+        ['<rule id="1">Be kind. Be quick.</rule>', "Thanks."],
+        ["Input: It broke. Help!\nIt still does.\nAnswer: bug", "**Q:** Why?\n**A:** Because."],
+    ],
+)
+def test_an_element_or_a_worked_example_is_one_block(blocks):
+    assert texts(Outline.of({"prompt": "\n".join(blocks)})) == blocks
+
+
+def test_sentences_end_as_their_script_ends_them():
+    blocks = ["विनम्र रहें।", "धन्यवाद।", "كيف حالك؟", "شکریہ۔"]
+    assert texts(Outline.of({"prompt": " ".join(blocks)})) == blocks
+
+
+def tagged(rng, depth=0):
+    lines = rng.choices(["# Title", "One. Two.", "List:", "- item", "  More.", "", "{x}"], k=2)
+    for _ in range(rng.randrange(3) if depth < 3 else 0):
+        name, gaps = rng.choice("ab"), rng.choices(["\n", "\n", "Text.\n"], k=2)
+        element = f"<{name}>{gaps[0]}{tagged(rng, depth + 1)}\n{gaps[1].strip()}</{name}>"
+        lines.insert(rng.randrange(len(lines) + 1), element)
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_removal_leaves_half_of_a_tag(seed):
+    rng = random.Random(seed)
+    outline = Outline.of({"prompt": f"Hello.\n{tagged(rng)}"})
+    parts, removed = [Range(0, len(outline.blocks))], set()
+    while parts:
+        part = parts.pop(rng.randrange(len(parts)))
+        gone = {*removed, *outline.removable(part, removed)}
+        ElementTree.fromstring(f"<all>{outline.without(gone)['prompt']}</all>")
+        if rng.random() < 0.3:
+            removed = gone
+        elif part.stop - part.first > 1:
+            parts += outline.halves(part)

@@ -226,3 +226,40 @@ def test_the_margin_is_on_the_metrics_own_scale():
     for margin in (0, -1, 4, "small", float("nan")):
         with pytest.raises(ConfigError, match="margin"):
             shrunk(metric=graded, margin=margin)
+
+
+def test_a_seed_that_scores_nothing_has_nothing_to_lose_so_nothing_ships():
+    result = shrunk(task_lm=lambda messages: "I cannot say.")
+    assert result.decision == "undecided" and "the seed scores 0.000" in result.reason
+
+
+def test_tags_go_with_their_contents_and_what_heads_a_needed_block_is_protected():
+    rules = ["<rules>", "# Routing", *RULES, "</rules>"]
+    result = shrunk("\n".join(["<role>", *ADVICE[:3], "</role>", *rules, "<a>Hi.", "Bye.</a>"]))
+    assert result.prompt == "\n".join(rules)
+    assert marked(result, "protected") == ["# Routing", "</rules>", "<rules>"]
+    assert not marked(result, "untested")
+
+
+def test_filler_that_stays_for_a_loss_within_noise_is_not_called_needed():
+    noisy = functools.partial(desk.model, flips=0.1)
+    results = [shrunk(rows=300, task_lm=noisy, seed=seed) for seed in range(2)]
+    close = [x for each in results for x in each.blocks if "below the seed's" in x.evidence]
+    assert "unclear" in {x.mark for x in close} <= {"unclear", "untested"}
+    assert not any(x.is_removed for x in close)
+
+
+def test_under_a_cap_the_saving_is_measured_on_the_rows_that_both_prompts_met():
+    rows = [
+        {**x, "input": x["input"] + " Thanks." * (n % 7) * 20} for n, x in enumerate(desk.rows())
+    ]
+    result = shrunk(rows=rows, max_tokens=80_000, max_metric_calls=160)
+    assert result.held_out.unpaid
+    assert result.saving.tokens == pytest.approx(250 * (len(LONG) - len(result.prompt)), abs=250)
+
+
+def test_a_small_cap_on_tokens_has_fewer_rows_and_resumes_with_them(tmp_path):
+    result = shrunk(rows=400, max_tokens=60_000, run_dir=tmp_path / "run")
+    assert len(result.prompt) < 0.8 * len(LONG)
+    assert result.run.tokens + result.held_out.tokens <= 60_000
+    assert shrunk(rows=400, max_tokens=900_000, run_dir=tmp_path / "run").decision == "ship"
