@@ -42,7 +42,6 @@ nav:
       - reference/ace.md
       - reference/meta-harness.md
       - reference/sandbox.md
-      - reference/paper-tasks.md
       - reference/write-an-algorithm.md
       - reference/write-a-provider.md
   - Explanation:

@@ -24,7 +24,10 @@ _SHARE = [attrs.validators.gt(0.0), attrs.validators.le(1.0)]
 
 @attrs.frozen
 class Speculation:
-    """The share of its requests after which each stage hands on. At 1 it waits for them all."""
+    """The share of its requests after which each stage hands on. At 1 it waits for them all.
+
+    A leading candidate can so be a parent early, and is retracted if its full score falls short.
+    """
 
     rollout: float = attrs.field(default=0.75, validator=_SHARE)
     evaluation: float = attrs.field(default=0.25, validator=_SHARE)
@@ -69,7 +72,10 @@ _TIMID, _BOLD = 0.15, 0.45  # stakes under 0.5, so that wealth stays positive
 
 @attrs.frozen
 class EarlyStop:
-    """Stops hopeless validations. `error_rate` bounds the chance of stopping a winner."""
+    """Stops hopeless validations. `error_rate` bounds the chance of stopping a winner.
+
+    It needs scores from 0 to `perfect_score`. A hosted API bills the cancelled requests.
+    """
 
     error_rate: float = attrs.field(
         default=0.1, validator=[attrs.validators.gt(0), attrs.validators.lt(1)]

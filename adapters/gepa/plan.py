@@ -1,7 +1,18 @@
 """Chooses the search that the arguments of `optimize` ask for, and builds its job.
 
 The default search runs unless an argument belongs to the paper's. There, an argument switches off
-any default that would undo it, and two arguments that conflict are refused.
+any default that would undo it, and two arguments that conflict are refused:
+
+- `candidate_selection_strategy` chooses every parent. By default a fifth come from the front.
+- `batch_sampler` stops the revisiting of missed rows.
+- `acceptance_criterion` and `selection_strategy` stop speculation, trimming and repair. The second
+  also has iterations follow one another.
+- `val_evaluation_policy`, or a `frontier_type` with objectives, stops speculation and early stop.
+- The user's own way to write texts stops trimming and repair, and refuses a `hint`.
+- Any strategy object stops speculation, trimming and revisiting, and waits for the seed's score.
+- A false `cache_evaluation` stops the reuse of a parent's rollouts. A true one reuses a child's
+  screening too if the training set is the validation set, under the limits of a strategy object.
+- A stopper that counts iterations leaves 4 proposers, and no repair.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""The FlashEvolve paper's eight tasks, and its comparison. See docs/reference/paper-tasks.md."""
+"""The FlashEvolve paper's eight tasks, and its comparison. README.md explains them."""

@@ -33,7 +33,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--minutes", type=amount, default=30, metavar="M", help="default: 30")
     add("--max-metric-calls", type=whole, metavar="N", help="runs of the program on one row")
     add("--max-tokens", type=whole, metavar="N")
-    add("--max-cost", type=amount, metavar="X", help="needs --price")
+    add("--max-cost", type=amount, metavar="X", help="in dollars")
     flags.add_model_flags(parser, default="none")
     options = parser.parse_args(argv)
     if not options.model:

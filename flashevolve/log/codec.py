@@ -1,4 +1,13 @@
-"""Turns records into lines and back, without I/O. docs/reference/log.md describes the format."""
+"""Turns records into lines and back, without I/O. docs/reference/log.md describes the format.
+
+A long text has a name of 24 hex digits, and is written in one of these ways:
+
+    {"$": NAME, "=": "text"}                         at its first use in a segment
+    {"$": NAME, "^": BASE, "=": [[0, 5000], "new"]}  in parts: a pair copies code points of BASE
+    {"$": NAME}                                      at a later use
+
+A user's own object that has a `$` key is written as pairs: {"$": null, "=": [["$", 1]]}.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +31,9 @@ from flashevolve.items import Work
 from flashevolve.values import Json
 
 FORMAT = 5
+"""2 added `Amended`, segments and differences, 3 `Unrecorded`, 4 `Upgraded`, `Closing` and
+`Began.release`, and 5 `at`, `Unpaused`, `Hinted`, `Vetoed` and `Withdrawn`."""
+
 _HEADERS = [b'{"flashevolve":"log","format":%d}\n' % number for number in range(1, FORMAT + 1)]
 HEADER = _HEADERS[-1]
 

@@ -2,6 +2,15 @@
 
 An attrs or dataclass value is described by its class and fields. Anything else is code, of which
 only the name is kept; it is imported if it is ever called.
+
+    {"@type": "module:Class", "@file": path, ...}  a class, with no file if it is installed
+    {"@type": id, ...}                             one of ours, whose id lasts when it moves
+    {"@location": true, "@file": path}             a path that may differ on resume
+    {"@code": "module:name", "@file": path}        a function or a class
+    {"@code": "<Type>"}                            any other object, which cannot be rebuilt
+
+`@tuple`, `@set`, `@pairs`, `@path` and `@float` mark a tuple, a set, a mapping with other keys than
+text, a path, and NaN or infinity.
 """
 
 from __future__ import annotations

@@ -185,7 +185,11 @@ class Contains(PureMetric):
 
 @attrs.frozen
 class Number(PureMetric):
-    """Right when the reply's final number has the answer's value."""
+    """Right when the reply's final number has the answer's value.
+
+    It reads `1,234.50`, `-$5`, `2 1/2` and `1.5 million`, and `15%` matches 15 and 0.15. A decimal
+    comma is read where it can mean nothing else. An expression, such as `3√2`, is no number.
+    """
 
     def _score(self, row: Mapping[str, Any], reply: str) -> tuple[float, str]:
         wanted, given = _numbers(row), final_number(reply)
@@ -214,7 +218,7 @@ def _numbers(row: Mapping[str, Any]) -> list[Quantity]:
 class Math(PureMetric):
     """Right when the reply's final expression equals the answer, as Math-Verify compares them.
 
-    It needs the `math` extra.
+    It needs the `math` extra. A comparison that takes over five seconds scores 0.
     """
 
     def __attrs_post_init__(self) -> None:

@@ -41,7 +41,7 @@ def listing(items: Iterable[str], most: int = 30) -> str:
     return f"{shown} and {hidden:,} more" if hidden > 0 else shown
 
 
-# Limits. docs/reference/data.md states the same figures.
+# Limits. docs/reference/data.md states those on bytes and rows.
 
 
 MAX_BYTES = 200_000_000

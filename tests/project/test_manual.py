@@ -4,6 +4,7 @@ import ast
 import asyncio
 import contextlib
 import inspect
+import json
 import os
 import re
 import runpy
@@ -24,7 +25,8 @@ from flashevolve._util import registry
 from flashevolve.cli import main
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*MANUAL, ROOT / "examples/paper/README.md"]
 # Other tests cover these: they install packages, download a model or data, or take minutes.
 ELSEWHERE = re.compile(
     r"^(pip|pytest|python benchmarks/|python -m (benchmarks|examples.paper)|WORLD_)"
@@ -49,6 +51,10 @@ def answer(body):
         return 200, loopback.completion(AGENT["reflect"](last)["content"])
     if "EVOLVE-BLOCK" in last:
         return 200, loopback.completion(PROGRAM["stand_in"](messages))
+    if "Above is a playbook" in first or '"operations"' in first + last:  # any of ACE's roles
+        lesson = {"type": "ADD", "section": "others", "content": "Say positive or negative."}
+        said = {"final_answer": "positive", "operations": [lesson]}
+        return 200, loopback.completion(json.dumps(said))
     status, reply = example_model.answer(body)
     if "[[ ## sentiment ## ]]" in first:  # DSPy's form of an answer
         reply["choices"][0]["message"]["content"] = (
@@ -118,7 +124,11 @@ class Reader:
         self.servers.callback(registry._entries.cache_clear)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
+def name_of(page):
+    return page.parent.name if "examples" in page.relative_to(ROOT).parts else page.stem
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=name_of)
 def test_the_page_runs_as_written(page, tmp_path, monkeypatch):
     if page.stem in NEED_A_SANDBOX and why_no_sandbox():
         pytest.skip(why_no_sandbox())

@@ -1,4 +1,9 @@
-"""Changes a request that a server rejects until it is served, and remembers what that took."""
+"""Changes a request that a server rejects until it is served, and remembers what that took.
+
+Thinking that cannot be turned off becomes Claude's `between_tools`, and then the effort `low`.
+Thinking that cannot be turned on becomes a budget of half the reply's limit. Last, no switch is
+sent. A schema loses OpenAI's `strict`, and last goes into the prompt as text.
+"""
 
 import abc
 import json
