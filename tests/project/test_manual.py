@@ -142,3 +142,7 @@ def test_the_page_runs_as_written(page, tmp_path, monkeypatch):
         monkeypatch.setenv("OPENAI_API_KEY", "unused")
         for language, block in blocks(page):
             reader.follow(language, block)
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text("utf-8").split()) for page in MANUAL) < 25_000
