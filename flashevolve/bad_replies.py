@@ -1,6 +1,6 @@
 """Tells why a model call gave nothing usable, from its record alone, and warns of it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import logger
@@ -57,14 +57,18 @@ def lacks_answer(call: ev.ModelCalled) -> bool:
     return not (reply.tool_calls or without_reasoning(reply.text).strip())
 
 
+def calls_given_to_stages(events: Iterable[ev.Event]) -> Iterator[ev.ModelCalled]:
+    calls = (event for event in events if isinstance(event, ev.ModelCalled))
+    return (call for call in calls if not call.key.endswith((PROBE, CUT)))
+
+
 def first_if_all(
     effects: Iterable[ev.Effect], is_bad: Callable[[ev.ModelCalled], object]
 ) -> ev.ModelCalled | None:
     """Return the first call of a model whose calls among these effects were all bad."""
     by_role: dict[str, list[ev.ModelCalled]] = {}
-    for effect in effects:
-        if isinstance(effect, ev.ModelCalled) and not effect.key.endswith((PROBE, CUT)):
-            by_role.setdefault(effect.request["model"], []).append(effect)
+    for call in calls_given_to_stages(effects):
+        by_role.setdefault(call.request["model"], []).append(call)
     return next((calls[0] for calls in by_role.values() if all(map(is_bad, calls))), None)
 
 

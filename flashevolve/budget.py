@@ -10,10 +10,12 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any, cast
 
 import attrs
 
+from flashevolve._util.text import money
 from flashevolve.errors import ConfigError
 from flashevolve.values import must_be, plain
 
@@ -58,6 +60,17 @@ class Usage:
 
     def __mul__(self, factor: float) -> Usage:
         return Usage(self.tokens * factor, self.cost * factor)
+
+    @classmethod
+    def mean(cls, amounts: Iterable[Usage | None]) -> Usage | None:
+        """Return the mean of the amounts that are known, if any is."""
+        known = list(filter(None, amounts))
+        return sum(known, cls()) * (1 / len(known)) if known else None
+
+    def describe(self) -> str:
+        """Put it into words, without a cost of nothing or a part that has no limit."""
+        parts = [f"{self.tokens:,.0f} tokens"] if self.tokens < math.inf else []
+        return " and ".join(parts + ([f"${money(self.cost)}"] if 0 < self.cost < math.inf else []))
 
     def fits_in(self, other: Usage) -> bool:
         return self.tokens <= other.tokens and self.cost <= other.cost

@@ -7,14 +7,14 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import attrs
 
 from flashevolve import data
 from flashevolve import events as ev
 from flashevolve._util.text import count, score
-from flashevolve.budget import Budget
+from flashevolve.budget import Budget, Usage
 from flashevolve.errors import ConfigError, RunFailed
 from flashevolve.history.result_format import ResultFormat, why_stopped
 from flashevolve.log.files import Folder
@@ -24,6 +24,7 @@ from flashevolve.models.model import ModelLike, as_model
 from flashevolve.pool import Artifact
 from flashevolve.result import Result
 from flashevolve.rows.dataset import group_label, groups_of
+from flashevolve.rows.prompt_files import Prompt, as_components
 from flashevolve.rows.row import shown_input, together
 from flashevolve.runtime.host import Foreground
 from flashevolve.runtime.job import Job
@@ -31,15 +32,12 @@ from flashevolve.runtime.startup import by_todays_code
 from flashevolve.scoring import statistics as noise
 from flashevolve.scoring.decision import change
 from flashevolve.scoring.evaluation import Evaluation, Outcome
-from flashevolve.scoring.held_out import CallCost, less
+from flashevolve.scoring.held_out import less
 from flashevolve.scoring.scorecard import Breakdown, Floor, Scorecard
 from flashevolve.scoring.teacher import Agreement, Teacher, Teaching, against_teacher
 from flashevolve.tasks.inputs import metric_name
 from flashevolve.tasks.task import PromptTask, prompt_task
 from flashevolve.values import Json, plain
-
-Prompt: TypeAlias = str | Mapping[str, str] | Sequence[Mapping[str, Any]]
-"""A text, a candidate's components, or a list of messages."""
 
 _ROUNDING = 1e-9  # so that a mean of exactly the least score passes
 
@@ -82,9 +80,9 @@ class VariantScore:
     breakdown: Breakdown | None = attrs.field(default=None, repr=False, hash=False)
 
     @property
-    def call(self) -> CallCost:
+    def call(self) -> Usage:
         """What one of its calls took, on average."""
-        return CallCost(self.tokens / len(self.rows), self.cost / len(self.rows))
+        return Usage(self.tokens / len(self.rows), self.cost / len(self.rows))
 
 
 @attrs.frozen
@@ -371,10 +369,9 @@ def gate_notes(
 
 def _components(given: Any) -> list[Artifact]:
     """Return each variant as components. A list of messages is one variant."""
-    if isinstance(given, str | Mapping):
-        return [{"prompt": given} if isinstance(given, str) else dict(given)]
-    if any(isinstance(each, Mapping) and "role" in each for each in given):
-        return [data.components_of(given)]
+    is_text = isinstance(given, str | Mapping)
+    if is_text or any(isinstance(each, Mapping) and "role" in each for each in given):
+        return [as_components(given)]
     return [variant for each in given for variant in _components(each)]
 
 

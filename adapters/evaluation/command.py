@@ -27,7 +27,7 @@ from flashevolve.adapters.evaluation.api import (
     plan,
     read,
 )
-from flashevolve.budget import Budget
+from flashevolve.budget import Budget, Usage
 from flashevolve.cli import dry_run, flags, inputs, summary
 from flashevolve.cli import dry_run as estimate
 from flashevolve.cli.command import Answer
@@ -46,7 +46,6 @@ from flashevolve.rows.tools import tools_of
 from flashevolve.runtime.job import Job
 from flashevolve.scoring import teacher
 from flashevolve.scoring.evaluation import Evaluation
-from flashevolve.scoring.held_out import CallCost
 from flashevolve.tasks.task import PromptTask
 from flashevolve.values import Json
 
@@ -309,7 +308,7 @@ def _unscored(scored: VariantScore) -> str:
     return f"{words.count(len(scored.unscored), 'row')}, left out of the score  {scored.name}"
 
 
-def _per_call(call: CallCost, name: str) -> str:
+def _per_call(call: Usage, name: str) -> str:
     price = f", ${words.money(1000 * call.cost)} for 1,000 calls" if call.cost else ""
     return f"{call.tokens:,.0f} tokens{price}  {name}"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import functools
 import json
 import math
@@ -17,9 +16,8 @@ import attrs
 
 from flashevolve import data
 from flashevolve._util import registry
-from flashevolve._util.text import count, money
+from flashevolve._util.text import count
 from flashevolve.algorithm import Algorithm, Brief, algorithm_named, default_algorithm, notes_for
-from flashevolve.budget import Usage
 from flashevolve.cli import dry_run, flags, inputs
 from flashevolve.cli.command import Answer
 from flashevolve.cli.flags import DEFAULT_MODEL
@@ -29,9 +27,8 @@ from flashevolve.cli.running import drive, new_job, unconfined
 from flashevolve.cli.summary import require_search
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError, ResumeMismatch, RunFailed
-from flashevolve.history.history import History, state_of
+from flashevolve.history.history import History, state_in, state_of
 from flashevolve.history.result_format import RunInfo
-from flashevolve.log.files import LOG_NAME
 from flashevolve.models.model import Model, rebuild_model
 from flashevolve.pool import Artifact
 from flashevolve.rows import tools
@@ -306,8 +303,8 @@ def _validating_on(brief: Brief, size: int) -> Brief:
 
 def _validation_rows(job: Job, brief: Brief, algorithm: Algorithm) -> int | None:
     """Return how many validation rows the caps on tokens and cost pay for, if that is not all."""
-    with contextlib.suppress(ConfigError):  # a run keeps the rows that it began with
-        size: int | None = state_of(History(job.run_dir or "")).began.notes.get("validation_rows")
+    if state := state_in(job.run_dir):  # a run keeps the rows that it began with
+        size: int | None = state.began.notes.get("validation_rows")
         return size
     rows, is_priced = brief.dataset.val, job.budget.caps_usage and not brief.options.dry_run
     most = job.budget.metric_calls and algorithm.validation_rows(job.budget.metric_calls)
@@ -325,17 +322,13 @@ def _validation_rows(job: Job, brief: Brief, algorithm: Algorithm) -> int | None
     calls = (job.budget.usage - taught).times(price)
     if calls >= _VALIDATIONS * (most or len(rows)):
         return most
-    each = f"A row takes about {_amount(price)}"
+    each = f"A row takes about {price.describe()}"
     if calls < _LEAST_VALIDATIONS * _LEAST_ROWS:
-        least = _amount(taught + price * (_VALIDATIONS * _LEAST_ROWS))
+        least = (taught + price * (_VALIDATIONS * _LEAST_ROWS)).describe()
         raise ConfigError(f"no useful run fits in the budget. {each}, so raise it to {least}.")
     size = max(_LEAST_ROWS, int(calls / _VALIDATIONS))
     note(f"{each}, so the budget pays for a random {size:,} of the {len(rows):,} validation rows.")
     return size
-
-
-def _amount(usage: Usage) -> str:
-    return f"{usage.tokens:,.0f} tokens" + (f" and ${money(usage.cost)}" if usage.cost else "")
 
 
 def _folds_asked(options: argparse.Namespace, algorithm: Algorithm) -> int | None:
@@ -345,13 +338,9 @@ def _folds_asked(options: argparse.Namespace, algorithm: Algorithm) -> int | Non
     if options.folds and not algorithm.can_cross_validate:
         raise ConfigError(f"{options.algorithm} cannot be cross-validated. Leave out --folds.")
     asked: int | None = options.folds if algorithm.can_cross_validate else 0
-    if not (options.run_dir and (Path(options.run_dir).expanduser() / LOG_NAME).exists()):
+    if (state := state_in(options.run_dir)) is None:
         return asked
-    try:
-        began = state_of(History(options.run_dir)).began
-    except ConfigError:
-        return asked  # it recorded nothing
-    folds, task = len(RunInfo.of(began.notes).folds), began.workflow.get("task") or {}
+    folds, task = len(RunInfo.of(state.began.notes).folds), state.began.workflow.get("task") or {}
     if asked not in (None, folds):
         raise ResumeMismatch(
             f"{options.run_dir} holds a run with --folds {folds}. Restore that setting, or choose "

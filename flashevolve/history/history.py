@@ -108,6 +108,13 @@ def state_of(history: History) -> State:
     return begun(history._caught_up().state)
 
 
+def state_in(run_dir: Folder | None) -> State | None:
+    """Return the state of the run in a folder, or None if none has begun there."""
+    with contextlib.suppress(ConfigError):
+        return state_of(History(run_dir)) if run_dir else None
+    return None
+
+
 def scorings_in(run_dir: Path | None) -> list[Path]:
     """Return the folders of the runs that were made inside a run's folder, and share its caps."""
     patterns = [f"{name}/*/{LOG_NAME}" for name in (HELD_OUT, REPLACED, SEED, TEACHER)]

@@ -12,7 +12,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 import yaml
@@ -49,6 +49,9 @@ _SETTINGS = (
 )  # fmt: skip
 _OTHER_NAMES = {"max_output_tokens": "max_tokens", "stop_sequences": "stop"}
 
+
+Prompt: TypeAlias = str | Mapping[str, str] | Sequence[Mapping[str, Any]]
+"""A text, a candidate's components, or a list of messages."""
 
 ExampleForm: TypeAlias = Literal["turns", "prompty", "text"]
 """How a prompt's file can hold worked examples. A .prompty file has turns, but no quoting."""
@@ -221,6 +224,12 @@ def contents_of(name: str, source: str) -> Contents:
 def _snake_case(key: object) -> str:
     name = re.sub("(?<=[a-z])(?=[A-Z])", "_", str(key)).lower()
     return _OTHER_NAMES.get(name, name)
+
+
+def as_components(prompt: Prompt) -> dict[str, str]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    return dict(prompt) if isinstance(prompt, Mapping) else components_of(prompt)
 
 
 def components_of(messages: Sequence[Mapping[str, object]], place: str = "") -> dict[str, str]:

@@ -356,9 +356,6 @@ class HostedRun:
     def veto(self, edit: int) -> None:
         self._host._call(lambda: self._run.veto(edit))
 
-    def send(self, request: Event) -> None:
-        self._host._call(lambda: self._run.send(request))
-
     def resume(self, budget: Budget | None = None) -> None:
         self._host._submit(lambda: self._run.resume(budget)).result()
 

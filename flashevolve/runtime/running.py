@@ -121,14 +121,13 @@ class Run:
 
     def hint(self, text: str) -> None:
         """Give advice to every reflection that starts from now on, or raise `NotTaken`."""
-        self.send(ev.Hinted(text))
+        self._steer(ev.Hinted(text))
 
     def veto(self, edit: int) -> None:
         """Rule out the edit with this id, or raise `NotTaken`."""
-        self.send(ev.Vetoed(edit))
+        self._steer(ev.Vetoed(edit))
 
-    def send(self, request: ev.Event) -> None:
-        """Hand an event to the run, as `RunFolder.send` does, or raise `NotTaken`."""
+    def _steer(self, request: ev.Steering) -> None:
         if stop := self._session.ledger.state.stopped:
             raise NotTaken("the run has stopped. Resume it first", status_after(stop))
         if refusal := self._session.take(request):

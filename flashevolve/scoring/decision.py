@@ -6,13 +6,14 @@ from typing import Literal
 import attrs
 
 from flashevolve._util import text as words
+from flashevolve.budget import Usage
 from flashevolve.events import CUT_SHORT
 from flashevolve.history.result_format import ResultFormat, online_scores, why_stopped
 from flashevolve.pool import Artifact, Member
 from flashevolve.result import Result
 from flashevolve.rows.row import as_sent
 from flashevolve.scoring import statistics
-from flashevolve.scoring.held_out import CallCost, HeldOut
+from flashevolve.scoring.held_out import HeldOut
 from flashevolve.scoring.scorecard import Breakdown, Scorecard
 
 _FEW_ROWS, _MOST_ROWS_TO_SUGGEST = 30, 10_000
@@ -126,11 +127,11 @@ def _of_shorter(
     return Decision("keep_seed", "Keep the seed for now", reason, found)
 
 
-def saving(tested: HeldOut | None) -> CallCost | None:
+def saving(tested: HeldOut | None) -> Usage | None:
     """Return how much less 1,000 calls take with the winner than with the seed, as measured."""
     if not (tested and (was := tested.seed_call) and (now := tested.best_call)):
         return None
-    return CallCost(1000 * (was.tokens - now.tokens), 1000 * (was.cost - now.cost))
+    return (was - now) * 1000
 
 
 def _by_floors(tested: HeldOut, reason: str) -> Decision | None:

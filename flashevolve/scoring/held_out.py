@@ -20,7 +20,7 @@ import contextlib
 import json
 import math
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,15 @@ from flashevolve._util.text import count, count_tokens
 from flashevolve.algorithm import algorithm_named, algorithm_of, name_of_algorithm
 from flashevolve.budget import Budget, Usage
 from flashevolve.errors import ConfigError, LogDamaged, LogError, RunFailed
-from flashevolve.history.history import HELD_OUT, TEACHER, History, billed, scorings_in, state_of
+from flashevolve.history.history import (
+    HELD_OUT,
+    TEACHER,
+    History,
+    billed,
+    scorings_in,
+    state_in,
+    state_of,
+)
 from flashevolve.history.result_format import ResultFormat, RunInfo
 from flashevolve.log.files import LOG_NAME, make_private, save
 from flashevolve.metrics import judge
@@ -61,14 +69,6 @@ _FIRST_BATCH = 5  # rows, which give a scoring under a cap the price of the othe
 
 
 @attrs.frozen
-class CallCost:
-    """What one call to the task model took, on average."""
-
-    tokens: float
-    cost: float
-
-
-@attrs.frozen
 class WorseRow:
     """A held-out row on which the winner scored below the seed. `reply` is the winner's."""
 
@@ -85,10 +85,10 @@ class HeldOut:
 
     `rows` have a score on both sides. Of the others, `unscored` got no verdict, and `unpaid` did
     not fit in the budget. `margin` is half the 95% interval of the difference, and `comparison` has
-    the paired test. `seed_call` and `best_call` are known if the run has a folder. `means` has the
-    score of every member that was tested, by serial, and `scorings` the runs that scored the seed
-    and the winner. The breakdowns have named scores and classes, and `mended` names the scores
-    whose floor the seed misses, and on which the winner is clearly better. After `shrink`,
+    the paired test. `seed_call` and `best_call` are a call's mean, if the run has a folder. `means`
+    has the score of every member that was tested, by serial, and `scorings` the runs that scored
+    the seed and the winner. The breakdowns have named scores and classes, and `mended` names the
+    scores whose floor the seed misses, and on which the winner is clearly better. After `shrink`,
     `most_loss` is the largest loss that the rows do not rule out, with 95% confidence.
 
     After a cross-validation in `folds`, the winner's figures are those of the folds' winners, each
@@ -104,8 +104,8 @@ class HeldOut:
     cost: float
     comparison: statistics.Comparison = attrs.field(repr=False)
     worse: tuple[WorseRow, ...] = attrs.field(repr=False)
-    seed_call: CallCost | None
-    best_call: CallCost | None
+    seed_call: Usage | None
+    best_call: Usage | None
     means: Mapping[int, float] = attrs.field(hash=False, repr=False)
     scorings: tuple[Result, ...] = attrs.field(eq=False, repr=False)
     unscored: int = 0
@@ -281,7 +281,7 @@ def run_scorings(
         others = set(scorings_in(result.run_dir)).difference(each.run_dir for each in jobs)
         # The size of a lost request is only an estimate, so it counts twice here.
         lost = Usage(result.unrecorded_tokens, result.unrecorded_cost)
-        left -= sum(map(billed, others), _bill(result) + lost)
+        left -= sum(map(billed, others), bill(result) + lost)
     return _run_within(left, jobs, run_jobs, result.tokens / max(1, result.metric_calls))
 
 
@@ -294,7 +294,7 @@ def price_of_a_row(job: Job, rows: Sequence[Json]) -> Usage:
     version = versions.digest([versions.version_of(trial), models])
     with Host() as host:
         result = host.start(_prepared(trial, job.run_dir, rows, version, False)).wait()
-    return _bill(result) * (1 / max(1, result.metric_calls))
+    return bill(result) * (1 / max(1, result.metric_calls))
 
 
 def _prepared(job: Job, run_dir: Path | None, rows: Json, version: str, is_capped: bool) -> Job:
@@ -307,19 +307,13 @@ def _prepared(job: Job, run_dir: Path | None, rows: Json, version: str, is_cappe
         make_private(folder.parent)
         earlier = [each for each in scorings_in(run_dir) if each != folder]
         alike = [each for each in earlier if each.name.startswith(folder.name.partition("-")[0])]
+        recorded = (state := state_in(folder)) and state.began.workflow.get("first_batch")
         # Rows whose replies are recorded are likely to be free, so they need no measured price.
-        first_batch = _first_batch_in(folder) or max([first_batch, *map(_rows_reached, alike)])
+        first_batch = recorded or max([first_batch, *map(_rows_reached, alike)])
         job = startup.with_earlier_replies(attrs.evolve(job, run_dir=folder), alike)
     if is_capped and isinstance(job.workflow, Evaluation):
         return attrs.evolve(job, workflow=attrs.evolve(job.workflow, first_batch=first_batch))
     return job
-
-
-def _first_batch_in(folder: Path) -> int | None:
-    with contextlib.suppress(ConfigError):
-        size: int | None = state_of(History(folder)).began.workflow.get("first_batch")
-        return size
-    return None
 
 
 def _rows_reached(folder: Path) -> int:
@@ -345,7 +339,7 @@ def _run_within(left: Usage, jobs: list[Job], run_jobs: RunJobs, usual: float) -
         [results[place]] = run_jobs(
             [attrs.evolve(jobs[place], budget=budget_of(rest, left * share))]
         )
-        spent[place] = _bill(results[place])
+        spent[place] = bill(results[place])
 
     # The winner goes first, with the larger part if its length adds a quarter to a call.
     if len(jobs) > 1:
@@ -374,7 +368,7 @@ def less(budget: Budget, spent: Usage) -> Budget:
     return attrs.evolve(budget, tokens=left.tokens, cost=left.cost)
 
 
-def _bill(result: Result) -> Usage:
+def bill(result: Result) -> Usage:
     return Usage(result.tokens + result.unrecorded_tokens, result.cost + result.unrecorded_cost)
 
 
@@ -520,7 +514,7 @@ def reply_to(member: Member, row: int, field: str = "reply") -> str | None:
     return None
 
 
-def _call_cost(scoring: Result, rows: set[int]) -> CallCost | None:
+def _call_cost(scoring: Result, rows: set[int]) -> Usage | None:
     """Return the mean call on `rows`. Under a cap, one side may have run others too."""
     member = scoring.pool.best
     outcomes = [] if _reached(member) == rows else member.data.get("rows", [])
@@ -532,8 +526,7 @@ def _call_cost(scoring: Result, rows: set[int]) -> CallCost | None:
         and event.reply
         and event.request["model"] != judge.ROLE
     ]
-    each = sum(prices, Usage()) * (1 / max(1, len(prices)))
-    return CallCost(each.tokens, each.cost) if prices else None
+    return Usage.mean(prices)
 
 
 def _move_aside_if_damaged(folder: Path) -> None:
@@ -644,12 +637,6 @@ def _recorded_folds(notes: Json, result: Result) -> HeldOut | None:
     return _pooled(notes, folds)
 
 
-def _mean_cost(costs: Iterable[CallCost | None]) -> CallCost | None:
-    known = [Usage(each.tokens, each.cost) for each in costs if each]
-    mean = sum(known, Usage()) * (1 / max(1, len(known)))
-    return CallCost(mean.tokens, mean.cost) if known else None
-
-
 def _pooled(notes: Json, folds: Sequence[tuple[Result, HeldOut | None]]) -> HeldOut | None:
     """Join the folds' comparisons, or return None unless every fold has one."""
     parts = [tested for _, tested in folds if tested]
@@ -664,8 +651,8 @@ def _pooled(notes: Json, folds: Sequence[tuple[Result, HeldOut | None]]) -> Held
         runs,
         folds=len(parts),
         worse=tuple(row for each in parts for row in each.worse),
-        seed_call=_mean_cost(each.seed_call for each in parts),
-        best_call=_mean_cost(each.best_call for each in parts),
+        seed_call=Usage.mean(each.seed_call for each in parts),
+        best_call=Usage.mean(each.best_call for each in parts),
         means={},
         scorings=runs,
         unscored=sum(each.unscored for each in parts),

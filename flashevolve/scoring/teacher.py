@@ -12,7 +12,6 @@ A row with no usable reply is left out, and counted.
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -28,8 +27,8 @@ from flashevolve._util.text import count, money, one_line
 from flashevolve.backend import Reply
 from flashevolve.budget import Budget, Usage
 from flashevolve.context import Context, model_request
-from flashevolve.errors import ConfigError, RequestRefused, ResumeMismatch
-from flashevolve.history.history import TEACHER, History, billed, state_of
+from flashevolve.errors import ConfigError, RequestRefused, ResumeMismatch, RunFailed
+from flashevolve.history.history import TEACHER, History, billed, state_in
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.items import Commit, Item
 from flashevolve.ledger.state import SEED_ITEM
@@ -45,13 +44,13 @@ from flashevolve.pool import Artifact
 from flashevolve.result import Result
 from flashevolve.rows import tools
 from flashevolve.rows.dataset import MAX_SCORING_ROWS, Dataset, groups_of, load
-from flashevolve.rows.prompt_files import components_of
+from flashevolve.rows.prompt_files import Prompt, as_components
 from flashevolve.rows.row import Row, messages
 from flashevolve.runtime.host import Host, HostedRun
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.startup import request_key
 from flashevolve.runtime.versions import digest, replier
-from flashevolve.scoring.held_out import CallCost, HeldOut, budget_of
+from flashevolve.scoring.held_out import HeldOut, bill, budget_of
 from flashevolve.scoring.scorecard import Scorecard
 from flashevolve.tasks import inputs
 from flashevolve.values import Json, plain
@@ -112,7 +111,7 @@ class Teaching:
     answered: int = 0
     failed: int = 0
     unasked: int = 0
-    call: CallCost = attrs.field(default=CallCost(0, 0))
+    call: Usage = attrs.field(default=Usage())
     folders: Sequence[str] = ()
 
     @classmethod
@@ -120,7 +119,7 @@ class Teaching:
         match notes:
             case {"teacher": {"model": dict(), "call": dict(call)} as kept}:
                 with contextlib.suppress(TypeError):  # a user's own notes may have this key
-                    return cls(**{**kept, "call": CallCost(**call)})
+                    return cls(**{**kept, "call": Usage(**call)})
         return None
 
     def as_notes(self) -> dict[str, Json]:
@@ -222,9 +221,8 @@ class Teacher:
         self._spent = bill_in(self.run_dir)
         ours = replier(describe_model(self.model))
         for folder in (x for each in (*self.earlier, self.run_dir) for x in folders_in(each)):
-            with contextlib.suppress(ConfigError):  # it recorded nothing
-                if replier(state_of(history := History(folder)).models[ROLE]) == ours:
-                    self._note(history.events())
+            if (state := state_in(folder)) and replier(state.models[ROLE]) == ours:
+                self._note(History(folder).events())
         requests = {request_key(request): request for request in map(self.request, rows)}
         return [requests[key] for key in sorted(requests.keys() - self._outcomes.keys())]
 
@@ -235,7 +233,7 @@ class Teacher:
         reply = min(_USUAL_REPLY, self.model.max_tokens or _USUAL_REPLY)
         sizes = [self._size_of(each) for each in requests] or [0]
         each = self._call_cost([Reply("", prompt_tokens=n, completion_tokens=reply) for n in sizes])
-        affordable = (self.limit - self._spent).times(Usage(each.tokens, each.cost))
+        affordable = (self.limit - self._spent).times(each)
         calls = len(requests) if self.needs_all else int(min(len(requests), affordable))
         name = str(self.model.source)
         return Estimate(name, calls, len(requests) - calls, calls * each.tokens, calls * each.cost)
@@ -296,12 +294,12 @@ class Teacher:
                 wait(job, run)
             result = run.wait()
             self._note(run.events())
-        lost = Usage(result.unrecorded_tokens, result.unrecorded_cost)
-        in_memory = self._spent + Usage(result.tokens, result.cost) + lost
-        self._spent = bill_in(self.run_dir) if folder else in_memory
+        if result.stop_reason in ev.CUT_SHORT:  # or the rest would pass for rows over the budget
+            raise RunFailed(f"the asking of the teacher was {result.stop_reason}", result)
+        self._spent = bill_in(self.run_dir) if folder else self._spent + bill(result)
 
     def _note(self, events: Iterable[ev.Event]) -> None:
-        for call in _calls_in(events):
+        for call in bad_replies.calls_given_to_stages(events):
             self._outcomes.setdefault(request_key(call.request), call)
 
     def _spare(self, dataset: Dataset) -> int:
@@ -324,18 +322,18 @@ class Teacher:
         replies = [call.reply for call in self._outcomes.values() if call.reply]
         least = (Reply("", prompt_tokens=self._size_of(each) // 2) for each in needed)
         each = self._call_cost(replies or list(least))
-        whole = self._spent + Usage(each.tokens, each.cost) * len(needed)
+        whole = self._spent + each * len(needed)
         if is_spent or not whole.fits_in(self.limit):
             which = "every row" if self.needs_all else "enough rows"
             raise ConfigError(
                 f"the budget does not pay for the teacher's answers to {which}. They take at least "
-                f"{_amount(whole)}, and it may use {_amount(self.limit)}. Raise the cap."
+                f"{whole.describe()}, and it may use {self.limit.describe()}. Raise the cap."
             )
 
-    def _call_cost(self, replies: Sequence[Reply]) -> CallCost:
+    def _call_cost(self, replies: Sequence[Reply]) -> Usage:
         tokens = sum(each.prompt_tokens + each.completion_tokens for each in replies)
         cost = sum(cost_of(self.model, each) or 0 for each in replies)
-        return CallCost(tokens / len(replies), cost / len(replies))
+        return Usage(tokens / len(replies), cost / len(replies))
 
     def _call_for(self, row: Row) -> ev.ModelCalled | None:
         return self._outcomes.get(request_key(self.request(row)))
@@ -396,15 +394,6 @@ class Teacher:
         return Answered(attrs.evolve(dataset, **changes), name, teaching, self._spent)
 
 
-def _calls_in(events: Iterable[ev.Event]) -> Iterator[ev.ModelCalled]:
-    """Yield the calls that are the last word on their requests."""
-    for event in events:
-        if isinstance(event, ev.ModelCalled) and not event.key.endswith(
-            (bad_replies.PROBE, bad_replies.CUT)
-        ):
-            yield event
-
-
 def _fault_of(call: ev.ModelCalled) -> str | None:
     """Say why a call gives no answer. Half a reply is none."""
     if call.reply is None or call.reply.fault:
@@ -423,11 +412,6 @@ def _with_reply(row: Row, reply: Reply) -> Row:
     calls = {"calls": list(getattr(text, "tool_calls", ()))} if tools.tools_of(row) else {}
     own = {name: each for name, each in row.items() if name not in ("answers", "assertions")}
     return {**own, "answer": str(without_reasoning(text)).strip(), **calls}
-
-
-def _amount(usage: Usage) -> str:
-    parts = [f"{usage.tokens:,.0f} tokens"] if usage.tokens < math.inf else []
-    return " and ".join(parts + ([f"${money(usage.cost)}"] if 0 < usage.cost < math.inf else []))
 
 
 # From Python
@@ -455,7 +439,7 @@ class TaughtRows:
 
 def ask_teacher(
     rows: Folder | Sequence[Mapping[str, Any]],
-    prompt: str | Mapping[str, str] | Sequence[Mapping[str, Any]],
+    prompt: Prompt,
     teacher: ModelLike,
     *,
     metric: Any = None,
@@ -469,9 +453,7 @@ def ask_teacher(
     `run_dir` of the job that will use the rows: no row is then asked twice, and that job's caps on
     tokens and cost cover these calls.
     """
-    seed = {"prompt": prompt} if isinstance(prompt, str) else prompt
-    seed = dict(seed) if isinstance(seed, Mapping) else components_of(seed)
-    folder = Path(run_dir).expanduser() if run_dir else None
+    seed, folder = as_components(prompt), Path(run_dir).expanduser() if run_dir else None
     limit, schema = (budget or Budget()).usage, getattr(metric, "schema", None)
     if isinstance(rows, str | os.PathLike):
         kind, rubric = inputs.metric_name(metric), rubric_text(getattr(metric, "rubric", ""))
@@ -489,7 +471,7 @@ class Agreement:
 
     score: float
     interval: tuple[float, float]
-    call: CallCost | None
+    call: Usage | None
 
     def describe(self) -> str:
         return "{:.3f} (95%: {:.3f} to {:.3f})".format(self.score, *self.interval)
@@ -515,14 +497,10 @@ class Closeness:
         if (teaching := Teaching.in_notes(notes)) is None:
             return None
         form, seed = ResultFormat.in_notes(notes), result.pool.members[0]
-        model, calls, groups = "the task model", list[Usage](), list[str]()
-        with contextlib.suppress(ConfigError):  # a run outlives the moving of its folder
-            if history := result.run_dir and History(result.run_dir):
-                model = state_of(history).models["task"]["source"] or model
-                if not tested:
-                    calls, groups = list(_seeds_calls(history)), _validation_groups(history)
+        state = state_in(result.run_dir)  # a run outlives the moving of its folder
+        model = (state and state.models["task"]["source"]) or "the task model"
 
-        def agreement(card: Scorecard, call: CallCost | None) -> Agreement:
+        def agreement(card: Scorecard, call: Usage | None) -> Agreement:
             low, high = sorted(map(form.shown, card.interval()))
             return Agreement(form.shown(card.score), (low, high), call)
 
@@ -538,9 +516,11 @@ class Closeness:
             )
         if seed.provisional or not seed.scores or result.scores_outdated:
             return None
-        mean = sum(calls, Usage()) * (1 / max(1, len(calls)))
-        card = Scorecard.of(seed, groups)
-        first = agreement(card, CallCost(mean.tokens, mean.cost) if calls else None)
+        call, groups = None, list[str]()
+        if state and result.run_dir:
+            call, task = Usage.mean(_seeds_calls(result.run_dir)), state.began.workflow.get("task")
+            groups = groups_of(serialization.rebuild((task or {}).get("val", [])))
+        first = agreement(Scorecard.of(seed, groups), call)
         rows = len(seed.scores)
         return cls(
             teaching=teaching, model=model, rows=rows, basis="validation", seed=first, best=None
@@ -577,17 +557,12 @@ def against_teacher(teaching: Teaching, name: str, found: Agreement) -> str:
     return f"{text}. For 1,000 calls it takes {ours}, and the teacher {theirs}."
 
 
-def for_1000(call: CallCost) -> str:
+def for_1000(call: Usage) -> str:
     """Return what 1,000 calls take: in dollars, or in tokens if they are free or have no price."""
     return f"${money(1000 * call.cost)}" if call.cost else f"{1000 * call.tokens:,.0f} tokens"
 
 
-def _validation_groups(history: History) -> list[str]:
-    task = state_of(history).began.workflow.get("task") or {}
-    return groups_of(serialization.rebuild(task.get("val", [])))
-
-
-def _seeds_calls(history: History) -> Iterator[Usage]:
-    for call in _calls_in(history.events()):
+def _seeds_calls(run_dir: Path) -> Iterator[Usage]:
+    for call in bad_replies.calls_given_to_stages(History(run_dir).events()):
         if call.item == SEED_ITEM and call.reply and call.request["model"] == "task":
             yield call.price

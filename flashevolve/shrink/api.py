@@ -6,7 +6,6 @@ change. So most rows are held out, and the search gets the rest, or as many as i
 
 from __future__ import annotations
 
-import contextlib
 import random
 import tempfile
 from collections import Counter
@@ -20,9 +19,9 @@ from flashevolve import data
 from flashevolve._util.diagnostics import announce_unused
 from flashevolve._util.text import count, one_line
 from flashevolve.algorithm import Brief, Effort, notes_for
-from flashevolve.budget import Budget
+from flashevolve.budget import Budget, Usage
 from flashevolve.errors import ConfigError, RunFailed
-from flashevolve.history.history import History, state_of
+from flashevolve.history.history import state_in
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.log.files import LOG_NAME
 from flashevolve.metrics.scoring import judge_models
@@ -31,12 +30,13 @@ from flashevolve.pool import Artifact
 from flashevolve.result import Result
 from flashevolve.rows import tools
 from flashevolve.rows.dataset import GROUP, Dataset, group_label, groups_of, keys_of, listed, unseen
+from flashevolve.rows.prompt_files import Prompt, as_components
 from flashevolve.rows.row import shown_input
 from flashevolve.runtime.host import run
 from flashevolve.runtime.job import Job
 from flashevolve.scoring import statistics
 from flashevolve.scoring.decision import decide, saving
-from flashevolve.scoring.held_out import CallCost, HeldOut, hold_out, price_of_a_row, score_held_out
+from flashevolve.scoring.held_out import HeldOut, hold_out, price_of_a_row, score_held_out
 from flashevolve.search.command import SearchAlgorithm
 from flashevolve.search.constants import FEWEST_ROWS, MOST_ROWS
 from flashevolve.shrink.workflow import Mark, Shrink, Verdict
@@ -285,7 +285,7 @@ class ShrinkResult:
     components: Artifact
     decision: str
     reason: str
-    saving: CallCost | None
+    saving: Usage | None
     blocks: Sequence[MarkedBlock] = attrs.field(repr=False)
     held_out: HeldOut | None = attrs.field(repr=False)
     run: Result = attrs.field(repr=False)
@@ -294,7 +294,7 @@ class ShrinkResult:
 @with_run_options
 def prepare(
     rows: Any,
-    prompt: str | Mapping[str, str] | Sequence[Mapping[str, Any]],
+    prompt: Prompt,
     *,
     task_lm: ModelLike,
     reflection_lm: ModelLike | None = None,
@@ -313,8 +313,7 @@ def prepare(
     those with one value under the key `group` stay together. `margin` is the loss to rule out, on
     the metric's scale. By default it is 0.03 of that scale.
     """
-    given = {"prompt": prompt} if isinstance(prompt, str) else prompt
-    components = dict(given) if isinstance(given, Mapping) else data.components_of(given)
+    components = as_components(prompt)
     models = {"task": as_model(task_lm), "reflection": as_model(reflection_lm or task_lm)}
     models |= judge_models(metric, default=models["reflection"])
     rows, test = listed("rows", rows), None if test is None else listed("test", test)
@@ -328,9 +327,8 @@ def prepare(
     val, held = _divided(task.train, test and task.val, components, seed, share)
     calls, algorithm = run_options.get("max_metric_calls"), ShrinkAlgorithm()
     most = algorithm.validation_rows(calls) if isinstance(calls, int) else None
-    with contextlib.suppress(ConfigError):  # a run keeps the rows that it began with
-        began = state_of(History(run_options.get("run_dir") or "")).began
-        most = began.notes.get("validation_rows")
+    if state := state_in(run_options.get("run_dir")):  # a run keeps the rows that it began with
+        most = state.began.notes.get("validation_rows")
     workflow = _workflow(components, attrs.evolve(task, val=val[:most]), margin, models, hint, seed)
     notes = notes_for(
         "shrink", workflow, score_range=data.score_range(task.metric), validation_rows=most

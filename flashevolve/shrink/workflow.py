@@ -367,10 +367,7 @@ class Shrink(Workflow):
             trial |= {"broken": self._records(runs, lost), "text": artifact[item.data["component"]]}
         if is_close and (not state.close or found.gain > state.close["gain"]):
             trial["close"] = {"artifact": artifact, "gain": found.gain, "data": item.data}
-        changes = (
-            f"{found.better} of {count(found.rows, 'row')} got better, and {found.worse} worse"
-        )
-        return Drop(f"{changes}. {reason}".rstrip(), {"trial": trial})
+        return Drop(f"{found.describe()}. {reason}".rstrip(), {"trial": trial})
 
     async def _run(self, artifact: Artifact, ctx: Context, row: int) -> Json:
         """Return a row's score, bill and details, and if it failed, its reply and feedback."""
@@ -408,27 +405,18 @@ class Shrink(Workflow):
     # Judging a trial
 
     def _compared(self, runs: Sequence[Json], reference: Member) -> Comparison:
-        goal, earlier = self._owner.goal, reference.data["runs"]
-        if goal.name and goal.by_class:
-            return Comparison.of(goal.changes(goal.name, _details(runs), _details(earlier)))
-        old = _scores(earlier)
-        return Comparison.of({n: x - old[n] for n, x in _scores(runs).items() if n in old})
+        sides = runs, reference.data["runs"]
+        return _changes(*(Scorecard(self._owner.goal, _scores(x), _details(x)) for x in sides))
 
     def winner_by(
         self, state: Progress, goal: Goal, cards: Mapping[int, Scorecard], training: TrainingScores
     ) -> int:
         """Return the shortest member that is no worse, by another metric's scores."""
-
-        def compared(new: Scorecard, old: Scorecard) -> Comparison:
-            if goal.name and goal.by_class:
-                return Comparison.of(goal.changes(goal.name, new.details, old.details))
-            return Comparison.of({n: x - old.scores[n] for n, x in new.on(old).scores.items()})
-
         seed, *later = sorted(cards)
         best, noise = seed, Comparison()
         for serial in later:
             card = cards[serial]
-            found, in_all = compared(card, cards[best]), compared(card, cards[seed])
+            found, in_all = _changes(card, cards[best]), _changes(card, cards[seed])
             is_below_seed = in_all.gain < -self.margin / 2 or in_all.lead(noise) < -NOISE
             has_fallen = is_below_seed or found.lead(noise) <= -CLEAR
             if not has_fallen and goal.shortfall(card.details) <= goal.shortfall(
@@ -469,6 +457,12 @@ class Shrink(Workflow):
 
 def _listed(records: Sequence[Json], title: str, room: int) -> str:
     return prompts.examples(records, [f"{title} {n + 1}" for n in range(len(records))], room)
+
+
+def _changes(new: Scorecard, old: Scorecard) -> Comparison:
+    if (goal := new.goal).name and goal.by_class:
+        return Comparison.of(goal.changes(goal.name, new.details, old.details))
+    return Comparison.of({n: x - old.scores[n] for n, x in new.scores.items() if n in old.scores})
 
 
 def _is_clear_by_signs(found: Comparison) -> bool:

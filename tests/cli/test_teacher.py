@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -112,6 +113,21 @@ def test_no_row_is_asked_twice(run, provider):
     run("optimize rows.jsonl --from next --run-dir last --max-metric-calls 60")
     assert provider.asked == Counter(range(130)) and provider.prompts == {"Answer."}
     assert run("replay run")["agrees"]
+
+
+def test_a_pause_while_the_teacher_is_asked_begins_no_search_on_fewer_rows(run, provider):
+    usual, once = provider.teacher, threading.Lock()
+
+    def pausing(number, topic):
+        if len(provider.asked) >= 30 and once.acquire(blocking=False):
+            [asking] = (x for x in fe.list_runs("run") if x.status == "running")
+            fe.RunFolder(asking.run_dir).send(fe.events.Stopped("paused"))
+        return usual(number, topic)
+
+    provider.teacher = pausing
+    assert "was paused" in run(f"{SEARCH} --concurrency 1", status=1)["error"]
+    assert provider.calls.keys() == {"dear"} and len(provider.asked) < 120
+    assert run(SEARCH)["teacher"]["answered"] == 120 and provider.asked == Counter(range(120))
 
 
 def test_a_run_refuses_another_teacher_without_asking_it(run, provider):
