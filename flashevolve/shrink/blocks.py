@@ -30,7 +30,7 @@ _WHOLE = (
     re.compile(r"^\|.*\n\|[-:| ]+\r?$", re.M),  # the head of a table
     re.compile(r"<[A-Za-z][^<>\n]*+>[^<>\n]*+</[A-Za-z][\w-]*+>"),
     re.compile(  # a worked example
-        r"^[ \t*]*+(?:Input|Question|Q|User)\**:.*\n(?:.*\S.*+\n){0,40}?"
+        r"^[ \t*]*+(?:Input|Question|Q|User)\**+:.*+\n(?:[ \t]*+\S.*+\n){0,40}?"
         r"[ \t*]*+(?:Answer|Output|A|Assistant)\**:.*",
         re.M,
     ),

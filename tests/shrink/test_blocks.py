@@ -176,3 +176,8 @@ def test_no_removal_leaves_half_of_a_tag(seed):
             removed = gone
         elif part.stop - part.first > 1:
             parts += outline.halves(part)
+
+
+def test_lines_after_an_input_with_no_answer_stay_apart():
+    blocks = ["Input: a ticket.", *(f"Rule {n} is a line of some length." for n in range(60))]
+    assert texts(Outline.of({"prompt": "\n".join(blocks)})) == blocks
