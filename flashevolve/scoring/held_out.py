@@ -487,9 +487,13 @@ def _held_out(
 
 def _reached(member: Member) -> set[int]:
     """Return the rows that a scoring has run, with a verdict or without."""
+    return {*member.scores, *(row for row, outcome in enumerate(_outcomes(member)) if outcome)}
+
+
+def _outcomes(member: Member) -> list[Json]:
+    """Return what each row of a scoring did, or nothing if its algorithm keeps no such list."""
     outcomes = member.data.get("rows") if isinstance(member.data, Mapping) else None
-    listed = outcomes if isinstance(outcomes, list) else ()
-    return {*member.scores, *(row for row, outcome in enumerate(listed) if outcome)}
+    return outcomes if isinstance(outcomes, list) else []
 
 
 def _task_rows(workflow: Any, split: str) -> Sequence[Json]:
@@ -517,9 +521,9 @@ def reply_to(member: Member, row: int, field: str = "reply") -> str | None:
 def _call_cost(scoring: Result, rows: set[int]) -> Usage | None:
     """Return the mean call on `rows`. Under a cap, one side may have run others too."""
     member = scoring.pool.best
-    outcomes = [] if _reached(member) == rows else member.data.get("rows", [])
-    paid = (x for n, x in enumerate(outcomes) if n in rows and x.get("tokens"))
-    prices = [Usage(x["tokens"], x["cost"]) for x in paid] or [
+    outcomes = [] if _reached(member) == rows else _outcomes(member)
+    shared = (x for n, x in enumerate(outcomes) if n in rows and isinstance(x, Mapping))
+    prices = [Usage(x["tokens"], x.get("cost", 0.0)) for x in shared if x.get("tokens")] or [
         event.price
         for event in (History(scoring.run_dir).events() if scoring.run_dir else ())
         if isinstance(event, ev.ModelCalled)

@@ -137,6 +137,7 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
     whole += [found.span(1) for found in _WRAPPED.finditer(text)]
     for start, end in whole:
         start = end - len(text[start:end].lstrip())  # a line may break before its indent
+        end = start + len(text[start:end].rstrip())
         is_inside[start + 1 : end] = b"\x01" * (end - start - 1)
     start, last = len(text) - len(text.lstrip()), len(text.rstrip())
     for gap in _GAP.finditer(text, start, last):

@@ -181,3 +181,9 @@ def test_no_removal_leaves_half_of_a_tag(seed):
 def test_lines_after_an_input_with_no_answer_stay_apart():
     blocks = ["Input: a ticket.", *(f"Rule {n} is a line of some length." for n in range(60))]
     assert texts(Outline.of({"prompt": "\n".join(blocks)})) == blocks
+
+
+@pytest.mark.parametrize("end", ["\r\n", "  \n"])
+def test_white_space_at_the_end_of_a_passage_does_not_join_it_to_the_next(end):
+    blocks = [f"Q: One?{end}A: Yes.", f"| A | B |{end}|---|---|", "| 1 | 2 |"]
+    assert texts(Outline.of({"prompt": end.join(blocks)})) == blocks
