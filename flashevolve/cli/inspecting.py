@@ -431,6 +431,11 @@ def _rescored_lines(found: Rescored) -> Iterator[str]:
     if found.online:
         before, after = found.online
         yield f"The newest still wins. Its online score was {before:.3f}, and is {after:.3f}."
+    elif found.omits_baseline:
+        yield (
+            "That is only the second of the two that were compared. To compare them again on the "
+            "recorded replies, repeat `eval` with this metric and the same --run-dir."
+        )
     elif found.winner is None:
         yield "So it cannot be said whether the winner changes."
     elif found.winner_changes:

@@ -165,6 +165,10 @@ def _cut_short(result: Result, notes: Json, stop: Interrupted | FlashEvolveError
 
 
 def _answer(result: Result, notes: Json, tested: held_out.HeldOut | None = None) -> Answer:
+    with contextlib.suppress(FlashEvolveError):  # a run outlives the moving of its folder
+        logged = History(result.run_dir).result() if result.run_dir else result
+        if len(logged.vetoes) > len(result.vetoes):  # one came while the winner was being tested
+            result, tested = logged, held_out.recorded(notes, logged)
     for problem in exports.write_winner(result, notes):
         note(f"warning: {problem}")
     note("")

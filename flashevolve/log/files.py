@@ -2,15 +2,18 @@
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import secrets
 import shutil
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, TypeAlias
+from urllib.parse import quote, unquote
 
+from flashevolve._util.text import encodable
 from flashevolve.errors import ConfigError, LogDamaged, LogError, LogLocked, LogWriteFailed
 from flashevolve.events import Event
 from flashevolve.log.codec import FORMAT, HEADER, Decoder, Encoder, Place
@@ -20,6 +23,9 @@ Clock: TypeAlias = Callable[[], float]
 
 LOG_NAME = "events.jsonl"
 CHUNK, _FIRST_CHUNK = 1 << 18, 1 << 12
+
+# Lists the checksums of all that we wrote in a run's folder, and the paths, each after "./".
+_WRITTEN = ".written"
 
 
 class Storage(Protocol):
@@ -355,3 +361,66 @@ def _replace(target: Path, content: bytes) -> None:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+# The winner's files
+
+
+def keep_winner_files(
+    folder: Path, files: Mapping[str, bytes], unlisted: Callable[[], Iterable[str]] = tuple
+) -> list[str]:
+    """Make these the winner's files in a run's folder, and return a warning for each failure.
+
+    The files of an earlier winner go. One that the user made or edited is never touched.
+    `unlisted` gives their names for a folder that does not list them.
+    """
+    written: set[str] = set()
+    with contextlib.suppress(OSError, ValueError):
+        written = set((folder / _WRITTEN).read_text("ascii").split())
+    names = {unquote(each[2:]) for each in written if each.startswith("./")}
+    if written and not names:  # release 0.1 listed no paths
+        names = {*unlisted()}
+    problems = [_remove(folder, name, written) for name in sorted(names - files.keys())]
+    if files:
+        paths = (f"./{quote(encodable(name))}" for name in (*names, *files))
+        listed = "\n".join(sorted({*written, *paths, *map(_checksum, files.values())}))
+        problems.append(_write(folder, _WRITTEN, listed.encode(), lambda _: True))
+    for name, content in files.items():
+        problems.append(_write(folder, name, content, lambda old: _checksum(old) in written))
+    return [problem for problem in problems if problem]
+
+
+def _write(folder: Path, name: str, content: bytes, is_ours: Callable[[bytes], bool]) -> str | None:
+    path, cause = folder / name, "it leads out of the run's folder"
+    try:
+        if _is_inside(path, folder):
+            save(path, content, is_ours)
+            return None
+    except NotSaved as error:
+        cause = "it holds other work" if error.is_in_the_way else error.problem
+    return f"{path} was not written: {cause}. `flashevolve export` has the winner."
+
+
+def _remove(folder: Path, name: str, checksums: set[str]) -> str | None:
+    """Remove an earlier winner's file if it is as we wrote it, and any folder that this empties."""
+    path = folder / name
+    try:
+        if not path.is_file() or not _is_inside(path, folder):
+            return None
+        if _checksum(path.read_bytes()) not in checksums:
+            return f"{path} has been edited, so it stays. It does not hold this run's winner."
+        path.unlink()
+    except OSError as error:
+        return f"{path} holds an earlier winner, and cannot be removed: {error.strerror}."
+    with contextlib.suppress(OSError):
+        for parent in Path(name).parents[:-1]:
+            (folder / parent).rmdir()
+    return None
+
+
+def _is_inside(path: Path, folder: Path) -> bool:
+    return not path.is_symlink() and path.resolve().is_relative_to(folder.resolve())
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import csv
-import hashlib
 import io
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
-from urllib.parse import quote, unquote
 
 from flashevolve._util.text import encodable, visible
 from flashevolve.algorithm import algorithm_of, text_and_diff
 from flashevolve.history.result_format import ResultFormat
 from flashevolve.history.stories import Story
 from flashevolve.ledger.state import SEED_ITEM
-from flashevolve.log.files import NotSaved, save
+from flashevolve.log.files import keep_winner_files
 from flashevolve.pool import Artifact
 from flashevolve.report.run import RunRecord
 from flashevolve.result import Result
@@ -36,9 +34,6 @@ COLUMNS = (
 
 _FORMULA_SIGNS = tuple("=+-@＝＋－＠")
 
-# Lists the checksums of all that we wrote in a run's folder, and the paths, each after "./".
-_WRITTEN = ".written"
-
 
 def as_text(artifact: Artifact) -> str:
     """Join a candidate's components. Messages and tools are named, since they are sent apart."""
@@ -56,27 +51,11 @@ def as_json(artifact: Artifact) -> str:
 
 
 def write_winner(result: Result, notes: Json) -> list[str]:
-    """Bring the winner's files up to date, and return a warning for each that could not be.
-
-    The files of an earlier winner go. One that the user made or edited is never touched.
-    """
+    """Bring the winner's files up to date, and return a warning for each that could not be."""
     folder, files = result.run_dir, _winner_files(result, notes)
     if not folder or not folder.is_dir():
         return []
-    written: set[str] = set()
-    with contextlib.suppress(OSError, ValueError):
-        written = set((folder / _WRITTEN).read_text("ascii").split())
-    names = {unquote(each[2:]) for each in written if each.startswith("./")}
-    if written and not names:  # release 0.1 listed no paths
-        names = {*text_and_diff(result, notes)}
-    problems = [_remove(folder, name, written) for name in sorted(names - files.keys())]
-    if files:
-        paths = (f"./{quote(encodable(name))}" for name in (*names, *files))
-        listed = "\n".join(sorted({*written, *paths, *map(_checksum, files.values())}))
-        problems.append(_write(folder, _WRITTEN, listed.encode(), lambda _: True))
-    for name, content in files.items():
-        problems.append(_write(folder, name, content, lambda old: _checksum(old) in written))
-    return [problem for problem in problems if problem]
+    return keep_winner_files(folder, files, lambda: text_and_diff(result, notes))
 
 
 def existing_files(result: Result, notes: Json) -> list[Path]:
@@ -96,42 +75,6 @@ def _winner_files(result: Result, notes: Json) -> dict[str, bytes]:
         return {}
     texts = algorithm_of(notes).winner_files(form.settled(result), notes)
     return {name: encodable(text).encode() for name, text in texts.items()}
-
-
-def _write(folder: Path, name: str, content: bytes, is_ours: Callable[[bytes], bool]) -> str | None:
-    path, cause = folder / name, "it leads out of the run's folder"
-    try:
-        if _is_inside(path, folder):
-            save(path, content, is_ours)
-            return None
-    except NotSaved as error:
-        cause = "it holds other work" if error.is_in_the_way else error.problem
-    return f"{path} was not written: {cause}. `flashevolve export` has the winner."
-
-
-def _remove(folder: Path, name: str, checksums: set[str]) -> str | None:
-    """Remove an earlier winner's file if it is as we wrote it, and any folder that this empties."""
-    path = folder / name
-    try:
-        if not path.is_file() or not _is_inside(path, folder):
-            return None
-        if _checksum(path.read_bytes()) not in checksums:
-            return f"{path} has been edited, so it stays. It does not hold this run's winner."
-        path.unlink()
-    except OSError as error:
-        return f"{path} holds an earlier winner, and cannot be removed: {error.strerror}."
-    with contextlib.suppress(OSError):
-        for parent in Path(name).parents[:-1]:
-            (folder / parent).rmdir()
-    return None
-
-
-def _is_inside(path: Path, folder: Path) -> bool:
-    return not path.is_symlink() and path.resolve().is_relative_to(folder.resolve())
-
-
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
 
 
 def history(run: RunRecord) -> list[Row]:

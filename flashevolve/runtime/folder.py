@@ -31,12 +31,20 @@ from typing import Literal, TypeAlias, TypeVar
 import attrs
 
 from flashevolve import events as ev
-from flashevolve._util.diagnostics import describe_error
+from flashevolve._util.diagnostics import describe_error, logger
 from flashevolve.errors import ConfigError, LogLocked, LogWriteFailed, NotTaken
 from flashevolve.history.history import History
 from flashevolve.ledger.ledger import Ledger
 from flashevolve.log.codec import as_json, from_json, outline_of
-from flashevolve.log.files import LOG_NAME, Cursor, File, Folder, Writer, open_privately
+from flashevolve.log.files import (
+    LOG_NAME,
+    Cursor,
+    File,
+    Folder,
+    Writer,
+    keep_winner_files,
+    open_privately,
+)
 from flashevolve.runtime.replaying import recorded_workflow
 from flashevolve.values import Json
 
@@ -293,14 +301,16 @@ class RunFolder(History):
 
     def _steer_as_writer(self, request: ev.Steering) -> None:
         """Decide on a request as the run would. That imports its workflow, as a replay does."""
-        if (found := self.status()).status in ("finished", "unreadable"):
+        # A veto acts at once, so it is never too late for one.
+        too_late = ("unreadable", "finished") if isinstance(request, ev.Hinted) else ("unreadable",)
+        if (found := self.status()).status in too_late:
             raise _not_taken(found)
         workflow = recorded_workflow(self.run_dir, None)
         if workflow is None or self.result().release != ev.RELEASE:
             raise NotTaken("another release wrote this run. Resume it first", found.status)
         with contextlib.closing(File(self.run_dir)) as log:
             log.lock(create=False)
-            if (found := recorded_status(log, self.run_dir)).status == "finished":
+            if (found := recorded_status(log, self.run_dir)).status in too_late:
                 raise _not_taken(found)
             ledger, cursor = Ledger(workflow), Cursor(log)
             for record in cursor.records():
@@ -311,7 +321,10 @@ class RunFolder(History):
             stop = [] if ledger.state.stopped else [ev.Stopped("interrupted", "its process died")]
             writer = Writer(cursor, time.time)
             for cause in () if ledger.has_taken(request) else (*stop, request):
-                writer.append(ledger.decide(cause, ledger.state.time))
+                record = ledger.decide(cause, ledger.state.time)
+                if any(isinstance(event, ev.Withdrawn) for event in record):
+                    remove_winner_files(self.run_dir)
+                writer.append(record)
             log.sync()
 
     def send(self, request: ev.Event, timeout: float | None = None) -> None:
@@ -394,6 +407,12 @@ class RunFolder(History):
                 return str(json.loads(answered.read_bytes()))
         # The writer died with the request in hand, so only the log can tell.
         return "" if any(request in x.events for x in self.records(before.cursor)) else None
+
+
+def remove_winner_files(run_dir: Path) -> None:
+    """Remove what a command wrote of the winner, before a veto that may fall on it is recorded."""
+    for problem in keep_winner_files(run_dir, {}):
+        logger().warning("a file may hold a vetoed edit", cause=problem)
 
 
 def _records(cursor: Cursor) -> Iterator[Record]:

@@ -33,7 +33,7 @@ from flashevolve.runtime.dispatch import (
     must_wait_for_seed,
     unanswered_seed,
 )
-from flashevolve.runtime.folder import REQUESTS, STOPPING, answer_requests
+from flashevolve.runtime.folder import REQUESTS, STOPPING, answer_requests, remove_winner_files
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.spans import spans_if_wanted
 from flashevolve.usercode import Reserve, RunCode, Threads, in_process, off_the_loop
@@ -138,6 +138,8 @@ class Session:
                 if refusal := self.ledger.refusal(request):
                     return refusal
                 if not self.ledger.has_taken(request):
+                    if isinstance(request, ev.Vetoed) and isinstance(self._storage, File):
+                        remove_winner_files(self._storage.path.parent)  # of an earlier stop
                     self.submit(request)
                 return str(self.write_error or "")
             case ev.Unpaused():

@@ -89,6 +89,7 @@ class Rescored:
     `was` is the serial of the run's winner, and `winner` that of the metric's. The members under
     `missing` were scored by an earlier run or release, so their replies are not at hand, and
     `winner` is then None. An online run has its mean over all rows, before and after, as `online`.
+    `omits_baseline` says that the run compared two prompts or models, and these are the second's.
     """
 
     replies: int
@@ -98,6 +99,7 @@ class Rescored:
     winner: int | None
     held_out: RescoredTest | None
     online: tuple[float, float] | None
+    omits_baseline: bool = False
 
     @property
     def winner_changes(self) -> bool | None:
@@ -432,14 +434,14 @@ def _rescored(
     members = tuple(scores.moves(pool[serial], serial, form) for serial in cards)
     missing = tuple(member.serial for member in pool.confirmed if member.serial not in cards)
     winner: int | None = (was := form.winner(pool).serial)
-    online = None
+    online, omits_baseline = None, isinstance(workflow, Evaluation) and workflow.variants > 1
     if form.online:
         new = [score for card in cards.values() for score in card.scores.values()]
         online = (
             form.shown(statistics.fmean(online_scores(pool))),
             scores.form.shown(statistics.fmean(new)),
         )
-    elif missing:
+    elif missing or omits_baseline:
         winner = None
     elif len(cards) > 1 and any(_differs(pool[serial], card) for serial, card in cards.items()):
         winner = _winner(folder, workflow, state, cards, scores)
@@ -451,6 +453,7 @@ def _rescored(
         winner=winner,
         held_out=_held_out(folder, state, metric),
         online=online,
+        omits_baseline=omits_baseline,
     )
 
 

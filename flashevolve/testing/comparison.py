@@ -133,7 +133,7 @@ def compare_policies(
 ) -> PolicyComparison:
     """Simulate a job under each policy and seed, and set each policy against the first.
 
-    A policy is an instance, or a name as `--staleness` takes it, and brings the workflow's usual
+    A policy is an instance, or an installed name such as "guarded(max_gap=1)". It brings the usual
     settings for it, as in a fork. A seed sets the schedule and the workflow's `random_seed`. `job`
     may be a function of the seed, which must be so if its models keep state or have their own
     randomness. `quality` scores the winner. Without it the winner's validation score is used, which

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import quiz
+import trio
 
 import flashevolve as fe
 from flashevolve import events as ev
 from flashevolve.adapters import gepa
 from flashevolve.errors import NotTaken
+from flashevolve.scoring import held_out
 
 HINT = "Keep it <b>formal</b>."
 
@@ -97,3 +99,69 @@ def test_folds_do_not_vouch_for_a_steered_search(run):
     with pytest.raises(fe.errors.ConfigError, match="steered"):
         fe.score_held_out(job, result)
     assert run("show run")["decision"] == "undecided" and not Path("run/folds").exists()
+
+
+# The winner's files
+
+
+SEARCH = "optimize quiz.csv --prompt Answer. --model openai/m --folds 0 --run-dir run"
+
+
+@pytest.fixture
+def kept(run, few_topics):
+    """An edit of the winner of a run that has finished, and has written its files."""
+    run(f"{SEARCH} --max-metric-calls 600")
+    edit = next(x for x in fe.History("run").edits() if x.status == "kept")
+    assert holders(edit)
+    return edit
+
+
+def holders(edit, folder="run"):
+    return [path for path in Path(folder).glob("best*") if edit.added in path.read_text()]
+
+
+def test_a_finished_run_takes_a_veto_and_its_resume_goes_on_without_the_edit(run, kept):
+    assert run(f"veto run {kept.id}")["status"] == "finished" and not holders(kept)
+    assert kept.added not in run("show run")["best"]
+    resumed = run("resume run --max-metric-calls 1200")
+    assert resumed["best_score"] > resumed["seed_score"] and kept.added not in resumed["best"]
+    assert not holders(kept) and run("replay run")["agrees"]
+
+
+def test_a_veto_from_python_leaves_no_file_with_the_edit(kept):
+    Path("run/best.diff").write_text("My notes.")
+    fe.RunFolder("run").veto(kept.id)
+    assert not holders(kept) and Path("run/best.diff").read_text() == "My notes."
+
+
+def test_a_live_veto_removes_the_files_of_an_earlier_stop(kept):
+    async def main():
+        async with trio.open_nursery() as nursery:
+            (live := await fe.start(nursery, job)).veto(kept.id)
+            assert not holders(kept)
+            live.cancel()
+
+    lines = Path("run/events.jsonl").read_bytes().splitlines(keepends=True)
+    Path("run/events.jsonl").write_bytes(b"".join(lines[:-10]))
+    job = fe.Job.load("run")
+    trio.run(main)
+
+
+def test_a_veto_that_comes_while_the_winner_is_tested_holds(run, few_topics, monkeypatch):
+    vetoed, test_winner = [], held_out.test_winner
+
+    def vetoing(*arguments):
+        vetoed.append(next(x for x in fe.History("run").edits() if x.status == "kept"))
+        fe.RunFolder("run").veto(vetoed[0].id)
+        return test_winner(*arguments)
+
+    monkeypatch.setattr(held_out, "test_winner", vetoing)
+    answer = run(f"{SEARCH} --max-metric-calls 600")
+    assert vetoed[0].added not in answer["best"] and answer["decision"] != "ship"
+    assert not holders(vetoed[0])
+
+
+def test_a_replay_does_not_call_a_comparison_unchanged_on_one_sides_scores(run, text, few_topics):
+    run("eval quiz.csv --prompt First. --prompt Second. --model openai/m --run-dir run")
+    assert run("replay run --metric contains")["rescored"]["winner_changes"] is None
+    assert "only the second of the two" in text("replay run --metric contains")[0]
