@@ -47,7 +47,10 @@ class Event:
 
 @attrs.frozen
 class Began(Event):
-    """The run began. `members` is the unscored seed, or the pool that a fork inherits."""
+    """The run began. `members` is the unscored seed, or the pool that a fork inherits.
+
+    `hints` and `vetoed`, which has the records of edits, come from the runs that it descends from.
+    """
 
     workflow: Json
     models: Json
@@ -59,6 +62,8 @@ class Began(Event):
     release: str = FIRST_RELEASE
     outside: Outside = attrs.field(default=Outside())
     scoring_version: str = ""
+    hints: tuple[str, ...] = ()
+    vetoed: tuple[Json, ...] = ()
 
 
 @attrs.frozen

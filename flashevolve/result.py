@@ -26,7 +26,8 @@ class Result:
     `unrecorded_cost` estimate the requests that were sent and then cancelled, timed out or lost in
     a crash. They count against a cap beside `tokens` and `cost`.
 
-    `hints` and `vetoes`, which are ids of edits, are those that its owner sent while it ran.
+    `hints` and `vetoes`, which are ids of edits, are those that its owner sent. A fork has its
+    source's hints too, and the summaries of the edits vetoed there as `inherited_vetoes`.
     `scores_outdated` says that the run was resumed after its scoring code had changed.
     `release` is the version of FlashEvolve that last ran it.
     """
@@ -53,4 +54,5 @@ class Result:
     scores_outdated: bool = False
     hints: tuple[str, ...] = ()
     vetoes: tuple[int, ...] = ()
+    inherited_vetoes: tuple[str, ...] = ()
     release: str = attrs.field(default=RELEASE, repr=False)

@@ -248,6 +248,10 @@ class Workflow:
             "search takes vetoes"
         )
 
+    def inherit_vetoes(self, state: Any, edits: Sequence[Json]) -> Any:
+        """Return the initial state with these edits ruled out. An earlier run recorded them."""
+        return state
+
     def is_vetoed(self, state: Any, artifact: Artifact) -> bool:
         """Say whether an artifact holds a vetoed edit. It then leaves the pool, and cannot join."""
         return False

@@ -221,10 +221,8 @@ def fork(options: argparse.Namespace) -> Answer:
     if name := options.staleness:
         policy = registry.staleness_policy(name) if isinstance(name, str) else name
         changes.update(recorded.workflow.settings_for(policy))
-    pool, form = (
-        History(options.folder).result(options.at).pool,
-        ResultFormat.in_notes(recorded.notes),
-    )
+    pool = startup.pool_to_fork(History(options.folder), options.at)
+    form = ResultFormat.in_notes(recorded.notes)
     if options.rescore:
         changes["seed"] = form.winner(pool).artifact
     run_dir = flags.run_dir(options)

@@ -198,6 +198,8 @@ class Ledger:
             state.began.release == self._release or not is_built_in(self.workflow)
         ):
             self._algorithm, self._is_reducing = self.workflow.initial_state(state.pool), True
+            if state.began.vetoed:
+                self._algorithm = self.workflow.inherit_vetoes(self._algorithm, state.began.vetoed)
         if isinstance(event, ev.PoolRead):
             state.live[event.item].states[event.key] = self._algorithm
 

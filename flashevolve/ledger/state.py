@@ -196,6 +196,7 @@ class State:
         settings = began.budget, began.models, began.max_threads
         state = cls(began, *settings, pool, pool.newest.serial + 1, artifacts=recent)
         state.outside, state.scoring_version = began.outside, began.scoring_version
+        state.hints = began.hints
         for member in began.members:
             state._remember(member.artifact, member.serial)
         return state
@@ -579,6 +580,7 @@ def result_of(state: State, run_dir: Path | None) -> Result:
         scores_outdated=state.scores_outdated,
         hints=state.hints,
         vetoes=state.vetoes,
+        inherited_vetoes=tuple(edit["summary"] for edit in state.began.vetoed),
         **attrs.asdict(state.spend),
     )
 

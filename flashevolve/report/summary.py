@@ -133,7 +133,8 @@ class RunSummary:
         gone = [str(each.member.serial) for each in result.pool.changes if each.kind == "retracted"]
         if vetoes and gone:
             vetoes.append(f"which withdrew member{'s' * (len(gone) > 1)} {', '.join(gone)}")
-        yield from labelled("Vetoed", vetoes)
+        inherited = (f"in an earlier run: {summary}" for summary in result.inherited_vetoes)
+        yield from labelled("Vetoed", [*vetoes, *inherited])
 
     def as_json(self) -> dict[str, Json]:
         result, form = self.result, self.form
@@ -173,7 +174,7 @@ class RunSummary:
 
 def totals(result: Result) -> dict[str, Json]:
     """Return the fields that say what a run spent, and why it stopped."""
-    others = attrs.filters.exclude("pool", "best", "best_score", "seed_score")
+    others = attrs.filters.exclude("pool", "best", "best_score", "seed_score", "inherited_vetoes")
     return {
         **attrs.asdict(result, recurse=False, filter=others),
         "run_dir": result.run_dir and str(result.run_dir),

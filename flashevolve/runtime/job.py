@@ -56,6 +56,24 @@ class Inheritance:
 
 
 @attrs.frozen
+class EarlierSteering:
+    """The hints, and the records of the vetoed edits, that a run hands on to one made from it."""
+
+    hints: tuple[str, ...] = ()
+    vetoed: tuple[Json, ...] = ()
+
+    @classmethod
+    def of(cls, history: History, at: int | None = None) -> EarlierSteering:
+        """Take the hints that the run had by version `at`, and all its vetoes, however late."""
+        state = state_of(history)
+        own = (plain(edit) for edit in history.edits() if edit.id in state.vetoes)
+        return cls(history.result(at).hints, (*state.began.vetoed, *own))
+
+    def __bool__(self) -> bool:
+        return bool(self.hints or self.vetoed)
+
+
+@attrs.frozen
 class Job:
     """A workflow, its models by role, a budget, and where to keep the log.
 
@@ -72,6 +90,7 @@ class Job:
     executor: Executor | None = attrs.field(default=None, kw_only=True, converter=as_executor)
     notes: Json = attrs.field(default=None, kw_only=True, converter=plain, repr=False)
     _inherited: Inheritance | None = attrs.field(default=None, kw_only=True, repr=False)
+    _steering: EarlierSteering = attrs.field(default=EarlierSteering(), kw_only=True, repr=False)
     _hold: Hold | None = attrs.field(default=None, kw_only=True, repr=False)
     _keeps_details: bool = attrs.field(default=False, kw_only=True, repr=False)
     _held_out: tuple[object, ...] = attrs.field(default=(), kw_only=True, repr=False, eq=False)

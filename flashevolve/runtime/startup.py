@@ -30,7 +30,7 @@ from flashevolve.log.upgrade import CLASSES
 from flashevolve.models.model import Model, ModelLike, connect, describe_model
 from flashevolve.models.usage import Forwarder, price_of
 from flashevolve.pool import Artifact, Member, Pool, as_artifact
-from flashevolve.runtime.job import Inheritance, Job
+from flashevolve.runtime.job import EarlierSteering, Inheritance, Job
 from flashevolve.runtime.versions import JUDGE, MAKE_A_MODEL, SHAPE_REPLIES, replier, version_of
 from flashevolve.values import Json, plain
 from flashevolve.workflow import ControlPolicy, StalenessPolicy, Workflow, is_built_in
@@ -61,6 +61,8 @@ def beginning(job: Job) -> ev.Began:
         ev.RELEASE,
         _outside(job),
         job._scoring_version,
+        job._steering.hints,
+        job._steering.vetoed,
     )
 
 
@@ -424,6 +426,8 @@ def fork(
     `models` replaces recorded ones by role. `fields` has new values for the workflow's fields, and
     those that every workflow has can be keywords, such as `staleness`.
 
+    The fork keeps the hints that the run had by then, and all its vetoes.
+
     The budget counts from zero. A change that the scores rest on is refused, unless `rescore` is
     set: the fork then starts from the best artifact alone, as its seed. Another `seed` does the
     same, from that seed. `job` replaces the recorded one, for a run whose code or models cannot be
@@ -432,8 +436,7 @@ def fork(
     fields = {**(fields or {}), **changes}
     job = job or Job.load(source, models=models)
     history = History(source)
-    stood = history.result(at)
-    pool = stood.pool
+    pool, steering = pool_to_fork(history, at), EarlierSteering.of(history, at)
     rescore = rescore or as_artifact(fields.get("seed", job.workflow.seed)) != job.workflow.seed
     if not pool.confirmed and "seed" not in fields:
         raise ConfigError(f"at version {pool.version} nothing was fully scored; fork a later one")
@@ -441,8 +444,8 @@ def fork(
         workflow = _with_changes(job.workflow, {"seed": pool.best.artifact, **fields})
     else:
         workflow = _with_changes(job.workflow, fields)
-    if workflow.seed != job.workflow.seed and RunInfo.of(job.notes).folds:
-        # The new seed may have been written from every fold, so none can judge it.
+    if (steering or workflow.seed != job.workflow.seed) and RunInfo.of(job.notes).folds:
+        # The steering or the new seed may have been written from every fold, so none can judge it.
         job = attrs.evolve(job, notes={**job.notes, "folds": []})
     forked = attrs.evolve(
         job,
@@ -451,6 +454,7 @@ def fork(
         budget=job.budget if budget is None else budget,
         run_dir=run_dir,
         inherited=None if rescore else _inheritance(history, pool, job.workflow),
+        steering=steering,
     )
     if forked.run_dir is not None and (forked.run_dir / LOG_NAME).exists():
         raise ConfigError(f"{run_dir} already holds a run. Resume it, or fork to a new folder.")
@@ -463,9 +467,17 @@ def fork(
                 "the scoring code has changed since the pool was scored. Add --rescore (in "
                 "Python, rescore=True)."
             )
-    if not rescore and stood.release != RELEASE and is_built_in(workflow):
-        warn_of_old_scores(stood.release)
+    if not rescore and is_built_in(workflow) and (release := history.result(at).release) != RELEASE:
+        warn_of_old_scores(release)
     return forked
+
+
+def pool_to_fork(history: History, at: int | None) -> Pool:
+    """Return the pool at a version, without the members that a later veto has withdrawn."""
+    pool, withdrawn = history.result(at).pool, state_of(history).withdrawn
+    members = tuple(member for member in pool.members if member.serial not in withdrawn)
+    best = None if pool.named_best in withdrawn else pool.named_best
+    return attrs.evolve(pool, members=members, named_best=best)
 
 
 def _with_changes(workflow: Workflow, changes: Mapping[str, Any]) -> Workflow:

@@ -17,6 +17,7 @@ import attrs
 
 from flashevolve._util.text import one_line
 from flashevolve.history.edits import EditRecord, TrialRecord
+from flashevolve.rows.row import EXAMPLES
 from flashevolve.tasks.guards import words_of
 from flashevolve.values import Json
 
@@ -67,6 +68,16 @@ class Edit:
     @classmethod
     def from_json(cls, fields: Json) -> Edit:
         return cls(**{**fields, "changes": tuple(Change(**each) for each in fields["changes"])})
+
+    @classmethod
+    def of_record(cls, record: Json) -> Edit:
+        """Return as much of an edit as its record has, which is enough to know it again."""
+        return cls(
+            component=record["component"],
+            changes=(Change(record["removed"], record["added"]),),
+            summary=record["summary"],
+            kind="examples" if record["component"] == EXAMPLES else "plain",
+        )
 
     def record(self, status: Status, reason: str = "", trial: TrialRecord | None = None) -> Json:
         """Report what became of the edit, for people."""

@@ -105,6 +105,10 @@ class EditSearch(SearchConfig):
     def refusal_of_veto(self, search: Search, edit: int) -> str | None:
         return state.refusal_of_veto(search, edit)
 
+    def inherit_vetoes(self, search: Search, edits: Sequence[Json]) -> Search:
+        seed = search.candidates[0].artifact.values()
+        return attrs.evolve(search, vetoes=tuple(Veto.on(Edit.of_record(x), seed) for x in edits))
+
     def is_vetoed(self, search: Search, artifact: Artifact) -> bool:
         return search.candidates[search.index_of(artifact) or 0].is_vetoed
 

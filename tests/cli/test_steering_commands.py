@@ -165,3 +165,36 @@ def test_a_replay_does_not_call_a_comparison_unchanged_on_one_sides_scores(run, 
     run("eval quiz.csv --prompt First. --prompt Second. --model openai/m --run-dir run")
     assert run("replay run --metric contains")["rescored"]["winner_changes"] is None
     assert "only the second of the two" in text("replay run --metric contains")[0]
+
+
+# Runs that are made from a steered one
+
+
+def test_no_fork_of_any_version_brings_a_vetoed_edit_back(run, text, kept):
+    before = fe.History("run").result().pool.version
+    run(f"veto run {kept.id}")
+    sources = ["run", f"run --at {before}", f"run --at {before} --rescore", "fork-0"]
+    for number, source in enumerate(sources):
+        folder = f"fork-{number}"
+        answer = run(f"fork {source} --run-dir {folder}")
+        assert answer["best_score"] > 0 and not holders(kept, folder)
+        members = fe.History(folder).result().pool.members
+        assert all(kept.added not in member.artifact["prompt"] for member in members)
+    assert f"in an earlier run: {kept.summary}" in text(f"show {folder}")[0]
+    assert run(f"replay {folder}")["agrees"]
+
+
+def test_a_fork_has_the_hints_of_its_version_and_no_folds():
+    heard = []
+
+    def reflecting(request):
+        heard.append(request)
+        return quiz.model(request)
+
+    with fe.Host() as host:
+        (hosted := host.start(fe.cross_validate(job_of(quiz.model, 400), 2))).hint(HINT)
+        hosted.wait()
+    models = {"task": quiz.model, "reflection": reflecting}
+    job = fe.fork("run", "fork", at=0, models=models)
+    assert fe.run(job).hints == (HINT,) and not job.notes["folds"]
+    assert heard and all(HINT in str(request) for request in heard)
