@@ -27,7 +27,7 @@ _MEANINGS: dict[ev.BadReplyCause, str] = {
     "oversize": "was lost, as it or its request was too long",
     "malformed": "was not in the form asked for",
 }
-_FLAG_PREFIXES = {"task": "--", "reflection": "--reflection-", "judge": "--judge-"}
+_FLAG_PREFIXES = {"task": "--", **{x: f"--{x}-" for x in ("reflection", "judge", "teacher")}}
 
 
 def cause_of(call: ev.Effect | None) -> ev.BadReplyCause | None:

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -220,12 +220,7 @@ class Pool:
 
     def ancestry(self, member: Member) -> set[int]:
         """Return the serials of a member and of all its ancestors."""
-        serials, unvisited = set(), [member.serial]
-        while unvisited:
-            if (serial := unvisited.pop()) not in serials:
-                serials.add(serial)
-                unvisited += self[serial].parents
-        return serials
+        return reachable([member.serial], lambda serial: self[serial].parents)
 
     def put(self, member: Member) -> Pool:
         """Add a member, or confirm one, which leaves the version alone."""
@@ -258,3 +253,13 @@ class Pool:
             if self.named_best is None:
                 object.__setattr__(pool, "best", best)
         return pool
+
+
+def reachable(starts: Iterable[int], sources_of: Callable[[int], Iterable[int]]) -> set[int]:
+    """Return some members or items, and all that they were made from."""
+    found, unvisited = set(), list(starts)
+    while unvisited:
+        if (each := unvisited.pop()) not in found:
+            found.add(each)
+            unvisited += sources_of(each)
+    return found

@@ -45,7 +45,6 @@ from dspy.clients.lm15_boundary import history_messages
 from dspy.clients.requests import CLIENT_KEYS, build_request
 from dspy.utils import exceptions as errors
 from dspy.utils.callback import BaseCallback
-from dspy.utils.exceptions import LMError
 
 from flashevolve._util.diagnostics import describe_error
 from flashevolve.adapters.models.http.access import Redactor, secrets_in_url
@@ -494,7 +493,7 @@ class Router(BaseCallback):
             if error := provider_error(refusal, call.request.model):
                 raise error from None
             self._outage = refusal
-            raise LMError(str(refusal)) from None  # of no kind that DSPy would retry
+            raise errors.LMError(str(refusal)) from None  # of no kind that DSPy would retry
 
     def raise_outage(self) -> None:
         """Fail the row after an outage, even if the program caught the error."""

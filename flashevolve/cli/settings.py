@@ -154,7 +154,7 @@ def _located(flag: argparse.Action, value: Any, folder: Path) -> Any:
         return _beside(folder.expanduser().resolve(), value)
     if name == "staleness" and value and (file := PolicyName.parse(value).location).endswith(".py"):
         return value.replace(file, _beside(folder, file), 1)
-    if name in ("model", "reflection_model", "judge_model") and value.startswith("local/"):
+    if name.rpartition("_")[2] == "model" and value.startswith("local/"):
         return _if_folder("local/", value, folder)
     return value
 

@@ -18,7 +18,7 @@ from flashevolve.history.stories import Story, stories
 from flashevolve.ledger.state import SEED_ITEM, State, begun, fold, result_of
 from flashevolve.log.files import Folder
 from flashevolve.metrics.scoring import text_of
-from flashevolve.pool import Member
+from flashevolve.pool import Member, reachable
 from flashevolve.report.summary import RunSummary
 from flashevolve.result import Result
 from flashevolve.scoring import held_out
@@ -221,24 +221,15 @@ class RunRecord:
     @functools.cached_property
     def ancestry(self) -> set[int]:
         """The serials of the best member and its ancestors."""
-        line, unvisited = set(), [self.best.serial]
-        while unvisited:
-            if (serial := unvisited.pop()) in self.members and serial not in line:
-                line.add(serial)
-                unvisited += self.members[serial].parents
-        return line
+        members = self.members
+        return reachable([self.best.serial], lambda n: members.keys() & members[n].parents)
 
     @functools.cached_property
     def productive_items(self) -> set[int]:
         """The items that became members or did their job, and those that led to them."""
-        kept: set[int] = set()
-        unvisited = [s.item for s in self.stories.values() if s.fate in ("accepted", "done")]
-        while unvisited:
-            if (item := unvisited.pop()) not in kept:
-                kept.add(item)
-                story = self.stories[item]
-                unvisited += story.sources + ([] if story.origin is None else [story.origin])
-        return kept
+        told = self.stories
+        kept = (story.item for story in told.values() if story.fate in ("accepted", "done"))
+        return reachable(kept, lambda n: told.keys() & {*told[n].sources, told[n].origin})
 
     def checkpoints(self) -> list[Member]:
         """Return the members less the amendments between them, with parents that skip those."""

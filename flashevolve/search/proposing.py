@@ -45,10 +45,7 @@ class Proposer:
         search: Search = ctx.state()
         parent, component = search.candidates[item.data["candidate"]], item.data["component"]
         if parent.is_vetoed:
-            nothing = Reading([], [])
-            dropped = await self._proposal(
-                search, item, parent.artifact, component, nothing, search.limit
-            )
+            dropped = await self._proposal(search, item, Reading([], []), search.limit)
             return attrs.evolve(dropped, reason="its parent holds a vetoed edit")
         evidence = self.evidence(search, item)
         traces = _shown(parent, item)
@@ -56,9 +53,7 @@ class Proposer:
             if errors := [trace["error"] for trace in traces if "error" in trace]:
                 raise StageFailed(f"make_reflective_dataset raised {errors[0]}")
             nothing = Reading([], ["the adapter gave no records to reflect on"])
-            return await self._proposal(
-                search, item, parent.artifact, component, nothing, search.limit
-            )
+            return await self._proposal(search, item, nothing, search.limit)
         required = prompts.rules(self.config, parent.artifact, component, ctx.hints, search.vetoes)
 
         def request(limit: int) -> str:
@@ -79,9 +74,7 @@ class Proposer:
         )
         is_prose = component not in self.config.whole_components
         copies = CopyCheck(inputs, parent.artifact[component]) if is_prose else None
-        return await self._proposal(
-            search, item, parent.artifact, component, reading, limit, copies
-        )
+        return await self._proposal(search, item, reading, limit, copies)
 
     def evidence(self, search: Search, item: Item) -> prompts.Evidence:
         """Gather what a reflection is shown."""
@@ -110,13 +103,13 @@ class Proposer:
         self,
         search: Search,
         item: Item,
-        parent: Artifact,
-        component: str,
         reading: Reading,
         limit: int | None,
         copies: CopyCheck | None = None,
     ) -> Work | Drop:
         """Check a reply's edits, and pass on those that may be tried together."""
+        index, component = item.data["candidate"], item.data["component"]
+        parent = search.candidates[index].artifact
         ids = itertools.count(search.first_id + _IDS_IN_AN_ITEM * item.id)
         edits = [attrs.evolve(x, id=next(ids), component=component) for x in reading.edits]
         faults = {edit.id: await self._fault(parent, edit, copies) for edit in edits}

@@ -42,6 +42,7 @@ def test_paths_start_from_the_file():
     assert (options.test, options.run_dir) == ("/b.csv", "~/run")
     assert options.metric == f"{Path('kit/m.py').resolve()}:f"
     assert (options.model, options.reflection_model) == ("local/kit/weights", "local/owner/name")
+    assert parsed('teacher-model = "local/weights"').teacher_model == "local/kit/weights"
 
 
 def test_a_file_saved_on_windows(capsys):
