@@ -11,7 +11,9 @@ margin against the seed, which leaves the other half for the held-out rows' own 
 
 The reflection model then rewrites what is left in fewer words, and a rewrite meets the same trial.
 Any new wording flips some of a real model's answers either way, and the held-out rows can then rule
-out a loss only if the flips lean the right way. So the model is shown the prompt's failures too.
+out a loss only if the flips lean the right way. So the model is shown the prompt's failures too,
+but only from every other row, and a rewrite must also hold on the half that it never saw.
+One that passes is shortened again only if the rows could see a loss as small as the margin.
 
 If nothing passes, the best of the prompts that were within noise of the seed is the winner all the
 same. The held-out rows are more, so they can still show it to be no worse.
@@ -141,7 +143,7 @@ class _Judgement(NamedTuple):
     mark: Mark
     reason: str
     found: Comparison
-    is_close: bool = False  # it failed, but is within noise of the seed
+    close: Comparison | None = None  # with the seed, if it failed within noise
 
 
 @attrs.frozen(kw_only=True)
@@ -349,7 +351,7 @@ class Shrink(Workflow):
 
     def _outcome(self, state: Progress, pool: Pool, item: Item, trial: Json) -> Commit | Drop:
         runs, group, artifact = trial["runs"], item.data.get("group", ()), item.artifact or {}
-        mark, reason, found, is_close = self._judge(state, runs, pool)
+        mark, reason, found, close = self._judge(state, runs, pool, is_rewrite=not group)
         passed = mark in ("no_effect", "harmful")
         if item.data.get("is_last"):
             mark, reason, passed = "no_effect", _WITHIN_NOISE, True
@@ -360,13 +362,15 @@ class Shrink(Workflow):
             counts = {"rows": found.rows, "better": found.better, "worse": found.worse}
             trial["verdict"] = {"mark": mark, "is_removed": passed, "reason": reason, **counts}
         if passed:
-            return self._commit(state, trial | {"noise": attrs.asdict(found), "rewrote": not group})
+            is_tight = math.sqrt(found.squares) > self.margin * found.rows
+            trial |= {"noise": attrs.asdict(found), "rewrote": not group, "is_tight": is_tight}
+            return self._commit(state, trial)
         if not group:
             before = _scores(pool.best.data["runs"])
             lost = [row for row, now in _scores(runs).items() if now < before.get(row, now)]
             trial |= {"broken": self._records(runs, lost), "text": artifact[item.data["component"]]}
-        if is_close and (not state.close or found.gain > state.close["gain"]):
-            trial["close"] = {"artifact": artifact, "gain": found.gain, "data": item.data}
+        if close and (not state.close or close.gain > state.close["gain"]):
+            trial["close"] = {"artifact": artifact, "gain": close.gain, "data": item.data}
         return Drop(f"{found.describe()}. {reason}".rstrip(), {"trial": trial})
 
     async def _run(self, artifact: Artifact, ctx: Context, row: int) -> Json:
@@ -383,7 +387,8 @@ class Shrink(Workflow):
 
     def _records(self, runs: Sequence[Json], rows: Iterable[int]) -> list[Json]:
         """Return what a reflection is shown of those of the rows that failed, the worst first."""
-        failed = sorted((n for n in rows if "failure" in runs[n]), key=lambda n: runs[n]["score"])
+        failed = [n for n in rows if _may_be_shown(n) and "failure" in runs[n]]
+        failed.sort(key=lambda n: runs[n]["score"])
         inputs = ((n, shown_input(self.task.val[n])) for n in failed[:MOST_FAILURES])
         return [{"Input": clip(x, 5 * _LONGEST_FIELD), **runs[n]["failure"]} for n, x in inputs]
 
@@ -434,7 +439,9 @@ class Shrink(Workflow):
             return found.lead(state.noise) < -CLEAR
         return _is_clear_by_signs(found) and found.total < 0
 
-    def _judge(self, state: Progress, runs: Sequence[Json], pool: Pool) -> _Judgement:
+    def _judge(
+        self, state: Progress, runs: Sequence[Json], pool: Pool, *, is_rewrite: bool
+    ) -> _Judgement:
         goal, best = self._owner.goal, pool.best
         found, in_all = self._compared(runs, best), self._compared(runs, pool.members[0])
         earlier = best.data["runs"]
@@ -447,12 +454,20 @@ class Shrink(Workflow):
             return _Judgement(stays, "A score fell below its floor.", found)
         if bills.total > 0 and _is_clear_by_signs(bills):
             return _Judgement("needed", "The calls cost more.", found)
+        if is_rewrite:
+            unseen = [{"score": None} if _may_be_shown(n) else x for n, x in enumerate(runs)]
+            in_all = min(in_all, self._compared(unseen, pool.members[0]), key=lambda x: x.gain)
         is_close = in_all.lead(state.noise) >= -NOISE
         if in_all.gain < -self.margin / 2 or not is_close:
-            return _Judgement(stays, "The score fell below the seed's.", found, is_close)
+            close = in_all if is_close else None
+            return _Judgement(stays, "The score fell below the seed's.", found, close)
         if found.lead(state.noise) >= CLEAR:
             return _Judgement("harmful", "The score rose.", found)
         return _Judgement("no_effect", _WITHIN_NOISE if found.squares else "", found)
+
+
+def _may_be_shown(row: int) -> bool:
+    return row % 2 == 0
 
 
 def _listed(records: Sequence[Json], title: str, room: int) -> str:

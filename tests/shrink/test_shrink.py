@@ -172,23 +172,46 @@ def test_under_noise_no_rule_is_lost_and_the_run_replays(seed):
     run.replay()
 
 
-def test_if_nothing_passes_the_closest_rewrite_meets_the_held_out_rows():
-    searched, asked = desk.rows(60), []
+def fickle(wrong_at_first, wrong_later):
+    """Shrink with a model that fails on these places among the rows, before and after a rewrite."""
+    rules, asked = "\n".join(f"{rule[:-1]}, and nothing else at all." for rule in RULES), []
+    settings = {"test": desk.rows(200)[60:], "reflection_lm": desk.echo}
+    order = prepare(desk.rows(60), rules, task_lm=desk.model, **settings).workflow.task.val
+    inputs = [row["input"] for row in order]
 
-    def fickle(messages):  # under any rewrite it gets 3 of these rows right and 5 others wrong
-        number = int(messages[-1]["content"].split()[1].rstrip(":"))
-        wrong = range(3) if "If it mentions" in messages[0]["content"] else range(3, 8)
-        return "unknown" if number in wrong else desk.model(messages)
+    def model(messages):
+        prompt, question = (message["content"] for message in messages)
+        wrong = wrong_at_first if "nothing else" in prompt else wrong_later
+        prompt = {"content": prompt.replace(", and nothing else at all", "")}
+        is_wrong = question in (inputs[place] for place in wrong)
+        return "unknown" if is_wrong else desk.model([prompt, messages[-1]])
 
     def reflector(messages):
         asked.append(messages[-1]["content"])
-        return desk.tightener(messages)
+        return desk.echo(messages).replace(", and nothing else at all", "")
 
-    settings = {"task_lm": fickle, "reflection_lm": reflector, "test": desk.rows(200)[60:]}
-    result = shrunk("\n".join(RULES), searched, **settings)
+    result = shrunk(
+        rules, desk.rows(60), **settings | {"task_lm": model, "reflection_lm": reflector}
+    )
+    shown = [{n for n, text in enumerate(inputs) if f"{text}\n" in request} for request in asked]
+    return result, shown
+
+
+def test_if_nothing_passes_the_closest_rewrite_meets_the_held_out_rows():
+    result, shown = fickle([0, 1, 3], [4, 5, 6, 7, 9])
     assert result.run.best_score == pytest.approx(result.run.seed_score - 2 / 60)
-    assert (result.decision, "If it" in result.prompt) == ("ship", False)
-    assert searched[0]["input"] in asked[0] and searched[3]["input"] in asked[1]
+    assert (result.decision, "nothing else" in result.prompt) == ("ship", False)
+    assert shown[:2] == [{0}, {0, 4, 6}]
+
+
+def test_gains_on_the_failures_that_a_rewrite_was_shown_do_not_hide_its_losses():
+    result, shown = fickle([0, 2, 4, 6], [1, 3, 5, 7])
+    assert (shown[0], result.decision, result.held_out) == ({0, 2, 4, 6}, "keep_seed", None)
+
+
+def test_where_rows_flip_a_rewrite_that_passes_is_not_shortened_again():
+    assert len(fickle([0, 1, 3], [4, 5, 7])[1]) == 1
+    assert len(fickle([], [])[1]) == 2
 
 
 def test_a_run_goes_on_after_an_outage_and_on_a_larger_budget(tmp_path):
