@@ -87,7 +87,7 @@ def _interrupted(result: Result) -> str:
 
 
 class Host:
-    """Runs jobs in a thread. They share their endpoints' gates; leaving the block stops them.
+    """Runs jobs in a thread. They share their accounts' gates; leaving the block stops them.
 
     Use it with `with`, or in asyncio with `async with`.
 
