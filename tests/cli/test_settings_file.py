@@ -36,13 +36,14 @@ def test_paths_start_from_the_file():
     Path("kit/weights").mkdir(parents=True)
     options = parsed(
         'data = "a.xlsx#S"\nval = "hf:owner/name#test"\ntest = "/b.csv"\nrun-dir = "~/run"\n'
+        'teacher-model = "local/weights"\n'
         'metric = "m.py:f"\nmodel = "local/weights"\nreflection-model = "local/owner/name"'
     )
     assert (options.data, options.val) == ("kit/a.xlsx#S", "hf:owner/name#test")
     assert (options.test, options.run_dir) == ("/b.csv", "~/run")
     assert options.metric == f"{Path('kit/m.py').resolve()}:f"
     assert (options.model, options.reflection_model) == ("local/kit/weights", "local/owner/name")
-    assert parsed('teacher-model = "local/weights"').teacher_model == "local/kit/weights"
+    assert options.teacher_model == "local/kit/weights"
 
 
 def test_a_file_saved_on_windows(capsys):
