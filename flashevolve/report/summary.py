@@ -17,7 +17,7 @@ from flashevolve.pool import Member
 from flashevolve.result import Result
 from flashevolve.rows.row import as_sent, shown_input
 from flashevolve.scoring.decision import Decision, decide, length, price_of_winning, saving
-from flashevolve.scoring.held_out import HeldOut
+from flashevolve.scoring.held_out import HeldOut, spent_besides
 from flashevolve.scoring.scorecard import Breakdown, Scorecard
 from flashevolve.scoring.teacher import Closeness, Teaching, bill_in
 from flashevolve.values import Json, plain
@@ -223,11 +223,16 @@ def _better_and_worse(better: int, worse: int) -> str:
 
 
 def call_notes(result: Result, tested: HeldOut | None) -> Iterator[Line]:
-    """Yield lines on any teacher's calls, and on those that were lost, cached or answered badly."""
+    """Yield lines on calls outside the search, and on those lost, cached or answered badly."""
     runs = [result, *{id(each): each for each in (tested.scorings if tested else ())}.values()]
-    if (taught := bill_in(result.run_dir)).tokens:
-        price = f", ${money(taught.cost)}" if taught.cost else ""
-        yield "", f"{count(round(taught.tokens), 'token')}{price}, on the teacher"
+    uses = {
+        "the teacher": bill_in(result.run_dir),
+        "pricing a row, or scoring an earlier winner": spent_besides(result.run_dir, tested),
+    }
+    for use, spent in uses.items():
+        if spent.tokens > 0:
+            price = f", ${money(spent.cost)}" if round(spent.cost, 12) > 0 else ""
+            yield "", f"{count(round(spent.tokens), 'token')}{price}, on {use}"
     if lost := sum(each.unrecorded_tokens for each in runs):
         yield "", f"perhaps {count(lost, 'more token')}, on requests that were cancelled or lost"
     if cached := sum(each.cached_tokens for each in runs):

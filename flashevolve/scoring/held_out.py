@@ -372,6 +372,20 @@ def bill(result: Result) -> Usage:
     return Usage(result.tokens + result.unrecorded_tokens, result.cost + result.unrecorded_cost)
 
 
+def spent_besides(run_dir: Path | None, tested: HeldOut | None) -> Usage:
+    """Return what a run paid for scorings that are no part of its last comparison.
+
+    They found the price of a row, or tested a winner that a resume has since replaced.
+    """
+    spent = Usage(-tested.tokens, -tested.cost) if tested and not tested.folds else Usage()
+    for folder in scorings_in(run_dir):
+        with contextlib.suppress(ConfigError, LogError):
+            if folder.parent.name == HELD_OUT:
+                result = History(folder).result()
+                spent += Usage(result.tokens, result.cost)
+    return spent
+
+
 def recorded(notes: Json, result: Result) -> HeldOut | None:
     """Return the last held-out comparison of this result, if its scorings have been paid for."""
     if result.run_dir is None:

@@ -1,6 +1,7 @@
 """`flashevolve shrink`, against a server on loopback that keeps its own bill."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -116,3 +117,10 @@ def test_a_second_run_holds_out_every_row_that_the_first_did_not_search(run):
     )
     assert again["error"] is None and len(second.notes["test"]) == 100
     assert {x["input"] for x in second.notes["test"]} == {x["input"] for x in first.notes["test"]}
+
+
+def test_the_summary_accounts_for_the_whole_bill_after_a_resume(run, text, bill):
+    run(f"{FROM_FILE} --max-cost 0.02")
+    shown, _ = text("resume run --max-cost 1")
+    spent = re.findall(r"tokens, \$([\d.]+), on", shown)
+    assert len(spent) == 3 and sum(map(float, spent)) == pytest.approx(sum(bill), rel=0.005)
