@@ -10,6 +10,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import example_model
 import pytest
 from loopback import completion, serve
 
@@ -150,3 +151,14 @@ def test_a_gate_for_ci(run):
     assert 'failures="0"' in Path("junit.xml").read_text()
     workflow = (EXAMPLES / "ci/prompt-gate.yml").read_text()
     assert main(re.search(r"flashevolve (eval.*?)env:", workflow, re.S)[1].split()) == 0
+
+
+def test_the_readmes_first_command_needs_no_reflection_and_gives_no_warning(server, capsys):
+    server.handler = example_model.answer
+    readme = (EXAMPLES.parent / "README.md").read_text("utf-8").replace("\\\n", "")
+    line = re.search(r"^flashevolve (optimize .*)", readme, re.M)[1]
+    assert main(shlex.split(re.sub(r"local/\S+", "openai/tiny", line))) == 0
+    out, err = capsys.readouterr()
+    assert out.startswith("Ship it. On 180 held-out rows")
+    assert "warning" not in err
+    assert all(each.body["messages"][0]["role"] == "system" for each in server.requests)
