@@ -35,11 +35,12 @@ from flashevolve.rows import tools
 from flashevolve.rows.dataset import FEW_ROWS, groups_of, keys_of, unseen
 from flashevolve.rows.prompt_files import PromptFile
 from flashevolve.rows.row import prompt_of, turns_in
-from flashevolve.runtime.job import Job
+from flashevolve.runtime.job import EarlierSteering, Job
 from flashevolve.runtime.startup import beginning
 from flashevolve.scoring import held_out, teacher
 from flashevolve.scoring.decision import decide
 from flashevolve.values import Json
+from flashevolve.workflow import Workflow
 
 INHERITED = ("algorithm", "input", "answer", "group", "seed", "hint", "max_prompt_tokens")
 """The flags that a run keeps in its notes, and that a later one takes unless they are given."""
@@ -60,10 +61,11 @@ class EarlierRun:
     models: Json
     seen: frozenset[str]
     teaching: teacher.Teaching | None
+    steering: EarlierSteering
 
     @classmethod
     def read(cls, folder: str) -> EarlierRun:
-        state = state_of(History(folder))
+        state = state_of(history := History(folder))
         notes, info = state.began.notes, RunInfo.of(state.began.notes)
         require_search(notes, folder)
         if not info.format.margin:
@@ -73,7 +75,8 @@ class EarlierRun:
         files = PromptFile.in_notes(notes), PromptFile.in_notes(notes, of_tools=True)
         teaching = teacher.Teaching.in_notes(notes)
         models = {**state.models, **({teacher.ROLE: teaching.model} if teaching else {})}
-        return cls(folder, winner, info, *files, models, seen, teaching)
+        steering = EarlierSteering.of(history)
+        return cls(folder, winner, info, *files, models, seen, teaching, steering)
 
     @property
     def settings(self) -> dict[str, Json]:
@@ -293,7 +296,15 @@ def _job(start: _Start, options: argparse.Namespace, scored: inputs.Scored) -> t
         brief, notes = _validating_on(brief, size), {**notes, "validation_rows": size}
         options.run_dir = job.run_dir
         job = new_job(options, algorithm.workflow(brief), brief.models, notes)
-    return job, brief
+    return _steered_as(earlier, job) if earlier else job, brief
+
+
+def _steered_as(earlier: EarlierRun, job: Job) -> Job:
+    steering = earlier.steering
+    if steering.vetoed and type(job.workflow).inherit_vetoes is Workflow.inherit_vetoes:
+        note(f"warning: only the default search keeps the vetoes of {earlier.folder}.")
+        steering = attrs.evolve(steering, vetoed=())
+    return attrs.evolve(job, steering=steering)
 
 
 def _validating_on(brief: Brief, size: int) -> Brief:
@@ -362,6 +373,9 @@ def _folds(
     earlier: EarlierRun | None,
 ) -> int:
     """Return as many folds as were asked for, or as the budget and the rows allow."""
+    if earlier and earlier.steering and (asked or dataset.is_whole):
+        note("warning: folds cannot repeat a steered search, so test its winner on new rows.")
+        return 0
     if asked or not dataset.is_whole:
         return asked or 0
     folds, rows = held_out.USUAL_FOLDS, dataset.val

@@ -120,14 +120,12 @@ def _step(story: Story, event: ev.Event) -> str | None:
             story.fate, story.member, story.proposal = "accepted", member.serial, True
             story.reason = f"member {member.serial}: {story.change or f'amended {story.reason}'}"
             return f"amended the newest member, which made member {member.serial}"
-        case ev.Dropped() if story.fate == "done":
-            story.reason = event.reason
-            return f"done: {event.reason}"
         case ev.Dropped():
+            says_more = event.reason and story.change.startswith(event.reason)
             if story.fate != "failed":
-                says_more = event.reason and story.change.startswith(event.reason)
-                story.fate, story.reason = "discarded", story.change if says_more else event.reason
-            return f"dropped: {event.reason}"
+                story.reason = story.change if says_more else event.reason
+                story.fate = "done" if story.fate == "done" else "discarded"
+            return f"{'done' if story.fate == 'done' else 'dropped'}: {event.reason}"
     return None
 
 

@@ -69,7 +69,7 @@ _DEATHS_BY_CHANCE = 2
 
 _CHANGED_FROM: dict[Status, tuple[Status, ...]] = {
     "paused": ("waiting",),
-    "cancelled": ("waiting", "paused"),
+    "cancelled": ("waiting", "paused", "failed"),
     "waiting": ("waiting", "paused", "failed"),
 }
 _IN_WORDS: dict[Status, str] = {

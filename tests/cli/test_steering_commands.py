@@ -198,3 +198,11 @@ def test_a_fork_has_the_hints_of_its_version_and_no_folds():
     job = fe.fork("run", "fork", at=0, models=models)
     assert fe.run(job).hints == (HINT,) and not job.notes["folds"]
     assert heard and all(HINT in str(request) for request in heard)
+
+
+def test_a_run_that_starts_from_the_winner_keeps_the_vetoes(run, text, kept):
+    fe.RunFolder("run").veto(kept.id)
+    answer = run("optimize quiz.csv --from run --run-dir next --max-metric-calls 600")
+    assert answer["best_score"] > answer["seed_score"] and kept.added not in answer["best"]
+    out, err = text("optimize quiz.csv --from run --search paper --max-metric-calls 100")
+    assert "only the default search keeps the vetoes" in err and "Vetoed" not in out

@@ -4,8 +4,11 @@ import attrs
 from editing import SEED, editing_job
 
 import flashevolve as fe
+from flashevolve import Item
+from flashevolve import events as ev
 from flashevolve.history.edits import TrialRecord
 from flashevolve.history.index import Index
+from flashevolve.history.stories import stories
 from flashevolve.log import codec
 from flashevolve.log.files import File
 from flashevolve.testing import simulate
@@ -79,3 +82,13 @@ def test_an_earlier_releases_lessons_are_kept_edits_without_figures(tmp_path):
     added, removed = edits_of({"lessons": lessons}, tmp_path)
     assert (added.summary, added.added, added.status) == ("Refunds are billing.", texts[0], "kept")
     assert (removed.removed, removed.added, removed.trial) == ("Shout.", "", None)
+
+
+def test_a_trial_that_passed_says_so_though_its_candidate_had_joined_the_pool_already():
+    edit = fe.EditRecord(id=1, component="prompt", summary="Be brief", status="kept")
+    trial = TrialRecord(rows=4, better=3, worse=0)
+    record = attrs.asdict(attrs.evolve(edit, reason="Its trial raised the score.", trial=trial))
+    figures = "3 of 4 rows got better, and 0 worse"
+    finished = ev.Finished(1, "trial", reason=figures, data={"edits": [record]}, done=True)
+    story = stories([ev.Queued(Item(1, "trial")), finished, ev.Dropped(1, figures)])[1]
+    assert (story.fate, story.reason) == ("done", f"{figures}. Its trial raised the score.")

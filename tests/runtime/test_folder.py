@@ -246,6 +246,18 @@ def test_a_listing_tells_every_kind_of_run_apart_and_folds_none(tmp_path, monkey
     }
 
 
+def test_a_run_that_has_failed_can_be_cancelled_so_that_no_unpause_restarts_it(tmp_path):
+    async def fatal(ctx, item):
+        await ctx.complete("no such role", "")
+
+    with fe.Host() as host:
+        list(host.start(attrs.evolve(job_of(fatal), run_dir=tmp_path)).events())
+    folder = fe.RunFolder(tmp_path)
+    assert (folder.status().status, folder.cancel().status) == ("failed", "cancelled")
+    with pytest.raises(fe.errors.NotTaken, match="was cancelled"):
+        folder.unpause()
+
+
 def test_the_status_agrees_with_the_fold_wherever_a_log_is_cut(tmp_path):
     run, folder = simulate(job_of(last=4)), fe.RunFolder(tmp_path)
     for kept in range(1, run.records + 1):
