@@ -36,9 +36,7 @@ from flashevolve.scoring import teacher
 from flashevolve.values import Json
 from flashevolve.workflow import Plan, Workflow
 
-# Estimates what a job will take. docs/reference/commands.md states the same assumptions.
-
-
+# What an estimate assumes, in tokens. docs/reference/commands.md states the length of a reply.
 _PROMPT_GROWTH, _REPLY, _RUBRIC = 200, 100, 400
 _REFLECTION = (1500, 400)  # tokens in and out
 
