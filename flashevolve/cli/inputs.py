@@ -6,7 +6,6 @@ import argparse
 import codecs
 import contextlib
 import dataclasses
-import functools
 import io
 import os
 import re
@@ -23,7 +22,7 @@ from flashevolve._util.diagnostics import describe_error
 from flashevolve._util.registry import PolicyName
 from flashevolve._util.text import count_tokens
 from flashevolve.cli import flags
-from flashevolve.cli.progress import TICK_SECONDS, Progress, diagnostics_as_notes, shown
+from flashevolve.cli.progress import diagnostics_as_notes, shown
 from flashevolve.cli.terminal import note
 from flashevolve.errors import ConfigError
 from flashevolve.log.loading import import_code
@@ -38,7 +37,6 @@ from flashevolve.rows.prompt_files import PromptFile, contents_of
 from flashevolve.rows.row import turns_in
 from flashevolve.rows.templates import is_jinja
 from flashevolve.rows.tools import read_tools
-from flashevolve.runtime.host import HostedRun
 from flashevolve.runtime.job import Job
 from flashevolve.runtime.startup import beginning
 from flashevolve.scoring import teacher
@@ -268,7 +266,7 @@ def planned(
             f"--run-dir {shlex.quote(str(asked.run_dir))} keeps those that it has given."
         )
     with diagnostics_as_notes(), shown(None) as progress:
-        found = asked.answer(dataset, name, functools.partial(_follow, progress))
+        found = asked.answer(dataset, name, progress.through_scorings)
     scoring = attrs.evolve(scoring, metric=scoring.metric or found.metric)
     metric = scoring.metric_for(found.dataset, options)
     return plan(options, Scored(found.dataset, scoring, *metric, found.teaching.as_notes()))
@@ -284,16 +282,6 @@ def _metric_to_come(
     if options.judge_model:
         raise ConfigError("--judge-model needs --metric judge, or a --rubric-file")
     return name or "chosen from the teacher's replies", _ComparedWithTeacher()
-
-
-def _follow(progress: Progress, job: Job, run: HostedRun) -> None:
-    total = job.workflow.stages()[-1].cost
-    while True:
-        try:
-            run.wait(TICK_SECONDS)
-            return
-        except TimeoutError:
-            progress.testing(run.result().metric_calls, total, run.call_ages())
 
 
 def warn_of(dataset: data.Dataset) -> None:

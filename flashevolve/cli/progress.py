@@ -25,6 +25,7 @@ from rich.text import Text
 from flashevolve import events as ev
 from flashevolve._util.text import count, one_line
 from flashevolve.cli.terminal import discard, duration, indented, note, printable, score
+from flashevolve.errors import FlashEvolveError
 from flashevolve.history.edits import EditRecord
 from flashevolve.history.history import Reader
 from flashevolve.history.result_format import ResultFormat
@@ -32,6 +33,8 @@ from flashevolve.ledger.state import State, result_of
 from flashevolve.log.files import File
 from flashevolve.report.summary import edit_counts, edit_outcome
 from flashevolve.result import Result
+from flashevolve.runtime.host import HostedRun
+from flashevolve.runtime.job import Job
 
 TICK_SECONDS = 0.25
 LOADING = "Getting the model ready. A local one is downloaded on first use."
@@ -304,8 +307,36 @@ class Progress:
                 note(f"{when}  Edit {edit.status}: {one_line(edit.summary, 80)}")
                 note(indented(one_line(edit_outcome(edit), 200), " " * 6))
 
-    def testing(self, done: int, total: int, call_ages: Sequence[float]) -> None:
-        self._show(f"scoring: {done}/{total} calls, {in_flight(call_ages)}")
+    def through_scorings(self, jobs: Sequence[Job], runs: Sequence[HostedRun]) -> list[Result]:
+        """Wait for runs that only score rows, and count their calls meanwhile."""
+        total = sum(job.workflow.stages()[-1].cost for job in jobs)
+
+        def tick() -> None:
+            done = sum(each.result().metric_calls for each in runs)
+            ages = [age for each in runs for age in each.call_ages()]
+            self._show(f"scoring: {done}/{total} calls, {in_flight(ages)}")
+
+        return [wait_ticking(each, tick) for each in runs]
+
+
+def wait_ticking(run: HostedRun, tick: Callable[[], None]) -> Result:
+    while True:
+        try:
+            result = run.wait(TICK_SECONDS)
+        except TimeoutError:
+            tick()
+            continue
+        if result.stop_reason in ("paused", "cancelled"):
+            raise StoppedFromOutside(result.stop_reason)
+        return result
+
+
+class StoppedFromOutside(FlashEvolveError):
+    """Another process stopped one of a command's runs, so the command starts no more of them."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"another process {reason} the run")
+        self.reason = reason
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import contextlib
 import json
 import shlex
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,19 @@ from flashevolve.budget import Budget
 from flashevolve.cli import dry_run, flags, summary
 from flashevolve.cli.command import Answer
 from flashevolve.cli.flags import given
-from flashevolve.cli.progress import TICK_SECONDS, Monitor, Progress, diagnostics_as_notes, shown
+from flashevolve.cli.progress import (
+    Monitor,
+    Progress,
+    StoppedFromOutside,
+    diagnostics_as_notes,
+    shown,
+    wait_ticking,
+)
 from flashevolve.cli.summary import command_of, require_search
 from flashevolve.cli.terminal import Interrupted, discard, indented, note
 from flashevolve.errors import ConfigError, FlashEvolveError, LogWriteFailed, ResumeMismatch
 from flashevolve.events import RELEASE, Began
-from flashevolve.history.history import History, state_of
+from flashevolve.history.history import History, state_in, state_of
 from flashevolve.history.result_format import ResultFormat, RunInfo, is_unscored
 from flashevolve.models.model import Model, connect
 from flashevolve.report import exports
@@ -80,7 +87,7 @@ def _search_and_test(
 ) -> tuple[Result, held_out.HeldOut | None]:
     with shown(run.result().best_score) as progress:
         if not searching:
-            return _scorings([job], [run], progress)[0], None
+            return progress.through_scorings([job], [run])[0], None
         result = _search(job, run, progress)
         return result, _test(host, job, result, progress)
 
@@ -94,7 +101,7 @@ def _search(job: Job, run: HostedRun, progress: Progress) -> Result:
             if status := monitor.read(run.call_ages()):
                 progress.searching(status)
 
-    result = _wait(run, tick)
+    result = wait_ticking(run, tick)
     tick()  # the winner is often validated last
     return result
 
@@ -110,7 +117,7 @@ def _test(host: Host, job: Job, result: Result, progress: Progress) -> held_out.
         if not begun:
             note("Scoring on the held-out examples.")
         begun.extend(jobs)
-        return _scorings(jobs, list(map(host.start, jobs)), progress)
+        return progress.through_scorings(jobs, list(map(host.start, jobs)))
 
     tested = held_out.test_winner(job, result, run_jobs) if result.run_dir else None
     if begun and tested is None:
@@ -120,41 +127,11 @@ def _test(host: Host, job: Job, result: Result, progress: Progress) -> held_out.
     return tested
 
 
-def _scorings(jobs: list[Job], runs: list[HostedRun], progress: Progress) -> list[Result]:
-    total = sum(job.workflow.stages()[-1].cost for job in jobs)
-
-    def tick() -> None:
-        ages = [age for each in runs for age in each.call_ages()]
-        progress.testing(sum(each.result().metric_calls for each in runs), total, ages)
-
-    return [_wait(each, tick) for each in runs]
-
-
-def _wait(run: HostedRun, tick: Callable[[], None]) -> Result:
-    while True:
-        try:
-            result = run.wait(TICK_SECONDS)
-        except TimeoutError:
-            tick()
-            continue
-        if result.stop_reason in ("paused", "cancelled"):
-            raise _StoppedFromOutside(result.stop_reason)
-        return result
-
-
-class _StoppedFromOutside(FlashEvolveError):
-    """Another process stopped one of a command's runs, so the command starts no more of them."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"another process {reason} the run")
-        self.reason = reason
-
-
 def _cut_short(result: Result, notes: Json, stop: Interrupted | FlashEvolveError) -> Answer:
     if isinstance(stop, Interrupted):
         stopped = attrs.evolve(result, stop_reason="cancelled", detail="")
         return _answer(stopped, notes)._replace(status=stop.status)
-    if isinstance(stop, _StoppedFromOutside):
+    if isinstance(stop, StoppedFromOutside):
         answer = _answer(attrs.evolve(result, stop_reason=stop.reason, detail=""), notes)
         return answer._replace(status=answer.status or 1, problem=f"Not finished: {stop}.")
     if isinstance(stop, LogWriteFailed) and result.run_dir:  # memory is ahead of the disk
@@ -244,11 +221,9 @@ def fork(options: argparse.Namespace) -> Answer:
 
 def _as_begun_by_another_release(job: Job, options: argparse.Namespace) -> Job:
     """Let a repeated command keep the splits, metric and budget that another release chose."""
-    history = History(job.run_dir or "")
-    try:
-        first, state = next(history.events(), None), state_of(history)
-    except ConfigError:
-        return job  # a new run
+    if (state := state_in(job.run_dir)) is None:
+        return job
+    first = next(History(job.run_dir or "").events())
     if not isinstance(first, Began) or first.release == RELEASE:
         return job
     chosen = (
@@ -261,11 +236,9 @@ def _as_begun_by_another_release(job: Job, options: argparse.Namespace) -> Job:
 
 def _refuse_other_metric(job: Job) -> None:
     """Refuse a resume that names another metric. The runtime itself does not compare code."""
-    try:
-        notes = state_of(History(job.run_dir or "")).began.notes
-    except ConfigError:
-        return  # a new run
-    was, now = RunInfo.of(notes).metric, RunInfo.of(job.notes).metric
+    if (state := state_in(job.run_dir)) is None:
+        return
+    was, now = RunInfo.of(state.began.notes).metric, RunInfo.of(job.notes).metric
     if was is not None and was != now:
         raise ResumeMismatch(
             f"{job.run_dir} holds a different run: the metric was {was} and is now {now}. "

@@ -49,6 +49,7 @@ from flashevolve.runtime.replaying import recorded_workflow
 from flashevolve.values import Json
 
 T = TypeVar("T")
+R = TypeVar("R", bound=ev.Event)
 
 REQUESTS = "requests"
 POLL_SECONDS = 0.05
@@ -274,32 +275,38 @@ class RunFolder(History):
 
     def unpause(self, timeout: float | None = None) -> RunStatus:
         """Let a host of its folder take up a run that is paused, has failed or awaits a retry."""
-        return self._bring_to("waiting", ev.Unpaused(), timeout)
+        return self._deliver(ev.Unpaused(), self._record_as_writer, timeout)
 
     def hint(self, text: str, timeout: float | None = None) -> RunStatus:
         """Give advice to every reflection that starts from now on, or raise `NotTaken`."""
-        return self._steer(ev.Hinted(text), timeout)
+        return self._deliver(ev.Hinted(text), self._steer_as_writer, timeout)
 
     def veto(self, edit: int, timeout: float | None = None) -> RunStatus:
         """Rule out the edit with this id, which `edits` gives, or raise `NotTaken`."""
-        return self._steer(ev.Vetoed(edit), timeout)
+        return self._deliver(ev.Vetoed(edit), self._steer_as_writer, timeout)
 
-    def _steer(self, request: ev.Steering, timeout: float | None) -> RunStatus:
-        """Ask the run's writer, or if it has none just now, become it."""
+    def _deliver(
+        self, request: R, as_writer: Callable[[R], RunStatus], timeout: float | None
+    ) -> RunStatus:
+        """Ask the run's writer, or if it has none just now, become it.
+
+        A stop is asked of each writer in turn, until there is none.
+        """
         deadline = _deadline(timeout)
         while True:
             if not self.is_live():
                 with contextlib.suppress(LogLocked):
-                    self._steer_as_writer(request)
+                    return as_writer(request)
+            else:
+                refusal = self._ask(request, deadline)
+                if refusal not in (None, STOPPING) and not isinstance(request, ev.Stopped):
+                    if refusal:
+                        raise NotTaken(refusal, "running")
                     return self.status()
-            elif (refusal := self._ask(request, deadline)) not in (None, STOPPING):
-                if refusal:
-                    raise NotTaken(refusal, "running")
-                return self.status()
             time.sleep(POLL_SECONDS)
             self._check(deadline)
 
-    def _steer_as_writer(self, request: ev.Steering) -> None:
+    def _steer_as_writer(self, request: ev.Steering) -> RunStatus:
         """Decide on a request as the run would. That imports its workflow, as a replay does."""
         # A veto acts at once, so it is never too late for one.
         too_late = ("unreadable", "finished") if isinstance(request, ev.Hinted) else ("unreadable",)
@@ -326,6 +333,7 @@ class RunFolder(History):
                     remove_winner_files(self.run_dir)
                 writer.append(record)
             log.sync()
+        return self.status()
 
     def send(self, request: ev.Event, timeout: float | None = None) -> None:
         """Hand an event to the live run, and return once it has taken it, or raise `NotTaken`.
@@ -340,37 +348,25 @@ class RunFolder(History):
             raise NotTaken(refusal, "running")
 
     def _stop(self, stop: ev.Stopped, timeout: float | None) -> RunStatus:
-        """Stop the run, or if its search has ended, the folds and scorings that go on inside it."""
-        wanted = status_after(stop)
+        """Stop the run, or else the runs inside it: a teacher's, or its folds and scorings."""
         try:
-            return self._bring_to(wanted, stop, timeout)
-        except NotTaken:
+            return self._deliver(stop, self._record_as_writer, timeout)
+        except (NotTaken, ConfigError):  # it has ended, or has not begun
             inner = (RunFolder(log.parent) for log in self.run_dir.glob(f"*/**/{LOG_NAME}"))
             stopped = []
             for each in [*filter(RunFolder.is_live, inner)]:
                 with contextlib.suppress(NotTaken):  # it has just ended
-                    stopped.append(each._bring_to(wanted, stop, timeout))
+                    stopped.append(each._deliver(stop, each._record_as_writer, timeout))
             if not stopped:
                 raise
             return stopped[0]
-
-    def _bring_to(self, wanted: Status, event: ev.Event, timeout: float | None) -> RunStatus:
-        """Ask each writer in turn until there is none, and record the event if none of them did."""
-        deadline = _deadline(timeout)
-        while True:
-            if not self.is_live():
-                with contextlib.suppress(LogLocked):
-                    return self._record_as_writer(wanted, event)
-            elif self._ask(event, deadline) == "" and wanted == "waiting":
-                return self.status()  # it is running, and is not about to stop
-            time.sleep(POLL_SECONDS)
-            self._check(deadline)
 
     def _check(self, deadline: float) -> None:
         if time.monotonic() >= deadline and self.is_live():
             raise TimeoutError(f"the run in {self.run_dir} has not done as it was asked yet")
 
-    def _record_as_writer(self, wanted: Status, event: ev.Event) -> RunStatus:
+    def _record_as_writer(self, event: ev.Event) -> RunStatus:
+        wanted = status_after(event) if isinstance(event, ev.Stopped) else "waiting"
         self.status()  # it says so if this is no run
         with contextlib.closing(File(self.run_dir)) as log:
             log.lock(create=False)

@@ -16,11 +16,11 @@ import attrs
 from flashevolve import bad_replies
 from flashevolve import events as ev
 from flashevolve._util.diagnostics import announce, logger
-from flashevolve._util.text import count_tokens, money
+from flashevolve._util.text import count_tokens
 from flashevolve.budget import Budget, Outside, Usage
 from flashevolve.errors import ConfigError, LogError, LogTooNew, ResumeMismatch
 from flashevolve.events import RELEASE
-from flashevolve.history.history import REPLACED, History, billed, scorings_in, state_of
+from flashevolve.history.history import REPLACED, History, billed, scorings_in, state_in, state_of
 from flashevolve.history.index import INDEX_NAME
 from flashevolve.history.result_format import ResultFormat, RunInfo
 from flashevolve.ledger.state import SEED_ITEM, Live, State
@@ -84,7 +84,7 @@ def _require_room(job: Job) -> None:
     price = price_of(job.models["task"])
     least = Usage(tokens, tokens * min(price.input, price.cached) / 1e6 if price else 0)
     if not least.fits_in(job.budget.usage):
-        amount = f"{tokens:,} tokens" + (f" and ${money(least.cost)}" if least.cost else "")
+        amount = least.describe()
         advice = ". Raise it, or use fewer rows."
         if RunInfo.of(job.notes).folds:
             advice = " that the folds leave. Raise it, or split the rows once, with --folds 0."
@@ -339,8 +339,8 @@ def with_earlier_replies(job: Job, folders: Iterable[Path]) -> Job:
             # A judge given as a function may be just what has changed.
             roles = {role for role in then if replier(then[role]) == models.get(role)}
             roles -= set() if then.get(JUDGE, {}).get("source") else {JUDGE}
-            for call in filter(_is_paid_reply, history.events()):
-                if isinstance(call, ev.ModelCalled) and call.request["model"] in roles:
+            for call in bad_replies.calls_given_to_stages(history.events()):
+                if call.reply and not call.reused and call.request["model"] in roles:
                     replies[request_key(call.request)].append(call)
 
     def earlier_reply(request: Json) -> ev.ModelCalled | None:
@@ -348,12 +348,6 @@ def with_earlier_replies(job: Job, folders: Iterable[Path]) -> Job:
         return found.pop(0) if found else None
 
     return attrs.evolve(job, earlier_reply=earlier_reply) if replies else job
-
-
-def _is_paid_reply(event: ev.Event) -> bool:
-    if not isinstance(event, ev.ModelCalled) or event.reused or event.reply is None:
-        return False
-    return not event.key.endswith((bad_replies.PROBE, bad_replies.CUT))
 
 
 def request_key(request: Json) -> str:
@@ -367,7 +361,7 @@ def by_todays_code(job: Job) -> Job:
     """
     if (folder := job.run_dir) is None or RunInfo.of(job.notes).command != "eval":
         return job
-    if _is_outdated(job, History(folder)):
+    if _is_outdated(job, folder):
         beginning(job)  # a job that is refused leaves the folder as it was
         make_private(aside := folder / REPLACED / str(len(scorings_in(folder)) + 1))
         (folder / INDEX_NAME).unlink(missing_ok=True)
@@ -375,13 +369,11 @@ def by_todays_code(job: Job) -> Job:
     return with_earlier_replies(job, scorings_in(folder))
 
 
-def _is_outdated(job: Job, history: History) -> bool:
-    try:
-        state = state_of(history)
-    except ConfigError:
-        return False  # a new run
+def _is_outdated(job: Job, folder: Path) -> bool:
+    if (state := state_in(folder)) is None:
+        return False
     then, now = state.began.workflow, serialization.describe(job.workflow)
-    if history.is_live() or RunInfo.of(state.began.notes).command != "eval":
+    if History(folder).is_live() or RunInfo.of(state.began.notes).command != "eval":
         return False
 
     def asked(workflow: Json, models: Json) -> Json:

@@ -72,8 +72,8 @@ _FIRST_BATCH = 20  # rows, which show the price and the kind of reply before the
 _LEAST_ROWS = 30  # for a search
 _USUAL_REPLY = 100  # tokens, for an estimate
 
-Wait = Callable[[Job, HostedRun], object]
-"""Waits for a run to stop, and may show its progress."""
+Wait = Callable[[Sequence[Job], Sequence[HostedRun]], object]
+"""Waits for runs to stop, and may show their progress."""
 
 
 @attrs.frozen(kw_only=True)
@@ -291,7 +291,7 @@ class Teacher:
         with Host() as host:
             run = host.start(job)
             if wait:
-                wait(job, run)
+                wait([job], [run])
             result = run.wait()
             self._note(run.events())
         if result.stop_reason in ev.CUT_SHORT:  # or the rest would pass for rows over the budget

@@ -125,9 +125,22 @@ def test_a_pause_while_the_teacher_is_asked_begins_no_search_on_fewer_rows(run, 
         return usual(number, topic)
 
     provider.teacher = pausing
-    assert "was paused" in run(f"{SEARCH} --concurrency 1", status=1)["error"]
+    assert "process paused the run" in run(f"{SEARCH} --concurrency 1", status=1)["error"]
     assert provider.calls.keys() == {"dear"} and len(provider.asked) < 120
     assert run(SEARCH)["teacher"]["answered"] == 120 and provider.asked == Counter(range(120))
+
+
+def test_a_run_is_cancelled_by_its_own_folder_while_its_teacher_is_asked(run, provider):
+    usual, once = provider.teacher, threading.Lock()
+
+    def cancelling(number, topic):
+        if once.acquire(blocking=False):
+            fe.RunFolder("run").cancel()
+        return usual(number, topic)
+
+    provider.teacher = cancelling
+    assert "process cancelled the run" in run(SEARCH, status=1)["error"]
+    assert provider.calls.keys() <= {"dear"} and len(provider.asked) <= 20
 
 
 def test_a_run_refuses_another_teacher_without_asking_it(run, provider):
