@@ -35,6 +35,7 @@ def site(tmp_path_factory):
         ("commands/#flashevolve-optimize-algorithm-ace", "--no-labels"),
         ("python/#context", "report_bad_reply(cause"),
         ("python/#pool", "best"),
+        ("python/#short_gc_pauses", "garbage collector"),
         ("log/#modelcalled", "retries: int = 0"),
     ],
 )

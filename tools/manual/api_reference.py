@@ -65,7 +65,7 @@ def events() -> str:
 
 def _entry(name: str, value: Any, *, members: bool = True) -> Iterator[str]:
     yield f"### {name}"
-    if not (inspect.isclass(value) or inspect.isfunction(value)):
+    if not (inspect.isclass(value) or inspect.isroutine(value)):
         yield f"A name for `{value}`."
     elif value.__name__ != name and inspect.isclass(value):
         yield f"Another name for `{value.__name__}`."
