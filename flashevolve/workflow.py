@@ -158,6 +158,10 @@ class BudgetSpent(str):
     """A `stop_detail` which says that the budget, and no lack of work, ended the run."""
 
 
+class NothingLeft(str):
+    """A `stop_detail` which says that the run would have ended on a larger budget too."""
+
+
 class Stalled(str):
     """A `stop_detail` which says that the workflow gave up on work that brought nothing new."""
 

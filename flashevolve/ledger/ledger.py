@@ -52,6 +52,7 @@ from flashevolve.workflow import (
     AdmissionContext,
     BudgetSpent,
     Discard,
+    NothingLeft,
     Plan,
     Repair,
     Stage,
@@ -557,6 +558,8 @@ class Ledger:
             reason = self.state.tightest_cap or reason
         elif isinstance(own, Stalled):
             reason = "stalled"
+        elif isinstance(own, NothingLeft):  # unless some work still waits for the budget
+            reason, own = (reason, None) if self.state.live else ("finished", own)
         return self.final_stop(reason, detail if own is None else str(own))
 
     # Questions about the state

@@ -111,8 +111,8 @@ def _of_shorter(
         )
         return Decision("undecided", "No decision yet", reason, found)
     if tested.most_loss < margin:
-        loss = f"at most {most}" if tested.most_loss else "nothing"
-        reason += f" With 95% confidence it loses {loss}, and the margin is {margin:g}."
+        loss = f"a loss above {most}" if tested.most_loss else "any loss"
+        reason += f" A one-sided test at 95% rules out {loss}, and the margin is {margin:g}."
         return Decision("ship", "Ship it", reason, found)
     reason += f" It may lose up to {most}, and the margin is {margin:g}."
     if (slack := form.margin + found.gain) <= 0:

@@ -32,7 +32,7 @@ from flashevolve.search.prompts import kind_of
 from flashevolve.search.state import Attempt, Search, SearchConfig
 from flashevolve.search.worked_examples import Example, edit_of, with_examples
 from flashevolve.tasks.task import ANY_COMPONENT, involves
-from flashevolve.workflow import AdmissionContext, BudgetSpent
+from flashevolve.workflow import AdmissionContext, BudgetSpent, NothingLeft
 
 
 class Schedule:
@@ -77,7 +77,7 @@ class Schedule:
             why, is_spent = "what is left would not pay for another trial and its validation", True
         if not search.winner and len(search.candidates) > 1:
             why += "; no candidate beat the seed by more than noise"
-        return BudgetSpent(why) if is_spent else why
+        return BudgetSpent(why) if is_spent else NothingLeft(why)
 
     # Validation
 

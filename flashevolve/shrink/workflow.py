@@ -55,7 +55,14 @@ from flashevolve.tasks.reflection import ask
 from flashevolve.tasks.replies import UnusableReply, read_instruction
 from flashevolve.tasks.task import ANY_COMPONENT, PromptTask, require_verdicts
 from flashevolve.values import Json
-from flashevolve.workflow import AdmissionContext, BudgetSpent, Stage, StalenessPolicy, Workflow
+from flashevolve.workflow import (
+    AdmissionContext,
+    BudgetSpent,
+    NothingLeft,
+    Stage,
+    StalenessPolicy,
+    Workflow,
+)
 
 Mark: TypeAlias = Literal["needed", "unclear", "harmful", "no_effect", "protected", "untested"]
 
@@ -247,8 +254,9 @@ class Shrink(Workflow):
         if self._next_group(state) or self._to_tighten(state, best.artifact):
             return BudgetSpent(f"a trial takes up to {count(len(self.task.val), 'metric call')}")
         if next(self._pending(state), None):
-            return "the budget left some blocks untested; to go on, shrink the winner with --from"
-        return "nothing more can be removed"
+            advice = "to go on, shrink the winner with --from"
+            return NothingLeft(f"the budget left some blocks untested; {advice}")
+        return NothingLeft("nothing more can be removed")
 
     def _trials_left(self, opening: AdmissionContext) -> float:
         limits = (opening.calls_left, opening.calls_likely, opening.calls_in_time)
@@ -446,10 +454,11 @@ class Shrink(Workflow):
         found, in_all = self._compared(runs, best), self._compared(runs, pool.members[0])
         earlier = best.data["runs"]
         bills = Comparison.of({n: x["bill"] - earlier[n]["bill"] for n, x in enumerate(runs)})
-        if len(runs) < len(self.task.val) or found.lead(state.noise) <= -CLEAR:
-            return _Judgement("needed", "The score fell.", found)
         # Where rows flip both ways, a loss that is not clear says little about the block.
         stays: Mark = "unclear" if (state.noise + found).mixed else "needed"
+        if len(runs) < len(self.task.val) or found.lead(state.noise) <= -CLEAR:
+            mark = "needed" if _is_clear_by_signs(found) else stays
+            return _Judgement(mark, "The score fell.", found)
         if goal.shortfall(_details(runs)) > goal.shortfall(_details(earlier)):
             return _Judgement(stays, "A score fell below its floor.", found)
         if bills.total > 0 and _is_clear_by_signs(bills):

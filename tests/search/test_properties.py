@@ -124,6 +124,7 @@ def test_a_right_rule_is_run_and_the_reason_for_the_stop_is_true(seed):
     assert ("no candidate beat the seed" in result.detail) == (result.best["prompt"] == SEED)
     if result.stop_reason == "max_metric_calls":
         assert library.budget - result.metric_calls < 2 * library.size
+        assert not re.search("no training row fails|no clear gain", result.detail)
     elif "no training row fails" in result.detail:
         trained = [
             [x for row, x in runs.items() if "train" in row] for runs in library.runs.values()

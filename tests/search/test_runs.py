@@ -359,3 +359,11 @@ def test_a_run_resumes_on_a_larger_budget_and_replays(tmp_path):
 
 def one_lesson(request):
     return fenced(shown_prompt(request), *hinted(request, 1))
+
+
+def test_a_search_with_nothing_left_to_learn_does_not_blame_its_budget():
+    def ended(calls):
+        return searched(search="lessons", max_metric_calls=calls).result
+
+    solved = [each for each in map(ended, range(100, 260, 20)) if "no training row" in each.detail]
+    assert {each.stop_reason for each in solved} == {"finished"}

@@ -54,6 +54,7 @@ from flashevolve.usercode import in_process
 from flashevolve.workflow import (
     Accept,
     AdmissionContext,
+    NothingLeft,
     Repair,
     Stage,
     Staleness,
@@ -455,7 +456,7 @@ class ProgramSearch(ProgramConfig):
 
     def stop_detail(self, memory: ProgramState, opening: AdmissionContext) -> str | None:
         if self.target_score is not None and opening.pool.best.mean >= self.target_score:
-            return "the target score was reached"
+            return NothingLeft("the target score was reached")
         if memory.is_stalled(opening.calls_left):
             return Stalled(f"{len(memory.unusable)} tries in a row gave nothing new")
         return None
