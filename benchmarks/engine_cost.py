@@ -86,12 +86,13 @@ def run(calls: int, folder: Path) -> fe.Result:
 
 
 def one_round(calls: int) -> dict[str, float]:
+    replay = fe.replay  # its import is no cost of a call
     with tempfile.TemporaryDirectory() as scratch:
         folder, began = Path(scratch), time.process_time()
         result = run(calls, folder)
         ran = time.process_time()
         assert result.stop_reason == "max_metric_calls", result.detail
-        fe.replay(folder)
+        replay(folder)
         totals = {
             "microseconds to run": 1e6 * (ran - began),
             "microseconds to replay": 1e6 * (time.process_time() - ran),

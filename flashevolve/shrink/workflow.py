@@ -74,8 +74,8 @@ _WITHIN_NOISE = "That is within noise."
 
 _TIGHTEN = """\
 The prompt of an AI system is paid for on every call, so its owner wants it shorter. Rewrite it in \
-about half as many words, or fewer, so that the system does at least as well on new inputs. The \
-system may be a much weaker model than you.
+about {share} as many words, so that the system does at least as well on new inputs. The system \
+may be a much weaker model than you.
 - Keep every rule and exception, and the required form of the answer. Keep names, labels and \
 figures exactly as they are written.
 - Say each thing once. Merge the rules that overlap, and cut what only explains or insists. Drop \
@@ -93,8 +93,9 @@ The prompt:
 {earlier}"""
 
 _EARLIER = """\
-An earlier rewrite got the examples after it wrong, which the prompt above gets right. Find what \
-it lost, and keep that.
+An earlier rewrite cut too much. It got the examples after it wrong, which the prompt above gets \
+right. This time keep the prompt's own layout and wording wherever you can, and the best of its \
+examples, since a weak model may lean on them.
 
 The earlier rewrite:
 {rewrite}
@@ -313,6 +314,7 @@ class Shrink(Workflow):
             shown = _listed(broken, "Example", room)
             return _TIGHTEN.format(
                 rules="".join(f"- {rule}\n" for rule in rules),
+                share="two thirds" if shown else "half",
                 current=fenced(current),
                 failures=_listed(failed, "Failure", room),
                 earlier=shown and _EARLIER.format(rewrite=fenced(last["text"]), examples=shown),
