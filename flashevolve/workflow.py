@@ -46,11 +46,15 @@ class Staleness:
 
 @attrs.frozen
 class Accept:
+    """Let the item go on to the judged stage as it is."""
+
     reason: str = ""
 
 
 @attrs.frozen
 class Discard:
+    """End the item, and spend no more on it."""
+
     reason: str = ""
 
 

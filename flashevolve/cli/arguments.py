@@ -10,6 +10,7 @@ from flashevolve._util import registry
 from flashevolve.cli import flags
 from flashevolve.cli.command import Command, Parser
 from flashevolve.cli.flags import DEFAULT_MODEL, member, path, text, whole
+from flashevolve.errors import ConfigError
 
 _OVERVIEW = """\
 Improve a prompt, an agent's files or a program on your examples.
@@ -296,6 +297,9 @@ def _parse_optimize(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     named = _named_algorithm(parser.prog, argv)
     if named or not {"-h", "--help"} & {*argv}:  # the brief help imports no algorithm unasked
         _add_algorithm(parser, named, list_others="--help-all" in argv)
+    if named and (unknown := parser.parse_known_args(argv)[1]):
+        advice = f"See: {parser.prog} --algorithm {named} --help-all"
+        raise ConfigError(f"unrecognized arguments: {' '.join(unknown)}. {advice}")
     options = parser.parse_args(argv)
     if options.config is not None:
         parser.set_defaults(**_settings(parser, options))

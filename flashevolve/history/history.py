@@ -58,6 +58,8 @@ class Reader:
 
 
 class History:
+    """Reads a run from its folder, live or finished. It runs none of the run's code."""
+
     def __init__(self, run_dir: Folder) -> None:
         self.run_dir = Path(run_dir).expanduser()
         self._reader: Reader | None = None

@@ -204,11 +204,11 @@ def status_of(run_dir: Path) -> RunStatus:
 
 
 class RunFolder(History):
-    """Follows and controls a run from any process. It needs neither the run's code nor its keys.
+    """Follows and controls a run from any process, with none of its keys.
 
     `pause`, `unpause` and `cancel` return once the log has the change, so no crash can undo it.
     They raise `NotTaken` if the run is past that, and `TimeoutError` after `timeout` seconds,
-    though the run may still do as it was asked.
+    though the run may still do as it was asked. Only steering a stopped run imports its code.
     """
 
     def __init__(self, run_dir: Folder) -> None:
