@@ -91,8 +91,10 @@ def _check_type(parameter: inspect.Parameter, value: object) -> None:
         raise TypeError(f"{parameter.name} must be of type {declared}, got {value!r}")
 
 
-def staleness_policy(typed: str) -> Any:
-    """Make an installed policy from its name and any arguments. For `sync` that is None."""
+def staleness_policy(typed: object) -> Any:
+    """Return a policy as it is, or make one from its name and arguments. `sync` gives None."""
+    if not isinstance(typed, str):
+        return typed
     if typed == "sync":
         return None
     policy = PolicyName.parse(typed)

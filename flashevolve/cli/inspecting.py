@@ -361,8 +361,7 @@ def _other_policy(options: argparse.Namespace) -> StalenessPolicy | None:
             "sync gives no verdicts to compare, since it runs one item at a time. To try it, use "
             "`flashevolve fork --staleness sync`."
         )
-    is_named = isinstance(given := options.staleness, str)
-    policy: StalenessPolicy | None = registry.staleness_policy(given) if is_named else given
+    policy: StalenessPolicy | None = registry.staleness_policy(options.staleness)
     return policy
 
 

@@ -64,7 +64,7 @@ class StageCounts:
 
 
 @attrs.frozen(kw_only=True)
-class RunStatus:
+class LiveStatus:
     """How a run stands now. Only the running process knows its `call_ages`.
 
     `quiet` is the seconds since the last record. `loading` holds until a start or a resume has
@@ -98,7 +98,7 @@ class Monitor:
     def state(self) -> State | None:
         return self._reader.state
 
-    def read(self, call_ages: Sequence[float] | None = None) -> RunStatus | None:
+    def read(self, call_ages: Sequence[float] | None = None) -> LiveStatus | None:
         """Catch up with the log. None until it has a record."""
         for event in self._reader.events():
             self._count(event)
@@ -112,13 +112,13 @@ class Monitor:
             while self._replies[0][0] < event.time - _RATE_SECONDS:
                 self._replies.popleft()
 
-    def _status(self, state: State, call_ages: Sequence[float] | None) -> RunStatus:
+    def _status(self, state: State, call_ages: Sequence[float] | None) -> LiveStatus:
         quiet = 0.0 if state.stopped else self._quiet()
         # The run's clock stands still while a model loads.
         seconds = state.time + (quiet if self._called else max(call_ages or [0.0]))
         recent = sum(tokens for at, tokens in self._replies if at >= seconds - _RATE_SECONDS)
         form, result = ResultFormat.in_notes(state.began.notes), result_of(state, self._run_dir)
-        return RunStatus(
+        return LiveStatus(
             result=form.settled(result) if form.online else result,
             form=form,
             edits=self._reader.listing.edits.shown(state),
@@ -157,7 +157,7 @@ def _load(state: State, stage: str) -> StageCounts:
     return StageCounts(stage, sum(running), running.count(False), state.successes[stage])
 
 
-def status_line(status: RunStatus) -> str:
+def status_line(status: LiveStatus) -> str:
     if status.loading and status.call_ages is not None:
         return LOADING
     loads = (f"{_stage_name(s)} {s.working}+{s.queued}" for s in status.stages)
@@ -173,7 +173,7 @@ def status_line(status: RunStatus) -> str:
     return f"{duration(status.seconds)}  {'; '.join(parts)}"
 
 
-def scores_so_far(status: RunStatus) -> str:
+def scores_so_far(status: LiveStatus) -> str:
     result = status.result
     which = "online" if status.form.online else "best"
     now, seed = (score(status.form.shown(each)) for each in (result.best_score, result.seed_score))
@@ -191,12 +191,12 @@ def _left(cap: Cap) -> str:
     return f"{cap.left:,.0f} of {cap.total:,.0f} {unit} left"
 
 
-def _pace(status: RunStatus) -> str:
+def _pace(status: LiveStatus) -> str:
     retries = "1 retry" if status.retries == 1 else f"{status.retries:,} retries"
     return f"{status.tokens_per_second:,.0f} tokens/s, {retries}"
 
 
-def _calls(status: RunStatus) -> str:
+def _calls(status: LiveStatus) -> str:
     if status.call_ages is None:
         return f"{status.result.model_calls:,} answered, last record {status.quiet:.0f} s ago"
     return in_flight(status.call_ages)
@@ -206,7 +206,7 @@ def in_flight(call_ages: Sequence[float]) -> str:
     return f"{len(call_ages)} in flight, oldest {max(call_ages, default=0):.0f} s"
 
 
-def _stale(status: RunStatus) -> str:
+def _stale(status: LiveStatus) -> str:
     return ", ".join(f"{status.stale[verdict]:,} {word}" for verdict, word in _VERDICTS.items())
 
 
@@ -215,7 +215,7 @@ def _stage_name(stage: StageCounts) -> str:
 
 
 @contextlib.contextmanager
-def _live_view() -> Iterator[Callable[[RunStatus | str], None]]:
+def _live_view() -> Iterator[Callable[[LiveStatus | str], None]]:
     """Open the view, and yield the function that redraws it. Other output appears above it."""
     stream = sys.stderr
     console = Console(file=stream, markup=False, emoji=False, highlight=False)
@@ -227,7 +227,7 @@ def _live_view() -> Iterator[Callable[[RunStatus | str], None]]:
         except OSError:  # a run must outlive its terminal
             discard(stream)
 
-    def show(what: RunStatus | str) -> None:
+    def show(what: LiveStatus | str) -> None:
         view = Text(what) if isinstance(what, str) else render(what, console.width)
         attempt(lambda: live.update(view, refresh=True))
 
@@ -239,7 +239,7 @@ def _live_view() -> Iterator[Callable[[RunStatus | str], None]]:
         attempt(live.stop)
 
 
-def render(status: RunStatus, width: int) -> RenderableType:
+def render(status: LiveStatus, width: int) -> RenderableType:
     if status.loading and status.call_ages is not None:
         return Text(LOADING)
     facts = Table.grid(padding=(0, 2, 0, 0))
@@ -268,7 +268,7 @@ def _budget_bar(cap: Cap, room: int) -> RenderableType:
     return row
 
 
-def _stages(status: RunStatus) -> Table:
+def _stages(status: LiveStatus) -> Table:
     table = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, header_style="dim")
     table.add_column("stage", min_width=8, max_width=20, no_wrap=True, overflow="crop")
     for heading in ("working", "queued", "done"):
@@ -281,12 +281,12 @@ def _stages(status: RunStatus) -> Table:
 
 
 class Progress:
-    def __init__(self, show: Callable[[RunStatus | str], None], best: float | None) -> None:
+    def __init__(self, show: Callable[[LiveStatus | str], None], best: float | None) -> None:
         self._show, self._best = show, best
         # A run that already has a score may have edits too, which are no news.
         self._outcomes: dict[int, str] | None = {} if best is None else None
 
-    def searching(self, status: RunStatus) -> None:
+    def searching(self, status: LiveStatus) -> None:
         result = status.result
         if result.best_score != self._best and not status.form.online:
             self._best = result.best_score
@@ -295,7 +295,7 @@ class Progress:
         self._announce_edits(status)
         self._show(status)
 
-    def _announce_edits(self, status: RunStatus) -> None:
+    def _announce_edits(self, status: LiveStatus) -> None:
         """Name each edit that has been kept or dropped since the last status."""
         settled = [edit for edit in status.edits if edit.status != "waiting"]
         if self._outcomes is None:
@@ -355,7 +355,7 @@ class _PlainLines:
     def __init__(self) -> None:
         self._due, self._last = time.monotonic() + 1, ""
 
-    def __call__(self, what: RunStatus | str) -> None:
+    def __call__(self, what: LiveStatus | str) -> None:
         if time.monotonic() < self._due:
             return
         line = what if isinstance(what, str) else status_line(what)

@@ -195,9 +195,8 @@ def fork(options: argparse.Namespace) -> Answer:
     changes: dict[str, Any] = {} if options.seed is None else {"random_seed": options.seed}
     recorded = _recorded(options)
     require_search(recorded.notes, options.folder)
-    if name := options.staleness:
-        policy = registry.staleness_policy(name) if isinstance(name, str) else name
-        changes.update(recorded.workflow.settings_for(policy))
+    if options.staleness:
+        changes.update(recorded.workflow.settings_for(registry.staleness_policy(options.staleness)))
     pool = startup.pool_to_fork(History(options.folder), options.at)
     form = ResultFormat.in_notes(recorded.notes)
     if options.rescore:

@@ -110,10 +110,7 @@ def staleness_policy(
     given: str | StalenessPolicy | None, usual: StalenessPolicy
 ) -> StalenessPolicy | None:
     """Return the policy that was named or given, or None for "sync"."""
-    if not isinstance(given, str):
-        return usual if given is None else given
-    named: StalenessPolicy | None = registry.staleness_policy(given)
-    return named
+    return usual if given is None else registry.staleness_policy(given)
 
 
 def one_or_more(given: Any) -> list[Any]:

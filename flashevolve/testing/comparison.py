@@ -162,10 +162,7 @@ def _by_name(policies: Iterable[str | StalenessPolicy]) -> dict[str, StalenessPo
     named = {each if isinstance(each, str) else repr(each): each for each in listed}
     if len(named) != len(listed) or len(named) < 2:
         raise ConfigError(f"give two policies or more, all different, got {listed!r}")
-    return {
-        name: registry.staleness_policy(each) if isinstance(each, str) else each
-        for name, each in named.items()
-    }
+    return {name: registry.staleness_policy(each) for name, each in named.items()}
 
 
 def _under(policy: StalenessPolicy | None, job: Job, seed: int) -> Job:

@@ -11,9 +11,9 @@ import contextlib
 import ipaddress
 import math
 import re
+import resource
 import socket
 import ssl
-import sys
 import urllib.request
 from collections.abc import Mapping
 
@@ -139,10 +139,6 @@ def _tls_context(url: httpx.URL) -> ssl.SSLContext:
 
 def _raise_open_file_limit() -> None:
     """Raise the limit on open files, since a busy run holds more than the usual 256 or 1,024."""
-    if sys.platform == "win32":
-        return
-    import resource
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in _WANTED_OPEN_FILES:
         allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
