@@ -115,9 +115,9 @@ def _about(tokens: float, cost: float) -> str:
     return f"about {float(f'{tokens:.2g}'):,.0f} tokens{price}"
 
 
-def _teachers_part(job: Job) -> teacher.Estimate | None:
+def _teachers_part(job: Job) -> teacher.TeacherEstimate | None:
     noted = job.notes.get("teacher_estimate")
-    return teacher.Estimate(**noted) if noted else None
+    return teacher.TeacherEstimate(**noted) if noted else None
 
 
 def _affordable(

@@ -152,7 +152,7 @@ class Answered(NamedTuple):
     spent: Usage
 
 
-class Estimate(NamedTuple):
+class TeacherEstimate(NamedTuple):
     """The `calls` that a teacher is likely to get, what they take, and the rows left `unasked`."""
 
     model: str
@@ -226,7 +226,7 @@ class Teacher:
         requests = {request_key(request): request for request in map(self.request, rows)}
         return [requests[key] for key in sorted(requests.keys() - self._outcomes.keys())]
 
-    def estimate(self, dataset: Dataset) -> Estimate:
+    def estimate(self, dataset: Dataset) -> TeacherEstimate:
         """Say what asking would take, or refuse a limit that is sure to be too low."""
         requests = self.unasked(dataset.used)
         self._require_room(requests, self._spare(dataset))
@@ -236,7 +236,9 @@ class Teacher:
         affordable = (self.limit - self._spent).times(each)
         calls = len(requests) if self.needs_all else int(min(len(requests), affordable))
         name = str(self.model.source)
-        return Estimate(name, calls, len(requests) - calls, calls * each.tokens, calls * each.cost)
+        return TeacherEstimate(
+            name, calls, len(requests) - calls, calls * each.tokens, calls * each.cost
+        )
 
     def answer(
         self, dataset: Dataset, metric: str | PureMetric | None, wait: Wait | None = None

@@ -39,7 +39,7 @@ from flashevolve.scoring.decision import decide, saving
 from flashevolve.scoring.held_out import HeldOut, hold_out, price_of_a_row, score_held_out
 from flashevolve.search.command import SearchAlgorithm
 from flashevolve.search.constants import FEWEST_ROWS, MOST_ROWS
-from flashevolve.shrink.workflow import Mark, Shrink, Verdict
+from flashevolve.shrink.workflow import Mark, Removal, Shrink
 from flashevolve.tasks.guards import words_of
 from flashevolve.tasks.preparing import (
     RunOptions,
@@ -80,7 +80,7 @@ def marked_blocks(result: Result) -> list[MarkedBlock]:
     seed, found = result.pool.members[0].artifact, result.pool.best.data
     if not found:
         return []
-    verdicts = (Verdict(**each) for each in found["verdicts"])
+    verdicts = (Removal(**each) for each in found["verdicts"])
     last = {place: verdict for verdict in verdicts for place in verdict.group}
     marked, ends = list[MarkedBlock](), found.get("ends", ())
     for place, (name, start, end, is_protected) in enumerate(found["blocks"]):
@@ -105,7 +105,7 @@ def _with_headings(
     return marked
 
 
-def _marked(verdict: Verdict | None, is_protected: bool) -> tuple[Mark, str]:
+def _marked(verdict: Removal | None, is_protected: bool) -> tuple[Mark, str]:
     if is_protected:
         return "protected", "It has a variable, a kept passage or markup, or is a whole part."
     if verdict is None or (len(verdict.group) > 1 and not (verdict.is_removed or verdict.rows)):

@@ -65,7 +65,7 @@ class Range(NamedTuple):
 
 
 @attrs.frozen
-class Outline:
+class PromptOutline:
     """A prompt's blocks in order. The blocks under each one run up to its entry in `ends`.
 
     `openers` has, for a block that closes a tag, the one that opens it. The two go together.
@@ -77,7 +77,7 @@ class Outline:
     openers: Mapping[int, int]
 
     @classmethod
-    def of(cls, seed: Artifact, whole: Collection[str] = ()) -> Outline:
+    def of(cls, seed: Artifact, whole: Collection[str] = ()) -> PromptOutline:
         """Divide every component, but for those that are no prose and so stay `whole`."""
         blocks, ends, openers = list[Block](), list[int](), dict[int, int]()
         for name, text in seed.items():

@@ -49,7 +49,7 @@ from flashevolve.search.constants import (
 )
 from flashevolve.search.evidence import Comparison
 from flashevolve.search.state import SearchConfig
-from flashevolve.shrink.blocks import Outline, Range
+from flashevolve.shrink.blocks import PromptOutline, Range
 from flashevolve.tasks.guards import CopyCheck
 from flashevolve.tasks.reflection import ask
 from flashevolve.tasks.replies import UnusableReply, read_instruction
@@ -108,7 +108,7 @@ def _as_range(part: Sequence[int]) -> Range:
 
 
 @attrs.frozen(kw_only=True)
-class Verdict:
+class Removal:
     """What became of the `group` of blocks that a `part` of the outline had left.
 
     The counts are of the `rows` that were run, and of those that got `better` and `worse`.
@@ -125,7 +125,7 @@ class Verdict:
 
 
 @attrs.frozen
-class Progress:
+class ShrinkState:
     """The search's state.
 
     `runs` has the rows that each prompt has been run on, by its fingerprint, so that none is paid
@@ -134,7 +134,7 @@ class Progress:
     the verdicts that the pool knows of.
     """
 
-    verdicts: tuple[Verdict, ...] = ()
+    verdicts: tuple[Removal, ...] = ()
     runs: Mapping[str, Sequence[Json]] = attrs.Factory(dict)
     noise: Comparison = attrs.Factory(Comparison)
     rewrites: tuple[Json, ...] = ()
@@ -163,7 +163,7 @@ class Shrink(Workflow):
     """
 
     scored_by = ("task",)
-    state_classes = (Progress, Verdict, Comparison)
+    state_classes = (ShrinkState, Removal, Comparison)
 
     task: PromptTask
     margin: float
@@ -177,8 +177,8 @@ class Shrink(Workflow):
         return SearchConfig(seed=self.seed, task=self.task, hint=self.hint)
 
     @functools.cached_property
-    def outline(self) -> Outline:
-        return Outline.of(self.seed, self._owner.whole_components)
+    def outline(self) -> PromptOutline:
+        return PromptOutline.of(self.seed, self._owner.whole_components)
 
     def stages(self) -> Sequence[Stage]:
         return [Stage(self.tighten), Stage(self.trial, cost=len(self.task.val), reserve=self._cost)]
@@ -191,24 +191,24 @@ class Shrink(Workflow):
 
     # The state
 
-    def initial_state(self, pool: Pool) -> Progress:
+    def initial_state(self, pool: Pool) -> ShrinkState:
         data = pool.best.data
         if not data:
-            return Progress()
+            return ShrinkState()
         # A fork goes on from its best member. Another release may have found other blocks.
         if list(map(tuple, data["blocks"])) != list(self.outline.blocks):
-            return Progress(is_rewritten=True)
-        verdicts = tuple(Verdict(**each) for each in data["verdicts"])
-        return Progress(verdicts, is_rewritten=data["is_rewritten"], committed=len(verdicts))
+            return ShrinkState(is_rewritten=True)
+        verdicts = tuple(Removal(**each) for each in data["verdicts"])
+        return ShrinkState(verdicts, is_rewritten=data["is_rewritten"], committed=len(verdicts))
 
-    def reduce(self, state: Progress, event: Event, pool: Pool) -> Progress:
+    def reduce(self, state: ShrinkState, event: Event, pool: Pool) -> ShrinkState:
         match event:
             case Queued(item=Item(data={"is_last": True})):
                 state = attrs.evolve(state, close=None)
         match event:
             # Work is recorded as it begins, so that work which fails is not begun again.
             case Queued(item=Item(step=0, data={"part": part, "group": group})):
-                verdicts = (*state.verdicts, Verdict(part=part, group=group))
+                verdicts = (*state.verdicts, Removal(part=part, group=group))
                 return attrs.evolve(state, verdicts=verdicts)
             case Queued(item=Item(step=0, data={"component": component})):
                 return attrs.evolve(state, rewrites=(*state.rewrites, {"component": component}))
@@ -221,7 +221,7 @@ class Shrink(Workflow):
 
     # What to do next
 
-    def admit(self, state: Progress, opening: AdmissionContext) -> Work | None:
+    def admit(self, state: ShrinkState, opening: AdmissionContext) -> Work | None:
         best, trials = opening.pool.best, self._trials_left(opening)
         if opening.live or best.provisional or trials < 1:
             return None
@@ -236,7 +236,7 @@ class Shrink(Workflow):
             return Work(stage="trial", artifact=artifact, parents=[best.serial], data=data)
         return Work(parents=[best.serial], data={"component": component}) if component else None
 
-    def conclude(self, state: Progress, opening: AdmissionContext) -> Work | None:
+    def conclude(self, state: ShrinkState, opening: AdmissionContext) -> Work | None:
         """Take a close prompt if none passed, and give the best the verdicts that came after it."""
         best = opening.pool.best
         if opening.live:
@@ -248,7 +248,7 @@ class Shrink(Workflow):
             return None
         return Work(stage="trial", artifact=best.artifact, parents=[best.serial], data={})
 
-    def stop_detail(self, state: Progress, context: AdmissionContext) -> str | None:
+    def stop_detail(self, state: ShrinkState, context: AdmissionContext) -> str | None:
         best = context.pool.best
         if best.provisional:
             return None
@@ -263,11 +263,11 @@ class Shrink(Workflow):
         limits = (opening.calls_left, opening.calls_likely, opening.calls_in_time)
         return min((x for x in limits if x is not None), default=1e9) / len(self.task.val)
 
-    def _next_group(self, state: Progress) -> Verdict | None:
+    def _next_group(self, state: ShrinkState) -> Removal | None:
         pending = () if state.is_rewritten else self._pending(state)
         return max(pending, key=lambda each: self.outline.size(each.group), default=None)
 
-    def _pending(self, state: Progress) -> Iterator[Verdict]:
+    def _pending(self, state: ShrinkState) -> Iterator[Removal]:
         """Yield the parts that have not been tried, and whose larger parts have all failed."""
         tried, removed = {each.part for each in state.verdicts}, state.removed
         parts = [Range(0, len(self.outline.blocks))] if self.outline.blocks else []
@@ -275,11 +275,11 @@ class Shrink(Workflow):
             if not (group := self.outline.removable(part := parts.pop(), removed)):
                 continue
             if part not in tried:
-                yield Verdict(part=part, group=group)
+                yield Removal(part=part, group=group)
             elif part.stop - part.first > 1:
                 parts += self.outline.halves(part)
 
-    def _to_tighten(self, state: Progress, best: Artifact) -> str | None:
+    def _to_tighten(self, state: ShrinkState, best: Artifact) -> str | None:
         """Name the longest component that a rewrite may yet shorten."""
         least = max(_SHORTEST_TO_TIGHTEN, _WORTH_A_REWRITE * _tokens(best))
         for name in sorted(best, key=lambda name: -len(best[name])) if self.tightens else ():
@@ -291,7 +291,7 @@ class Shrink(Workflow):
                 return name
         return None
 
-    def _cost(self, state: Progress, item: Item, spare: int | None) -> int:
+    def _cost(self, state: ShrinkState, item: Item, spare: int | None) -> int:
         if item.data == {}:
             return 0
         return len(self.task.val) - len(state.runs.get(fingerprint(item.artifact or {}), ()))
@@ -338,7 +338,7 @@ class Shrink(Workflow):
 
     async def trial(self, ctx: Context, item: Item) -> Commit | Drop:
         """Run a shorter prompt until it plainly fails, or has met every row and is no worse."""
-        state: Progress = ctx.state()
+        state: ShrinkState = ctx.state()
         pool, artifact = ctx.pool(), item.artifact or {}
         if item.data == {}:
             data = {**pool.best.data, **self._findings(state), "trial": None}
@@ -359,7 +359,7 @@ class Shrink(Workflow):
             self._outcome(state, pool, item, trial) if item.parents else self._commit(state, trial)
         )
 
-    def _outcome(self, state: Progress, pool: Pool, item: Item, trial: Json) -> Commit | Drop:
+    def _outcome(self, state: ShrinkState, pool: Pool, item: Item, trial: Json) -> Commit | Drop:
         runs, group, artifact = trial["runs"], item.data.get("group", ()), item.artifact or {}
         mark, reason, found, close = self._judge(state, runs, pool, is_rewrite=not group)
         passed = mark in ("no_effect", "harmful")
@@ -402,13 +402,13 @@ class Shrink(Workflow):
         inputs = ((n, shown_input(self.task.val[n])) for n in failed[:MOST_FAILURES])
         return [{"Input": clip(x, 5 * _LONGEST_FIELD), **runs[n]["failure"]} for n, x in inputs]
 
-    def _commit(self, state: Progress, trial: Json) -> Commit:
+    def _commit(self, state: ShrinkState, trial: Json) -> Commit:
         runs, goal = trial["runs"], self._owner.goal
         data = self._findings(_with_trial(state, trial)) | member_data(goal, _details(runs))
         data |= {"runs": runs, "trial": {**trial, "runs": None}}
         return Commit(_scores(runs), data, best="this", overall=goal.overall(_details(runs)))
 
-    def _findings(self, state: Progress) -> dict[str, Json]:
+    def _findings(self, state: ShrinkState) -> dict[str, Json]:
         verdicts = list(map(attrs.asdict, state.verdicts))
         outline = {
             "blocks": list(map(list, self.outline.blocks)),
@@ -424,7 +424,11 @@ class Shrink(Workflow):
         return _changes(*(Scorecard(self._owner.goal, _scores(x), _details(x)) for x in sides))
 
     def winner_by(
-        self, state: Progress, goal: Goal, cards: Mapping[int, Scorecard], training: TrainingScores
+        self,
+        state: ShrinkState,
+        goal: Goal,
+        cards: Mapping[int, Scorecard],
+        training: TrainingScores,
     ) -> int:
         """Return the shortest member that is no worse, by another metric's scores."""
         seed, *later = sorted(cards)
@@ -440,7 +444,7 @@ class Shrink(Workflow):
                 best, noise = serial, noise + found
         return best
 
-    def _has_lost(self, state: Progress, runs: Sequence[Json], best: Member) -> bool:
+    def _has_lost(self, state: ShrinkState, runs: Sequence[Json], best: Member) -> bool:
         """Say whether the rows so far show a loss that the others need not confirm."""
         if not runs:
             return False
@@ -450,7 +454,7 @@ class Shrink(Workflow):
         return _is_clear_by_signs(found) and found.total < 0
 
     def _judge(
-        self, state: Progress, runs: Sequence[Json], pool: Pool, *, is_rewrite: bool
+        self, state: ShrinkState, runs: Sequence[Json], pool: Pool, *, is_rewrite: bool
     ) -> _Judgement:
         goal, best = self._owner.goal, pool.best
         found, in_all = self._compared(runs, best), self._compared(runs, pool.members[0])
@@ -496,7 +500,7 @@ def _is_clear_by_signs(found: Comparison) -> bool:
     return found.total**2 >= CLEAR**2 * found.squares > 0
 
 
-def _loses_more_than_usual(state: Progress, found: Comparison, group: Sequence[int]) -> bool:
+def _loses_more_than_usual(state: ShrinkState, found: Comparison, group: Sequence[int]) -> bool:
     """Say whether clearly more rows got worse than do under changes to other parts of a prompt."""
     others = (x for x in state.verdicts if x.rows == found.rows and not {*group} & {*x.group})
     usual: float = min((each.worse for each in others), default=0)
@@ -505,7 +509,7 @@ def _loses_more_than_usual(state: Progress, found: Comparison, group: Sequence[i
     return found.worse > usual + CLEAR * math.sqrt(usual)
 
 
-def _with_trial(state: Progress, trial: Json) -> Progress:
+def _with_trial(state: ShrinkState, trial: Json) -> ShrinkState:
     """Record the outcome of the latest work, which is a removal, a rewrite or the seed's run."""
     if runs := trial.get("runs"):
         state = attrs.evolve(state, runs={**state.runs, trial["of"]: runs})

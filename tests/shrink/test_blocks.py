@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from flashevolve.shrink.blocks import Outline, Range
+from flashevolve.shrink.blocks import PromptOutline, Range
 
 GUIDE = """\
 # Role
@@ -53,14 +53,14 @@ def texts(outline):
 
 
 def without(prompt, *starts):
-    outline = Outline.of({"prompt": prompt})
+    outline = PromptOutline.of({"prompt": prompt})
     gone = [n for n, text in enumerate(texts(outline)) if text.startswith(starts)]
     assert len(gone) == len(starts)
     return outline.without(gone)["prompt"]
 
 
 def test_what_makes_sense_only_whole_is_one_block():
-    assert texts(Outline.of({"prompt": GUIDE})) == [
+    assert texts(PromptOutline.of({"prompt": GUIDE})) == [
         "# Role",
         'You sort tickets, e.g. Refunds or "Help. Now!" notes.',
         "Be kind.",
@@ -88,13 +88,13 @@ def test_what_makes_sense_only_whole_is_one_block():
 def test_variables_kept_passages_and_markup_are_protected():
     prompt = "<rules>\nBe kind.\n{% if vip %}\nBe quick.\n{% endif %}\n</rules>\nHi {{ name }}."
     for text, protected in ((prompt, [2, 4, 6]), (GUIDE, [16, 19])):
-        blocks = Outline.of({"prompt": text}).blocks
+        blocks = PromptOutline.of({"prompt": text}).blocks
         assert [n for n, block in enumerate(blocks) if block.is_protected] == protected
 
 
 @pytest.mark.parametrize("first", [0, 3, 4, 5, 9, 14])
 def test_a_block_goes_only_with_what_is_under_it(first):
-    outline = Outline.of({"prompt": GUIDE})
+    outline = PromptOutline.of({"prompt": GUIDE})
     alone, under = Range(first, first + 1), range(first + 1, outline.ends[first])
     assert under and not outline.removable(alone, set(under[1:]))
     assert outline.removable(alone, set(under)) == [first]
@@ -123,7 +123,7 @@ def test_any_text_is_kept_byte_for_byte_and_halves_down_to_its_blocks(seed):
     rng = random.Random(seed)
     lines = rng.choices([*GUIDE.split("\n"), "\t odd  ", " ", "```", "A. PIN", "{"], k=40)
     prompt = rng.choice(["\n", "\r\n"]).join(lines)
-    outline = Outline.of({"prompt": prompt})
+    outline = PromptOutline.of({"prompt": prompt})
     assert outline.without([]) == {"prompt": prompt}
     parts, singles = [Range(0, len(outline.blocks))], []
     while parts:
@@ -146,12 +146,12 @@ def test_any_text_is_kept_byte_for_byte_and_halves_down_to_its_blocks(seed):
     ],
 )
 def test_an_element_or_a_worked_example_is_one_block(blocks):
-    assert texts(Outline.of({"prompt": "\n".join(blocks)})) == blocks
+    assert texts(PromptOutline.of({"prompt": "\n".join(blocks)})) == blocks
 
 
 def test_sentences_end_as_their_script_ends_them():
     blocks = ["विनम्र रहें।", "धन्यवाद।", "كيف حالك؟", "شکریہ۔"]
-    assert texts(Outline.of({"prompt": " ".join(blocks)})) == blocks
+    assert texts(PromptOutline.of({"prompt": " ".join(blocks)})) == blocks
 
 
 def tagged(rng, depth=0):
@@ -166,7 +166,7 @@ def tagged(rng, depth=0):
 @pytest.mark.parametrize("seed", range(60))
 def test_no_removal_leaves_half_of_a_tag(seed):
     rng = random.Random(seed)
-    outline = Outline.of({"prompt": f"Hello.\n{tagged(rng)}"})
+    outline = PromptOutline.of({"prompt": f"Hello.\n{tagged(rng)}"})
     parts, removed = [Range(0, len(outline.blocks))], set()
     while parts:
         part = parts.pop(rng.randrange(len(parts)))
@@ -180,10 +180,10 @@ def test_no_removal_leaves_half_of_a_tag(seed):
 
 def test_lines_after_an_input_with_no_answer_stay_apart():
     blocks = ["Input: a ticket.", *(f"Rule {n} is a line of some length." for n in range(60))]
-    assert texts(Outline.of({"prompt": "\n".join(blocks)})) == blocks
+    assert texts(PromptOutline.of({"prompt": "\n".join(blocks)})) == blocks
 
 
 @pytest.mark.parametrize("end", ["\r\n", "  \n"])
 def test_white_space_at_the_end_of_a_passage_does_not_join_it_to_the_next(end):
     blocks = [f"Q: One?{end}A: Yes.", f"| A | B |{end}|---|---|", "| 1 | 2 |"]
-    assert texts(Outline.of({"prompt": end.join(blocks)})) == blocks
+    assert texts(PromptOutline.of({"prompt": end.join(blocks)})) == blocks
