@@ -429,10 +429,10 @@ class ProgramSearch(ProgramConfig):
         pool, live, left = opening.pool, opening.live, opening.calls_left
         proposing = sum(item.stage == "propose" for item in live)
         waiting = max(0, len(live) - proposing - self.evaluators)
+        sources = [each for item in live for each in item.sources or [item]]  # a rebase has several
         # One evaluation always stays free, to score the last leader again.
-        if not pool.confirmed or (left is not None and left < len(live) - proposing + 2):
+        if not pool.confirmed or (left is not None and left < len(sources) - proposing + 2):
             return None
-        sources = [each for item in live for each in item.sources or [item]]
         if all(each.data != _RESCORING for each in sources) and (
             work := self.conclude(memory, opening)
         ):

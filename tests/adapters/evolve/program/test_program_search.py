@@ -75,6 +75,12 @@ def test_every_policy_improves_within_the_budget_and_replays(search, staleness):
     run.replay()
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_edits_that_wait_for_a_rebase_leave_a_call_to_confirm_the_leader(search, seed):
+    result = search(staleness="reflective", seed=seed, calls=20 + seed).result
+    assert result.best_score == max(map(total, search.evaluated))
+
+
 def test_proposals_and_evaluations_overlap_under_their_own_limits(search):
     running, seen = Counter(), set()
     for event in search(proposers=5, evaluators=2).events:
