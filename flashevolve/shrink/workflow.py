@@ -34,6 +34,8 @@ from flashevolve.errors import ConfigError, RequestRefused
 from flashevolve.events import Event, Finished, Queued
 from flashevolve.items import Commit, Drop, Item, Work
 from flashevolve.metrics.goal import Detail, Goal
+from flashevolve.metrics.judge import Judge
+from flashevolve.metrics.scoring import Verdict
 from flashevolve.pool import Artifact, Member, Pool, fingerprint
 from flashevolve.rows.row import fenced, shown_input, turns_in
 from flashevolve.scoring.rescoring import TrainingScores
@@ -352,7 +354,7 @@ class Shrink(Workflow):
         while len(runs) < len(self.task.val) and not self._has_lost(state, runs, pool.best):
             stop = max(FEWEST_ROWS, _BATCH_GROWTH * len(runs)) if item.parents else None
             rows = range(len(self.task.val))[len(runs) : stop]
-            runs += await ctx.map(functools.partial(self._run, artifact), rows)
+            runs += await ctx.map(functools.partial(self._run, artifact, pool.best), rows)
         require_verdicts(len(runs) - len(_scores(runs)), len(runs))
         trial: Json = {"of": fingerprint(artifact), "runs": runs}
         return (
@@ -383,15 +385,26 @@ class Shrink(Workflow):
             trial["close"] = {"artifact": artifact, "gain": close.gain, "data": item.data}
         return Drop(f"{found.describe()}. {reason}".rstrip(), {"trial": trial})
 
-    async def _run(self, artifact: Artifact, ctx: Context, row: int) -> Json:
+    async def _run(self, artifact: Artifact, best: Member, ctx: Context, row: int) -> Json:
         """Return a row's score, bill and details, and if it failed, its reply and feedback."""
-        trace = await self.task.run(ctx, artifact, "val", row)
+        before: Json = best.data["runs"][row] if best.data else {}
+
+        def known(reply: str) -> Verdict | None:
+            """Keep the best's verdict on the same reply, since a judge costs money and wavers."""
+            if "judged" not in before or before["judged"] != fingerprint({"": reply}):
+                return None
+            feedback = before.get("failure", {}).get("Feedback", "")
+            return Verdict(before["score"], feedback, before["detail"].get("objectives"))
+
+        trace = await self.task.run(ctx, artifact, "val", row, known=known)
         used = ctx.used.get("task")
         run: Json = {"score": trace["score"], "bill": (used.cost or used.tokens) if used else 0}
         if trace["score"] is not None:
+            [record] = trace["records"][ANY_COMPONENT]
             run["detail"] = details_in(self.task, "val", [trace])[row]
+            if isinstance(self.task.metric, Judge):
+                run["judged"] = fingerprint({"": record["Reply"]})
             if self._owner.is_failure(trace):
-                [record] = trace["records"][ANY_COMPONENT]
                 run["failure"] = {x: clip(record[x], _LONGEST_FIELD) for x in ("Reply", "Feedback")}
         return run
 

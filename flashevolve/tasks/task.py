@@ -81,11 +81,13 @@ class PromptTask:
         traced: bool = False,
         components: Sequence[str] | None = None,
         model: str = "task",
+        known: Callable[[str], Verdict | None] = lambda _: None,
     ) -> Trace | Unscored:
         """Run a candidate on one row with the model of that role, for one metric call.
 
         The result has the `score`, which is None if a judge gave no verdict, and under
-        `records["*"]` the input, reply and feedback.
+        `records["*"]` the input, reply and feedback. A reply whose verdict is `known` is not
+        scored again.
         """
         row = getattr(self, split)[index]
         try:
@@ -103,10 +105,10 @@ class PromptTask:
             return Unscored(row=index, score=None, records={ANY_COMPONENT: [unsent]})
         if model == "task" and reply.finish != "refusal":
             ctx.note_reply(row, scoring.text_of(reply), artifact)
-        score, feedback, objectives = await self._verdict(ctx, split, index, reply)
+        answer = without_reasoning(scoring.text_of(reply))
+        score, feedback, objectives = known(answer) or await self._verdict(ctx, split, index, reply)
         if reply.finish == "length" and score is not None and score < 1:
             feedback = f"The reply ran out of tokens. {feedback}"
-        answer = without_reasoning(scoring.text_of(reply))
         record = {"Input": shown_input(row), "Reply": answer, "Feedback": feedback}
         if score is None:
             return Unscored(row=index, score=None, records={ANY_COMPONENT: [record]})

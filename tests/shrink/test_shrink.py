@@ -154,6 +154,24 @@ def test_no_prompt_meets_a_row_twice_and_no_group_is_on_both_sides():
     assert shrunk(task_lm=counting).decision == "ship" and max(asked.values()) == 1
 
 
+def test_a_judge_is_not_asked_again_about_a_reply_that_has_not_changed():
+    asked = collections.Counter()
+
+    def judge(messages):
+        asked[text := repr(messages)] += 1
+        topic = text.partition("about a ")[2].split("\\")[0]
+        is_wrong = topic in desk.TOPICS and "other" in text.rpartition(topic)[2]
+        return f'{{"score": {1 if is_wrong else 5}}}'
+
+    rows = [{"input": row["input"]} for row in desk.rows(150)]
+    graded = data.Judge("Is the queue right?", model=judge)
+    job = prepare(rows, LONG, task_lm=desk.model, reflection_lm=desk.echo, metric=graded)
+    run = simulate(job)
+    assert sorted(run.result.best["prompt"].split("\n")) == sorted(RULES)
+    assert asked.total() < run.result.metric_calls / 4
+    run.replay()
+
+
 def test_rows_that_the_prompt_quotes_are_no_evidence():
     rows = desk.rows(200)
     with pytest.warns(UserWarning, match="20 rows left out"):

@@ -279,8 +279,12 @@ class AgentTask(PromptTask):
         traced: bool = False,
         components: Sequence[str] | None = None,
         model: str = "task",
+        known: object = None,
     ) -> Trace | Unscored:
-        """Run the command on one row, for one metric call. The agent chooses its own models."""
+        """Run the command on one row, for one metric call. The agent chooses its own models.
+
+        Every rollout is scored, even if a verdict on its reply is `known`.
+        """
         row = getattr(self, split)[index]
         # The services are no argument, since a resume or a replay may have other keys.
         services = environment.configured_services()
