@@ -147,8 +147,12 @@ class Algorithm:
     def add_arguments(self, group: FlagGroup) -> None:
         """Add the algorithm's own flags to `optimize`."""
 
+    def rows_to_divide(self, options: argparse.Namespace) -> int | None:
+        """Return the most rows of DATA that `divided` can use, or None to have DATA split."""
+        return None
+
     def divided(self, brief: Brief) -> Dataset:
-        """Return the rows, if the algorithm needs them in other sets than the usual ones."""
+        """Return the rows in their sets. Given `rows_to_divide`, all of DATA arrives in `val`."""
         return brief.dataset
 
     def validation_rows(self, metric_calls: int) -> int | None:

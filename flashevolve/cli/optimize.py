@@ -203,7 +203,8 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
     sets["is_jinja"] = file is not None and file.is_jinja
     asked = _folds_asked(options, algorithm)
     sets["whole_below"] = _rows_to_split(options) if asked is None else math.inf if asked else 0
-    dataset = inputs.load(options, scoring, given or "", **sets)
+    undivided = algorithm.rows_to_divide(options)
+    dataset = inputs.load(options, scoring, given or "", split=not undivided, **sets)
     dataset = earlier.without_leaks(dataset) if earlier else dataset
     components = given or {"prompt": dataset.system_prompt or _DEFAULT_PROMPT}
     has_tools = any(map(tools.tools_of, dataset.used))
@@ -218,8 +219,9 @@ def _planned(options: argparse.Namespace) -> tuple[Job, Brief]:
         of_tools = _tools_as_a_file(dataset.train, components)
     start = _Start(algorithm, components, file, of_tools, earlier, asked)
     dear = _teacher(options, scoring, start) if has_teacher else None
-    if dear and (kept := teacher.for_a_search(dataset)) is not dataset:
-        note(f"The teacher is asked about a random {len(kept.train):,} of the training rows.")
+    if dear and (kept := teacher.for_a_search(dataset, undivided)) is not dataset:
+        size, rows = (undivided, "rows") if undivided else (len(kept.train), "training rows")
+        note(f"The teacher is asked about a random {size:,} of the {rows}.")
         dataset = kept
     return inputs.planned(options, scoring, dataset, dear, functools.partial(_job, start))
 

@@ -251,7 +251,7 @@ def load(
     Pass `answer=""` for rows with no answers. The variables of `prompt` and of a judge's `rubric`
     take their columns, and `strict` refuses any of the prompt's that has none. `metric` is a name
     as `choose_metric` takes it, and `schema` says that one will be given. Only a user's own metric
-    gets every other column; `keep` names more to keep. Without `split`, all rows are in `val`.
+    gets every other column; `keep` names more to keep. Without `split`, `data` is all in `val`.
     Rows with one value in the column `group` go to one set, and count as one observation.
     `tools` are offered with every row, in place of its own. Fewer rows than `whole_below` are not
     split, unless `val` or `test` is given. `is_jinja` says that the prompt is, even with no tags.
@@ -305,7 +305,7 @@ def load(
     elif split:
         sets, notes = _sets(main, given_val, given_test, seed)
     else:
-        sets, notes = [[], main.usable, []], []
+        sets, notes = with_fresh_test([], main.usable, given_test.usable if given_test else [])
     rows = [[e.row if name.own else with_columns(e.row, kept) for e in each] for each in sets]
     sources = {id(example): file.source for file in files for example in file.usable}
     places = {

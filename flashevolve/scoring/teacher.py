@@ -179,8 +179,13 @@ def has_begun(run_dir: Path | None) -> bool:
     return False
 
 
-def for_a_search(dataset: Dataset) -> Dataset:
-    """Keep no more training rows than a set to score on has, since each costs a dear call."""
+def for_a_search(dataset: Dataset, undivided: int | None) -> Dataset:
+    """Keep no more training rows than a set to score on has, since each costs a dear call.
+
+    Of rows that are yet to be divided, keep up to `undivided`.
+    """
+    if undivided and len(dataset.val) > undivided:
+        return attrs.evolve(dataset, val=sorted(dataset.val, key=digest)[:undivided])
     if dataset.is_whole or len(dataset.train) <= MAX_SCORING_ROWS:
         return dataset
     return attrs.evolve(dataset, train=sorted(dataset.train, key=digest)[:MAX_SCORING_ROWS])

@@ -6,6 +6,7 @@ change. So most rows are held out, and the search gets the rest, or as many as i
 
 from __future__ import annotations
 
+import argparse
 import random
 import tempfile
 from collections import Counter
@@ -211,10 +212,13 @@ class ShrinkAlgorithm(SearchAlgorithm):
     has_own_command = True
     inherited = ()
 
-    def divided(self, brief: Brief) -> Dataset:
-        rows, options = brief.dataset, brief.options
+    def rows_to_divide(self, options: argparse.Namespace) -> int:
         if "margin" not in options:
             raise ConfigError("this algorithm has a command of its own: flashevolve shrink")
+        return MOST_ROWS if options.test else MOST_ROWS + _MOST_HELD_OUT
+
+    def divided(self, brief: Brief) -> Dataset:
+        rows, options = brief.dataset, brief.options
         test = rows.test if options.test else None
         every = rows.used if test is None else [*rows.train, *rows.val]
         margin = _share(options.margin, brief.metric)

@@ -94,6 +94,13 @@ def test_a_dry_run_calls_nothing(text, bill):
     assert "12 blocks" in out and "100 held out" in out and not bill
 
 
+def test_a_large_file_is_held_out_past_the_limit_of_a_search(run):
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in desk.rows(1150)))
+    preview = run(f"{FROM_FILE} --dry-run")
+    assert preview["splits"] == {"train": 0, "val": 200, "test": 950}
+    assert not preview["warnings"]
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

@@ -276,6 +276,15 @@ def test_shrink_takes_its_answers_from_a_teacher(run, provider):
     assert found["teacher"]["best"]["score"] == 1 and provider.asked == Counter(range(240))
 
 
+@pytest.mark.parametrize(("more", "held_out"), [("", 1000), ("--test test.jsonl", 100)])
+def test_shrink_asks_its_teacher_only_about_the_rows_that_it_uses(run, provider, more, held_out):
+    write_rows(2000)
+    Path("test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(2100)[2000:]))
+    preview = run(f"{SEARCH.replace('optimize', 'shrink')} {more} --dry-run")
+    assert preview["splits"] == {"train": 0, "val": 200, "test": held_out}
+    assert preview["teacher"]["calls"] == 200 + held_out
+
+
 def test_from_python(run, provider):
     dear = fe.Model("openai/dear", price=(100, 100))
     taught = fe.ask_teacher(rows(120), "Answer.", dear, run_dir="run")
