@@ -19,7 +19,7 @@ __all__ = ["Answer", "Command"]
 _UNKNOWN = (
     "decision", "reason", "best", "components", "seed_score", "best_score", "score_range", "length",
     "edits", "lessons", "files", "run_dir", "version", "held_out", "bad_replies",
-    "bad_reply_examples", "release", "breakdown", "saving", "hints", "vetoes",
+    "bad_reply_examples", "release", "breakdown", "saving", "bill", "hints", "vetoes",
 )  # fmt: skip
 _UNSPENT = (
     "proposals", "metric_calls", "model_calls", "tokens", "cost", "seconds", "cached_tokens",

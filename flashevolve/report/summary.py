@@ -11,6 +11,7 @@ import attrs
 from flashevolve._util.text import count, money, one_line
 from flashevolve.algorithm import algorithm_of
 from flashevolve.bad_replies import CUT_OFF_EFFECT
+from flashevolve.budget import Usage
 from flashevolve.history.edits import EditRecord
 from flashevolve.history.result_format import ResultFormat, why_stopped
 from flashevolve.pool import Member
@@ -103,6 +104,14 @@ class RunSummary:
         return why_stopped(reason, self.result.detail) if reason else ""
 
     @property
+    def bill(self) -> Usage:
+        """All that the run spent, in the search and outside it, with lost requests estimated."""
+        result, tested = self.result, self.held_out
+        parts = [Usage(each.tokens, each.cost) for each in (result, tested) if each]
+        parts += [Usage(x.unrecorded_tokens, x.unrecorded_cost) for x in _runs(result, tested)]
+        return sum((*parts, *_other_uses(result, tested).values()), Usage())
+
+    @property
     def breakdowns(self) -> tuple[Breakdown | None, Breakdown | None]:
         """The seed's named scores and classes, and the winner's: held out, or else validated."""
         if self.held_out:
@@ -161,6 +170,7 @@ class RunSummary:
             "files": list(map(str, self.files)),
             "version": result.pool.version,
             "saving": plain(saving(self.held_out)),
+            "bill": plain(self.bill),
             "held_out": self.held_out and _held_out_json(self.held_out),
             **self._teacher_json(),
         }
@@ -222,14 +232,21 @@ def _better_and_worse(better: int, worse: int) -> str:
     return f"{better:,} got better and {worse:,} got worse"
 
 
-def call_notes(result: Result, tested: HeldOut | None) -> Iterator[Line]:
-    """Yield lines on calls outside the search, and on those lost, cached or answered badly."""
-    runs = [result, *{id(each): each for each in (tested.scorings if tested else ())}.values()]
-    uses = {
+def _runs(result: Result, tested: HeldOut | None) -> list[Result]:
+    return [result, *{id(each): each for each in (tested.scorings if tested else ())}.values()]
+
+
+def _other_uses(result: Result, tested: HeldOut | None) -> dict[str, Usage]:
+    return {
         "the teacher": bill_in(result.run_dir),
         "pricing a row, or scoring an earlier winner": spent_besides(result.run_dir, tested),
     }
-    for use, spent in uses.items():
+
+
+def call_notes(result: Result, tested: HeldOut | None) -> Iterator[Line]:
+    """Yield lines on calls outside the search, and on those lost, cached or answered badly."""
+    runs = _runs(result, tested)
+    for use, spent in _other_uses(result, tested).items():
         if spent.tokens > 0:
             price = f", ${money(spent.cost)}" if round(spent.cost, 12) > 0 else ""
             yield "", f"{count(round(spent.tokens), 'token')}{price}, on {use}"

@@ -274,6 +274,7 @@ def test_shrink_takes_its_answers_from_a_teacher(run, provider):
     found = run(line)
     assert found["decision"] == "ship" and "Idle" not in found["best"]
     assert found["teacher"]["best"]["score"] == 1 and provider.asked == Counter(range(240))
+    assert found["bill"] == pytest.approx({"tokens": provider.tokens, "cost": provider.cost})
 
 
 @pytest.mark.parametrize(("more", "held_out"), [("", 1000), ("--test test.jsonl", 100)])

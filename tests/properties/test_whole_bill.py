@@ -18,6 +18,13 @@ from flashevolve.errors import ConfigError
 PRICES = f"--price {PRICE} --reflection-price {PRICE}"
 
 
+def assert_billed(answer, unit, served):
+    """The bill is the server's, but for the estimate of requests that were cancelled."""
+    estimate = answer[f"unrecorded_{unit}"]
+    assert answer["bill"][unit] - estimate <= served + 1e-9
+    assert answer["bill"][unit] == pytest.approx(served, abs=estimate + 1e-9)
+
+
 @pytest.mark.parametrize(("search", "seed"), searches(range(3)))
 def test_a_capped_search_ends_with_a_decision_within_its_cap(provider, capsys, search, seed):
     rng = random.Random(f"{search} {seed}")
@@ -30,7 +37,7 @@ def test_a_capped_search_ends_with_a_decision_within_its_cap(provider, capsys, s
     answer, err = command(capsys, line)
     tested, bill = answer["held_out"], getattr(provider, unit)
     assert tested and 0.75 * cap < bill <= cap, err
-    assert answer[unit] + tested[unit] <= bill + 1e-9
+    assert_billed(answer, unit, bill)
     assert answer["best_score"] > answer["seed_score"], err
     assert answer["decision"] in ("ship", "keep_seed") and tested["rows"] >= 8
     assert "a random part of the 2,000" in answer["reason"]
@@ -41,6 +48,7 @@ def test_a_capped_search_ends_with_a_decision_within_its_cap(provider, capsys, s
         assert getattr(provider, unit) == bill
         more = command(capsys, f"resume run --max-{unit} {2 * cap}")[0]
         assert bill < getattr(provider, unit) <= 2 * cap and more["held_out"]
+        assert_billed(more, unit, getattr(provider, unit))
 
 
 def test_the_judges_calls_are_under_the_cap_too(provider, capsys):
