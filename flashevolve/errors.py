@@ -1,7 +1,7 @@
 """Defines every error that FlashEvolve raises on purpose.
 
 FlashEvolveError
-├─ ConfigError            bad arguments, settings or data; nothing was spent
+├─ ConfigError            bad arguments, settings or data, or too small a budget
 │  └─ ResumeMismatch      the run folder holds a different run
 ├─ LogError               the run's log cannot be read or written
 │  ├─ LogDamaged
